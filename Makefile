@@ -1,0 +1,30 @@
+PYTHON ?= python3
+CONFIG ?= config.json
+BIN := .venv/bin
+
+.PHONY: train test test-all lint
+
+train: .venv/installed
+	$(BIN)/python train.py -c $(CONFIG)
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -m "not exhaustive"
+
+test-all: .venv/installed-dev
+	$(BIN)/python -m pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt ".[data,dev]"
+	touch $@ .venv/installed

@@ -1,0 +1,154 @@
+"""What the loaders of text share: the settings for finding and reading files, and padding."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from base import BaseDataLoader
+from data_loader.readers import Format, Record, holds_splits, is_empty, read_records
+from data_loader.sources import find_files
+from utils.arguments import Count
+from utils.errors import ConfigError, DataError, shorten
+from utils.files import sha256_of
+from utils.log import log
+from utils.pretrained import Tokenizer
+
+
+class DataFiles:
+    """The files of each split, found and read on demand."""
+
+    def __init__(
+        self,
+        files: dict[str, Any] | None,
+        data_dir: str | None,
+        sha256: dict[str, str] | None,
+        skip_empty: bool,
+        **options: Any,
+    ) -> None:
+        self.patterns = {split: patterns for split, patterns in (files or {}).items() if patterns}
+        self.data_dir, self.sha256, self.skip_empty, self.options = data_dir, sha256, skip_empty, options
+        self._found: dict[str, list[Path]] = {}
+
+    def paths(self, split: str) -> list[Path]:
+        if split not in self.patterns:
+            raise ConfigError(f"data_loader.data_files.{split} is missing from the config.")
+        if split not in self._found:
+            self._found[split] = find_files(self.data_dir, self.patterns[split], self.sha256)
+        return self._found[split]
+
+    def add_inner_splits(self) -> None:
+        """A training file that holds the other splits too stands for those that the config does not name."""
+        for split in holds_splits(self.paths("train")[0], **self.options):
+            self.patterns.setdefault(split, self.patterns["train"])
+
+    def read(self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = ()) -> Iterator[Record]:
+        """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
+        for path in self.paths(split):
+            kept, skipped, first = 0, 0, ""
+            for record in read_records(path, columns=columns, split=split, **self.options):
+                empty = [name for name in columns if is_empty(record[name]) and name not in may_be_empty]
+                if empty and not self.skip_empty:
+                    raise DataError(
+                        f"{record.place}: {empty[0]!r} is empty. "
+                        "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
+                    )
+                if empty:
+                    skipped, first = skipped + 1, first or f"{record.unit} {record.line}"
+                else:
+                    kept += 1
+                    yield record
+            if skipped and not kept:
+                raise DataError(f"{path}: all {skipped} rows have an empty value.")
+            if skipped:
+                log.warning("%s: skipped %d rows with an empty value, the first on %s.", path, skipped, first)
+
+
+class TextLoader(BaseDataLoader):
+    """A subclass calls this constructor, builds its data sets from `self.files`, and then calls `start`."""
+
+    tokenizer: Tokenizer
+
+    def __init__(
+        self,
+        data_files: dict[str, Any] | None = None,
+        data_dir: str | None = None,
+        sha256: dict[str, str] | None = None,
+        skip_empty: bool = False,
+        format: Format | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        quoting: Literal["auto", "csv", "none"] = "auto",
+        skip_rows: Count = 0,
+        sheet: str | None = None,
+        training: bool = True,
+        **options: Any,
+    ) -> None:
+        reading = {"format": format, "encoding": encoding, "delimiter": delimiter, "quoting": quoting}
+        self.files = DataFiles(data_files, data_dir, sha256, skip_empty, **reading, skip_rows=skip_rows, sheet=sheet)
+        if training:
+            self.files.add_inner_splits()
+        if not training or "valid" in self.files.patterns:
+            options["validation_split"] = 0.0
+        self.splits = ["train", "valid"] if training else ["test"]
+        self.splits = [split for split in self.splits if split in self.files.patterns]
+        self.options = options
+        self.valid_dataset: Any = None
+
+    def start(self, datasets: dict[str, Any], collate_fn: Any) -> None:
+        """Finish construction, given a data set for each of `self.splits`."""
+        main = datasets[self.splits[0]] if self.splits else EmptyDataset()
+        self.valid_dataset = datasets.get("valid")
+        super().__init__(main, collate_fn=collate_fn, **self.options)
+
+    def split_validation(self) -> Any:
+        return super().split_validation() if self.valid_dataset is None else self.for_evaluation(self.valid_dataset)
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        return {split: {str(path): sha256_of(path) for path in self.files.paths(split)} for split in self.splits}
+
+    def input_records(self, path: str, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
+        """For `read_inputs`. No row is left out, so that predictions line up with the file."""
+        options = self.files.options | {"columns": columns, "optional": optional, "split": "test", "keep_blank": True}
+        records = [record for file in find_files(None, path) for record in read_records(file, **options)]
+        empty = [record for record in records if any(is_empty(record[c]) for c in columns if c not in optional)]
+        if empty:
+            log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0].place)
+        return records
+
+
+class EmptyDataset:
+    lengths = np.zeros(0, dtype=np.int32)
+
+    def __len__(self) -> int:
+        return 0
+
+
+def text_of(record: Record, column: str) -> str:
+    value = record[column]
+    if isinstance(value, list | dict | bytes):
+        raise DataError(f"{record.place}: {column!r} should be text, but is {shorten(repr(value))}.")
+    text = "" if value is None else str(value)
+    return re.sub(r"\r\n?", "\n", text) if "\r" in text else text  # a line break inside a field, saved on Windows
+
+
+def pad(rows: Sequence[Any], value: int, left: bool = False) -> Tensor:
+    """Rows of token ids as one tensor [rows, longest]."""
+    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[slice(len(line) - len(row), None) if left else slice(len(row))] = row
+    return torch.from_numpy(padded)
+
+
+def warn_about_tokens(source: str, rows: int, cut: int, tokens: int, unknown: int, limit: str) -> None:
+    if cut:
+        log.warning("%s: %d of %d texts are cut by data_loader.args.%s.", source, cut, rows, limit)
+    if unknown > 0.1 * tokens:
+        log.warning(
+            f"{source}: {unknown:,} of {tokens:,} tokens ({unknown / tokens:.0%}) are unknown to the tokenizer. "
+            "Is it one for this language?"
+        )

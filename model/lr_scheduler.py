@@ -1,0 +1,75 @@
+"""Schedules that step with the optimizer. Each is a function of the step, so a run can be lengthened on resume."""
+
+import math
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from utils.arguments import Positive, Share, StepsOrShare, is_share
+
+
+class _Curve(LRScheduler):
+    interval = "step"
+
+    def factor(self, step: int) -> float:
+        """The share of the configured rate to use after `step` steps."""
+        raise NotImplementedError
+
+    def get_lr(self) -> list[Any]:
+        return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        self._last_lr = self.get_lr()
+        if self.last_epoch >= 0:  # else it is still waiting its turn in a SequentialLR
+            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+                group["lr"] = rate
+
+
+class WarmupConstant(_Curve):
+    """Rises from 0 over `warmup` (steps, or a fraction of the run), then stays."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: Positive, warmup: StepsOrShare | None = 0) -> None:
+        self.total_steps = total_steps
+        self.warmup = math.ceil(round(warmup * total_steps, 6)) if warmup and is_share(warmup) else int(warmup or 0)
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        if step < self.warmup:
+            return step / self.warmup
+        return self.decay(step, min(1.0, (step - self.warmup) / max(1, self.total_steps - self.warmup)))
+
+    def decay(self, step: int, progress: float) -> float:
+        """The factor after warm-up. `progress` goes from 0 to 1."""
+        return 1.0
+
+
+class WarmupLinear(WarmupConstant):
+    def decay(self, step: int, progress: float) -> float:
+        return 1 - progress
+
+
+class WarmupCosine(WarmupConstant):
+    def decay(self, step: int, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class WarmupInverseSqrt(WarmupConstant):
+    def decay(self, step: int, progress: float) -> float:
+        return math.sqrt(max(self.warmup, 1) / max(step, 1))
+
+
+class Triangular(_Curve):
+    """Up from `floor` to the configured rate, down to `floor` again, and then level."""
+
+    def __init__(self, optimizer: Optimizer, steps_up: Positive, steps_down: Positive, floor: Share = 0.0) -> None:
+        self.steps_up, self.steps_down, self.floor = steps_up, steps_down, floor
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        height = min(step / self.steps_up, 1 - (step - self.steps_up) / self.steps_down)
+        return self.floor + (1 - self.floor) * max(height, 0.0)

@@ -1,0 +1,3 @@
+from utils.devices import prepare_device
+
+__all__ = ["prepare_device"]

@@ -1,0 +1,106 @@
+"""Which examples form each step's batch, and how a batch is cut up for processes and memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from utils.tensors import map_tensors
+
+POOL = 50  # batches sorted together: enough to remove most padding, and few enough to stay random
+
+
+@dataclass
+class MicroBatch:
+    """Unpacks as (data, target)."""
+
+    data: Any
+    target: Any
+    indices: list[int]  # of its examples in the data set
+    tokens: int = 0  # unpadded; 0 where the loader knows no lengths
+    weight: float = 1.0  # 0 for a filler, run only to keep the processes in step
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.data, self.target))
+
+    def pin_memory(self) -> "MicroBatch":
+        self.data, self.target = map_tensors(lambda tensor: tensor.pin_memory(), (self.data, self.target))
+        return self
+
+
+@dataclass
+class Plan:
+    """An epoch's batches, as slices of one array, since there may be millions."""
+
+    order: np.ndarray
+    bounds: np.ndarray  # [batches + 1]
+    sequence: np.ndarray | None = None  # the order in which the slices are taken
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        at = step if self.sequence is None else self.sequence[step]
+        return self.order[self.bounds[at] : self.bounds[at + 1]]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[step] for step in range(len(self)))
+
+
+def cut(order: np.ndarray, lengths: np.ndarray | None, size: int | None, tokens: int | None) -> Plan:
+    """Cut `order` into batches of at most `size` examples and `tokens` tokens, padding included."""
+    size = size or max(len(order), 1)
+    if not tokens or lengths is None:
+        return Plan(order, np.append(np.arange(0, len(order), size), len(order)))
+    bounds, longest = [0], 0
+    for position, length in enumerate(map(int, lengths[order])):
+        rows = position - bounds[-1]
+        if rows and (rows == size or (rows + 1) * max(longest, length) > tokens):
+            bounds.append(position)
+            longest = 0
+        longest = max(longest, length)
+    return Plan(order, np.array([*bounds, len(order)] if len(order) else bounds))
+
+
+def longest_first(order: np.ndarray, lengths: np.ndarray | None) -> np.ndarray:
+    return order if lengths is None else order[np.argsort(-lengths[order].astype(np.int64), kind="stable")]
+
+
+def group_by_length(
+    order: np.ndarray, lengths: np.ndarray, size: int | None, tokens: int | None, rng: np.random.Generator
+) -> Plan:
+    """Batches of similar length, in random order, from a shuffled `order` that is sorted in place."""
+    # A token budget sorts the whole epoch, which gives every epoch the same number of steps.
+    pool = POOL * size if size and not tokens else max(len(order), 1)
+    for start in range(0, len(order), pool):
+        order[start : start + pool] = longest_first(order[start : start + pool], lengths)
+    plan = cut(order, lengths, size, tokens)
+    plan.sequence = rng.permutation(len(plan))
+    return plan
+
+
+def share_out(
+    batch: np.ndarray, lengths: np.ndarray | None, processes: int, size: int | None, tokens: int | None
+) -> list[Plan]:
+    """Each process's micro-batches. Dealing by length evens out the load and keeps padding low."""
+    batch = longest_first(batch, lengths)
+    return [cut(batch[rank::processes], lengths, size, tokens) for rank in range(processes)]
+
+
+def hold_out(
+    count: int, amount: float, rng: np.random.Generator, classes: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split range(count) into (kept, held out). With `classes`, each gives its share but keeps an example."""
+    held = max(1, round(count * amount)) if amount < 1 else int(amount)
+    order = rng.permutation(count)
+    if classes is not None:
+        by_class = order[np.argsort(classes[order], kind="stable")]
+        sizes = np.bincount(classes)
+        place = np.arange(count) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        size = np.repeat(sizes, sizes)
+        # Taking examples in order of how far into their class they are is a proportional allocation.
+        turn = np.where(place == size - 1, 2.0, (place + 0.5) / size)
+        order = by_class[np.lexsort((rng.random(count), turn))]
+        held = min(held, int((turn < 2).sum()))
+    return np.sort(order[held:]), np.sort(order[:held])

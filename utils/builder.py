@@ -1,0 +1,186 @@
+"""The half of ConfigParser that turns config entries into objects."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from utils.binding import Binding, Offers, is_scorer
+from utils.checkpoint import Checkpoint, carry_over_weights
+from utils.config_check import TrainerSettings
+from utils.config_file import Config
+from utils.description import describe
+from utils.errors import ConfigError
+from utils.lookup import Modules, makes
+from utils.optimizer import parameter_groups
+from utils.pretrained import TRAINED_TOKENIZERS, UntrainedTokenizer, load_tokenizer, tokenizer_from_data
+from utils.schedule import default_interval
+from utils.seeding import derive_seed, seed_everything
+
+_MUST_HAVE = {"model": "forward", "data_loader": "__iter__", "optimizer": "step", "lr_scheduler": "step"}
+
+
+class Builder:
+    """Build the loader first: what it learnt from the data is offered to everything built after it."""
+
+    settings: TrainerSettings
+
+    def __init__(self, config: Config, checkpoint: Checkpoint | None, init: Checkpoint | None) -> None:
+        self.config, self.checkpoint = config, checkpoint
+        self.origin = checkpoint or init or {}  # gives the architecture and tokenizer, in place of the config
+        self._loader: Any = None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.config["model" if key == "arch" else key]
+
+    def __contains__(self, key: str) -> bool:
+        return self.config.get("model" if key == "arch" else key) is not None
+
+    def bind(self, key: str, module: Modules) -> Binding:
+        key = "model" if key == "arch" else key
+        return Binding(self.config.get(key), key, module, makes(_MUST_HAVE[key]) if key in _MUST_HAVE else callable)
+
+    def check_types(self, **modules: Modules) -> None:
+        """Look up the types and check the arguments under these keys now, before anything slow is built."""
+        for key, module in modules.items():
+            if key in self:
+                self.bind(key, module)
+
+    def init_obj(self, key: str, module: Modules, *args: Any, **kwargs: Any) -> Any:
+        """`config.init_obj("key", module, a, b=1)` is `module.<type>(a, b=1, **<args>)`."""
+        if key == "lr_scheduler" and key not in self:
+            return None
+        binding = self.bind(key, module)
+        if binding.path == "data_loader":
+            return self._data_loader(binding, args, kwargs)
+        if binding.path == "model":
+            return self._model(binding, args, kwargs)
+        if binding.path == "optimizer" and args:
+            return self._optimizer(binding, args, kwargs)
+        if binding.path == "lr_scheduler":
+            return self._scheduler(binding, module, args, kwargs)
+        return binding.build(args, kwargs, self._offers())
+
+    def init_ftn(self, key: str, module: Modules, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """Like `init_obj`, but returns the function with those arguments filled in rather than calling it."""
+        return self.bind(key, module).partial(args, kwargs, self._offers(), later=None)
+
+    def init_loss(self, module: Modules) -> Any:
+        return Binding(self["loss"], "loss", module, is_scorer).scorer(self._offers())
+
+    def init_metrics(self, module: Modules, *keys: str) -> list[Any]:
+        """Those listed under `keys`, by default under "metrics"."""
+        metrics: dict[str, Any] = {}
+        seen = []
+        for key in keys or ["metrics"]:
+            for index, spec in enumerate(self[key]):
+                if spec not in seen:
+                    metric = Binding(spec, f"{key}.{index}", module, is_scorer).scorer(self._offers())
+                    if metrics.setdefault(metric.__name__, metric) is not metric or metric.__name__ == "loss":
+                        raise ConfigError(f'{key}.{index}: the name {metric.__name__} is taken. Give it a "name".')
+                    seen.append(spec)
+        return list(metrics.values())
+
+    def init_test_loader(self, module: Modules, file: str | None = None) -> Any:
+        """The loader of `file`, or of the test split. None if the config has none."""
+        binding = self.bind("data_loader", module)
+        files, names = dict(binding.spec.get("data_files") or {}), binding.signature.hints
+        if file:
+            files["test"] = file
+        if not files.get("test") and (files or "training" not in names):
+            return None
+        if "training" not in names:  # so it knows only one split
+            files = {"train": files["test"]}
+        return self._for_inference(binding, files)
+
+    def init_input_loader(self, module: Modules) -> Any:
+        """For predicting. A loader that describes itself is rebuilt without any data files."""
+        binding = self.bind("data_loader", module)
+        described = self.origin.get("data_loader")
+        return self._for_inference(binding, {} if described else binding.spec.get("data_files") or {})
+
+    def _for_inference(self, binding: Binding, files: dict[str, Any]) -> Any:
+        wanted = {"training": False, "shuffle": False, "validation_split": 0.0}
+        kwargs = {name: value for name, value in wanted.items() if name in binding.signature.hints}
+        binding.spec = binding.spec | {"data_files": files}
+        return self._data_loader(binding, (), kwargs)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        if self.origin.get("tokenizer"):
+            return tokenizer_from_data(self.origin["tokenizer"])
+        spec = {"type": self["tokenizer"]} if isinstance(self["tokenizer"], str) else self["tokenizer"]
+        if spec and spec["type"] in TRAINED_TOKENIZERS:
+            return UntrainedTokenizer(spec["type"], spec.get("args") or {})
+        if spec:
+            return load_tokenizer(spec["type"], "tokenizer.type", **spec.get("args") or {})
+        name = ((self["model"] or {}).get("args") or {}).get("name")
+        if not isinstance(name, str):
+            raise ConfigError("tokenizer is missing from the config, and there is no model.args.name to take it from.")
+        return load_tokenizer(name, "model.args.name")
+
+    def _offers(self) -> Offers:
+        facts = describe(self._loader) or (self.checkpoint or {}).get("data_loader") or {}
+        return {
+            "seed": lambda: self["seed"],
+            "tokenizer": lambda: getattr(self._loader, "tokenizer", None) or self.tokenizer,
+            **{name: functools.partial(facts.get, name) for name in facts},
+        }
+
+    def _data_loader(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        files = binding.spec.get("data_files")
+        if files and "data_files" not in binding.signature.hints:
+            raise ConfigError(
+                f"{binding.spec['type']} has no data_files argument, so it can use neither --data nor "
+                "data_loader.data_files. Add the argument, or set that key to null."
+            )
+        seed_everything(self["seed"])
+        loader = binding.build(args, kwargs, {**self._offers(), "data_files": lambda: files})
+        self._loader = loader if self._loader is None else self._loader
+        return loader
+
+    def _model(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stored = {
+            name: value for name, value in self.origin.get("model", {}).items() if name in binding.signature.hints
+        }
+        seed_everything(derive_seed(self["seed"], "model"))
+        model = binding.build(args, stored | kwargs, self._offers())
+        if self.origin and not self.checkpoint:
+            carry_over_weights(model, self.origin)
+        return model
+
+    def _optimizer(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes the model, or parameters. Only the model gives the names that `groups` matches."""
+        given = args[0] if isinstance(args[0], nn.Module) else list(args[0])
+        if isinstance(given, list) and all(isinstance(item, Tensor) for item in given):
+            given = nn.ParameterList(given)
+        groups = parameter_groups(given, binding.spec, binding.signature) if isinstance(given, nn.Module) else given
+        offers = dict(self._offers())
+        slow = {"foreach", "differentiable"} & binding.args.keys()
+        if binding.target.__module__ in ("torch.optim.adam", "torch.optim.adamw") and not slow:
+            offers["fused"] = lambda: all(p.is_floating_point() for group in groups for p in group["params"]) or None
+        return binding.build((groups, *args[1:]), kwargs, offers)
+
+    def _scheduler(self, binding: Binding, module: Modules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def total_steps() -> int | None:
+            if self._loader is None or "epochs" in binding.args:
+                return None
+            steps = self.settings.total_steps(len(self._loader))
+            interval = self["lr_scheduler"].get("interval") or default_interval(kind)
+            return steps if interval == "step" else math.ceil(steps / max(len(self._loader), 1))
+
+        kind = binding.target if inspect.isclass(binding.target) else object
+        if "schedulers" in binding.args:  # SequentialLR and ChainedScheduler
+            parts = [
+                Binding(spec, f"{binding.path}.args.schedulers.{index}", module, makes("step"))
+                for index, spec in enumerate(binding.args.pop("schedulers"))
+            ]
+            built = [self._scheduler(part, module, args, {}) for part in parts]
+            args, kwargs = (), kwargs | {"optimizer": args[0], "schedulers": built}
+        offers = {**self._offers(), "total_steps": total_steps}
+        if binding.spec["type"] == "ReduceLROnPlateau":
+            offers["mode"] = lambda: "max" if (self.settings.monitor or "").startswith("max") else "min"
+        return binding.build(args, kwargs, offers)

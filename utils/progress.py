@@ -1,0 +1,41 @@
+"""What a person sees while a run goes on: a bar on a terminal, plain lines elsewhere."""
+
+import time
+
+import torch
+from tqdm import tqdm
+
+from utils.devices import peak_memory
+from utils.log import log, show_bars
+
+
+def format_scores(scores: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" if name == "lr" else f"{name} {value:.4f}" for name, value in scores.items())
+
+
+class Progress:
+    def __init__(self, step: int, total: int) -> None:
+        self.first, self.step, self.total = step, step, total
+        self.started = time.monotonic()
+        self.tokens = self.busy = 0.0  # of the steps alone, leaving out validation and saving
+        self.bar = tqdm(total=total, initial=step, unit="step", disable=not show_bars(), leave=False, smoothing=0.05)
+
+    def advance(self, epoch: int, loss: float, tokens: float, seconds: float) -> None:
+        self.step, self.tokens, self.busy = self.step + 1, self.tokens + tokens, self.busy + seconds
+        self.bar.set_description(f"epoch {epoch}", refresh=False)
+        self.bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+        self.bar.update()
+
+    def line(self, epoch: int, values: dict[str, float]) -> None:
+        rate = (self.step - self.first) / max(time.monotonic() - self.started, 1e-9)
+        left = tqdm.format_interval((self.total - self.step) / rate) if rate else "?"
+        text = f"epoch {epoch}  step {self.step}/{self.total}  {format_scores(values)}  {rate:.2f} steps/s  {left} left"
+        log.info(text, extra={"file_only": not self.bar.disable})
+
+    def close(self, device: torch.device) -> None:
+        self.bar.close()
+        if self.step > self.first:
+            speed = f"{self.tokens / self.busy:,.0f} tokens/s, " if self.tokens else ""
+            elapsed = tqdm.format_interval(time.monotonic() - self.started)
+            memory = peak_memory(device) / 2**20
+            log.info(f"{self.step - self.first} steps in {elapsed}: {speed}peak memory {memory:,.0f} MiB.")

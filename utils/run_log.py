@@ -1,0 +1,60 @@
+"""Where a run's numbers go: metrics.jsonl and TensorBoard."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from utils.files import atomic_write, to_json, writing
+
+_FILES = ("metrics.jsonl", "events.out.tfevents.*")
+
+
+def _log_files(folder: Path) -> list[Path]:
+    return [path for pattern in _FILES for path in folder.glob(pattern)]
+
+
+class RunLog:
+    def __init__(self, folder: Path, tensorboard: bool) -> None:
+        self.folder = folder
+        self.tensorboard: Any = None  # the SummaryWriter, for images, text and the like
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with writing(folder):
+                # Numbered, since a restart within a second would otherwise reuse the name.
+                self.tensorboard = SummaryWriter(str(folder), filename_suffix=f".{len(_log_files(folder))}")
+
+    def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
+        path = self.folder / "metrics.jsonl"
+        with writing(path), path.open("a", encoding="utf-8") as file:
+            file.write(to_json({"step": step, "epoch": epoch, **values}) + "\n")
+        if self.tensorboard:
+            with writing(self.folder):
+                for name, value in values.items():
+                    self.tensorboard.add_scalar(name, value, step)
+
+    def sizes(self) -> dict[str, int]:
+        """How long each file is now. A checkpoint keeps this, so that resuming can cut what came later."""
+        if self.tensorboard:
+            with writing(self.folder):
+                self.tensorboard.flush()
+        return {path.name: path.stat().st_size for path in _log_files(self.folder)}
+
+    def close(self) -> None:
+        if self.tensorboard:
+            with writing(self.folder):
+                self.tensorboard.close()
+
+
+def rewind_logs(folder: Path, home: Path | None, sizes: dict[str, int]) -> None:
+    """Leave in `folder` the logs of `home` as they were when `sizes` was taken."""
+    for path in _log_files(home) if home else []:
+        size = min(sizes.get(path.name, 0), path.stat().st_size)
+        if home != folder:
+            if size:
+                with path.open("rb") as source, atomic_write(folder / path.name) as copy:
+                    copy.write(source.read(size))
+        elif size:
+            os.truncate(path, size)
+        else:
+            path.unlink()
