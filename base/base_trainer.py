@@ -52,7 +52,7 @@ class BaseTrainer:
             raise DataError("There are no training examples.")
         self.total_steps = self.settings.total_steps(self.steps_per_epoch)
         self.monitor = Monitor(self.settings.monitor, score_names)
-        self.schedule = Schedule(lr_scheduler, optimizer, config.config["lr_scheduler"])
+        self.schedule = Schedule(lr_scheduler, optimizer, config["lr_scheduler"], self.total_steps)
         self.plateau_score = self.monitor.name if self.schedule.watches == self.monitor.mode else None
         if self.schedule.watches and not self.plateau_score:
             if self.schedule.watches == "max":

@@ -119,7 +119,8 @@ class Trainer(BaseTrainer):
         self.scaler.update()
         self.optimizer.zero_grad()
         self.schedule.step("step")
-        self._end_step(totals if loss_is_finite else {}, counts, tokens, lr=rate, grad_norm=norm)
+        logged = {"lr": rate, "grad_norm": norm} if math.isfinite(norm) else {"lr": rate}
+        self._end_step(totals if loss_is_finite else {}, counts, tokens, **logged)
 
     def _report_bad_step(self, what: str) -> None:
         self.state.bad_steps += 1

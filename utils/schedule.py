@@ -18,13 +18,15 @@ def default_interval(kind: type) -> str:
 class Schedule:
     """A scheduler, or None, with its interval: "step", "epoch" or "validation"."""
 
-    def __init__(self, scheduler: Any, optimizer: Optimizer, spec: dict[str, Any] | None) -> None:
+    def __init__(self, scheduler: Any, optimizer: Optimizer, spec: dict[str, Any] | None, steps: int) -> None:
         spec = spec or {}
         self.scheduler, self.optimizer = scheduler, optimizer
         self.interval = (spec.get("interval") or default_interval(type(scheduler))) if scheduler else None
         self.watches = scheduler.mode if isinstance(scheduler, ReduceLROnPlateau) else None
         if self.watches and self.interval != "validation":
             raise ConfigError("lr_scheduler.interval: ReduceLROnPlateau steps per validation. Use trainer.eval_every.")
+        if isinstance(scheduler, OneCycleLR) and self.interval == "step" and scheduler.total_steps < steps:
+            raise ConfigError(f"lr_scheduler.args: the cycle ends before the run's {steps} steps. Drop total_steps.")
         self.base_rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
 
     def step(self, interval: str, *score: float) -> None:

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import Project, write_topics
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+torch.set_num_threads(1)  # as in the processes that tests start, so that the two agree to the bit
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FIRELIGHTER_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture
+def project(tmp_path, capsys):
+    project = Project(tmp_path, capsys)
+    yield project
+    project.end_processes()
+
+
+@pytest.fixture
+def topics(tmp_path):
+    return write_topics(tmp_path / "data")
+
+
+@pytest.fixture
+def public_data():
+    folder = Path(os.environ.get("FIRELIGHTER_DATA", "data"))
+    if not (folder / "csv-spectrum").is_dir():
+        pytest.skip("set FIRELIGHTER_DATA to the folder of public data sets")
+    return folder

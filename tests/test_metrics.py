@@ -1,0 +1,126 @@
+"""Metrics and losses against scikit-learn, scipy and torch."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+import torch.nn.functional as F
+from sklearn import metrics as sk
+from sklearn.utils.class_weight import compute_class_weight
+from torch.utils.data import TensorDataset
+
+from base import BaseDataLoader
+from model import loss, metric
+from trainer.evaluation import evaluate
+from utils.errors import ConfigError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+BY_AVERAGE = [(metric.precision, sk.precision_score), (metric.recall, sk.recall_score), (metric.f1, sk.f1_score)]
+
+
+def draw(seed, *shape):
+    """Coarse values, so that there are ties."""
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).mul(2).round()
+
+
+def scores_of(output, target, metrics, batch_size):
+    loader = BaseDataLoader(TensorDataset(output, target), batch_size).for_evaluation()
+    precision = torch.autocast("cpu", enabled=False)
+    return evaluate(torch.nn.Identity(), loader, torch.device("cpu"), precision, loss.cross_entropy, metrics).scores
+
+
+def test_three_rows_in_batches_of_two():
+    output, target = torch.tensor([[2.0, 0], [0, 1], [3, 0]]), torch.tensor([0, 1, 1])
+    scores = scores_of(output, target, [metric.accuracy, metric.macro_f1], batch_size=2)
+    assert scores["accuracy"] == 2 / 3
+    assert scores["macro_f1"] == pytest.approx(sk.f1_score([0, 1, 1], [0, 1, 0], average="macro"))
+    assert scores["loss"] == pytest.approx(F.cross_entropy(output, target).item())
+
+
+def test_a_scikit_learn_function_is_called_once_on_the_whole_set():
+    output, target, calls = draw(0, 23, 4), draw(1, 23, 4).argmax(1), []
+
+    def kappa(output, target):
+        calls.append(target)
+        return sk.cohen_kappa_score(target, output.argmax(1))
+
+    scores = scores_of(output, target, [kappa], batch_size=5)
+    assert json.dumps(scores["kappa"]) == json.dumps(float(sk.cohen_kappa_score(target, output.argmax(1))))
+    assert [call.tolist() for call in calls] == [target.tolist()]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_single_label(seed):
+    classes = 2 + seed % 5
+    output, target = draw(seed, 4 + 3 * seed, classes), draw(seed + 100, 4 + 3 * seed, classes).argmax(1)
+    chosen = output.argmax(1)
+    assert metric.accuracy(output, target) == pytest.approx(sk.accuracy_score(target, chosen))
+    assert metric.matthews(output, target) == pytest.approx(sk.matthews_corrcoef(target, chosen))
+    assert metric.macro_f1(output, target) == pytest.approx(sk.f1_score(target, chosen, average="macro"))
+    assert metric.micro_f1(output, target) == pytest.approx(sk.f1_score(target, chosen, average="micro"))
+    for ours, theirs in BY_AVERAGE:
+        for average in ["macro", "micro", "weighted"] + ["binary"] * (classes == 2):
+            assert ours(output, target, average) == pytest.approx(theirs(target, chosen, average=average))
+    if classes > 2:
+        expected = sk.top_k_accuracy_score(target, output, k=2, labels=range(classes))
+        assert metric.top_k_acc(output, target, k=2) == pytest.approx(expected)
+    if len(target.unique()) == classes:
+        chances = output.double().softmax(1)
+        expected = sk.roc_auc_score(target, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
+        assert metric.roc_auc(output, target) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_multi_label(seed):
+    output, target = draw(seed, 30, 3), (draw(seed + 100, 30, 3) > 0).float()
+    assert metric.roc_auc(output, target) == pytest.approx(sk.roc_auc_score(target, output))
+    output[:, 2], target[:, 2] = output[:, 2] - 99 * (seed % 2), target[:, 2] * (seed % 3 > 0)  # an unused label
+    assert metric.accuracy(output, target) == pytest.approx(sk.accuracy_score(target, output > 0))
+    for ours, theirs in BY_AVERAGE:
+        for average in ("macro", "micro", "weighted"):
+            assert ours(output, target, average) == pytest.approx(theirs(target, output > 0, average=average))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_regression(seed):
+    output, target = draw(seed, 25, 1), draw(seed + 100, 25)
+    assert metric.pearson(output, target) == pytest.approx(scipy.stats.pearsonr(output[:, 0], target)[0], abs=1e-6)
+    assert metric.spearman(output, target) == pytest.approx(scipy.stats.spearmanr(output[:, 0], target)[0])
+    assert metric.rmse(output, target) == pytest.approx(sk.root_mean_squared_error(target, output))
+    assert loss.mse_loss(output, target).item() == pytest.approx(sk.mean_squared_error(target, output))
+
+
+def test_scores_that_are_undefined():
+    assert math.isnan(metric.roc_auc(draw(0, 4, 2), torch.zeros(4, dtype=torch.long)))
+    assert math.isnan(metric.pearson(torch.ones(4, 1), draw(0, 4)))
+    assert metric.matthews(torch.ones(4, 2), torch.tensor([0, 1, 0, 1])) == 0
+
+
+def test_balanced_class_weights_with_smoothing():
+    output, target = draw(0, 9, 3), torch.tensor([0, 0, 0, 0, 0, 0, 1, 1, 2])
+    weights = torch.tensor(compute_class_weight("balanced", classes=np.arange(3), y=target.numpy())).float()
+    named = {"weights": dict(zip("abc", weights.tolist(), strict=True)), "label_names": list("abc")}
+    for options in ({"label_counts": [6, 2, 1]}, named):
+        ours = loss.WeightedCrossEntropy(label_smoothing=0.1, **options)
+        mean = ours(output, target)["classes"] / ours.count(target)["classes"]
+        torch.testing.assert_close(mean, F.cross_entropy(output, target, weights, label_smoothing=0.1))
+
+
+@pytest.mark.parametrize(
+    "function, output, target",
+    [
+        (loss.cross_entropy, torch.ones(4, 1), torch.ones(4)),  # torch would give a loss of 0
+        (loss.cross_entropy, torch.ones(4, 3), torch.ones(4, 3)),  # or take these as soft labels
+        (loss.mse_loss, torch.ones(3, 3), torch.ones(3, dtype=torch.long)),  # or broadcast
+        (loss.binary_cross_entropy, torch.ones(4, 3), torch.ones(4, dtype=torch.long)),
+        (metric.accuracy, torch.ones(4, 1), torch.rand(4)),
+        (metric.matthews, torch.ones(4, 3), torch.ones(4, 3)),
+        (metric.pearson, torch.ones(4, 3), torch.ones(4, dtype=torch.long)),
+    ],
+)
+def test_the_wrong_kind_of_target_is_refused(function, output, target):
+    with pytest.raises(ConfigError):
+        function(output, target)

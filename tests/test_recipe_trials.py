@@ -1,0 +1,49 @@
+"""The guarantees, tried on every config in tests/recipes/."""
+
+import pytest
+import recipes
+from support import assert_same_run, finish, records
+
+from utils.config_file import merge
+
+# Adam would magnify rounding in gradients that are nearly zero.
+SGD = {"optimizer": {"type": "SGD", "args": {"lr": 0.05, "momentum": 0.5}}}
+BY_LOSS = {"trainer": {"monitor": "min val_loss"}}
+
+
+@pytest.mark.parametrize("recipe", recipes.NAMES)
+def test_resume_is_exact(project, recipe):
+    for config in recipes.configs_of(recipe, project.root).values():
+        reference = project.train(config).folder
+        folder = project.train_until(2, config).folder
+        project.train_until(5, "-r", folder)
+        project.train("-r", project.saved / "ckpt.pth")
+        assert_same_run(folder, reference)
+
+
+@pytest.mark.parametrize("recipe", recipes.NAMES)
+def test_micro_batches_change_nothing(project, recipe):
+    for config in recipes.configs_of(recipe, project.root).values():
+        config = merge(config, SGD | BY_LOSS)
+        reference = project.train(config).folder
+        for limit in ("micro_batch_size=1", "micro_batch_size=3", "micro_batch_tokens=40"):
+            assert_same_run(project.train(config, "--set", f"trainer.{limit}").folder, reference, 1e-5)
+
+
+def test_two_processes_change_nothing(project):
+    """Every recipe under every strategy in one torchrun, as starting it costs more than the runs."""
+    jobs, expected = [], {}
+    for recipe in recipes.NAMES:
+        for name, config in recipes.configs_of(recipe, project.root).items():
+            config = merge(config, SGD | BY_LOSS | {"name": name})
+            reference = project.train(config).folder
+            project.run("test", "-r", reference)
+            jobs.append(["test", "-r", reference, "-o", reference / "test2"])
+            for strategy in ("ddp", "zero", "fsdp"):
+                jobs.append(["train", config, "--run-id", strategy, "--set", f"trainer.strategy={strategy}"])
+                expected[project.saved / name / strategy] = reference
+    finish(project.launch(*jobs, processes=2))
+    for folder, reference in expected.items():
+        assert_same_run(folder, reference, 1e-5)
+        assert records(reference / "test2/predictions.jsonl") == records(reference / "test/predictions.jsonl")
+        assert (reference / "test2/metrics.json").read_text() == (reference / "test/metrics.json").read_text()

@@ -1,0 +1,156 @@
+"""Small models, loaders, losses and metrics, written the way a user would write them."""
+
+import random
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import data_loader
+import model
+from base import BaseDataLoader, BaseModel
+
+
+class Points:
+    """Three classes. Each reading adds noise from all three global generators."""
+
+    def __init__(self, rows, seed, noise, poisoned=()):
+        generator = torch.Generator().manual_seed(seed)
+        self.x = torch.randn(rows, 4, generator=generator)
+        self.y = self.x[:, :3].argmax(1)
+        self.x[list(poisoned)] = torch.nan
+        self.noise, self.reads = noise, 0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.x[index] + self.noise * (torch.randn(4) + np.random.rand() - random.random()), self.y[index]
+
+
+class ToyLoader(BaseDataLoader):
+    def __init__(
+        self,
+        batch_size,
+        rows=40,
+        noise=0.1,
+        poisoned=(),
+        shuffle=True,
+        validation_split=0.0,
+        num_workers=0,
+        training=True,
+    ):
+        dataset = Points(rows if training else 101, int(training), noise, poisoned)
+        super().__init__(dataset, batch_size, shuffle, validation_split, num_workers)
+
+
+class ToyModel(BaseModel):
+    def __init__(self, dropout=0.0, width=8, batch_norm=False):
+        super().__init__()
+        norm = nn.BatchNorm1d(width) if batch_norm else nn.LayerNorm(width)
+        self.layers = nn.Sequential(nn.Linear(4, width), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 3))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class Sequences:
+    """Rows with 2, 20 and no targets at all, some of them masked at random."""
+
+    def __init__(self, rows):
+        self.lengths = np.array([(2, 20, 5, 5)[index % 4] for index in range(rows)])
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        tokens = torch.randint(1, 9, (self.lengths[index],), generator=torch.Generator().manual_seed(index))
+        target = tokens.clone() if len(tokens) != 5 else torch.full_like(tokens, -100)
+        return tokens.masked_fill(torch.rand(len(tokens)) < 0.3, 9), target
+
+
+def pad_sequences(examples):
+    tokens, targets = zip(*examples, strict=True)
+    pad = nn.utils.rnn.pad_sequence
+    return {"tokens": pad(tokens, batch_first=True)}, pad(targets, batch_first=True, padding_value=-100)
+
+
+class ToyTokenLoader(BaseDataLoader):
+    """25 rows to train on, so that the last batch of 6 has one; 101 to validate or test on."""
+
+    def __init__(self, batch_size=None, training=True, **options):
+        options["validation_split"] = 101 if training else 0
+        super().__init__(Sequences(126 if training else 101), batch_size, collate_fn=pad_sequences, **options)
+
+
+class ToyTagger(BaseModel):
+    """With tied weights, a list of blocks and a parameter that no step uses."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embedding, self.head, self.unused = nn.Embedding(10, 6), nn.Linear(6, 10), nn.Linear(2, 2)
+        self.head.weight = self.embedding.weight
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Dropout(dropout)) for _ in range(2))
+
+    def forward(self, tokens):
+        state = self.embedding(tokens)
+        for block in self.blocks:
+            state = block(state)
+        return self.head(state)
+
+    def predict(self, data):
+        return (self(**data).argmax(-1) * (data["tokens"] > 0)).sum(1)
+
+
+class ToyTokenLoss:
+    def count(self, target):
+        return {"tokens": (target != -100).sum(), "rows": len(target)}
+
+    def __call__(self, output, target):
+        tokens = F.cross_entropy(output.flatten(0, 1), target.flatten(), reduction="sum")
+        return {"tokens": tokens, "rows": 0.01 * output[:, 0].square().sum()}
+
+
+class ToyTokenAccuracy:
+    def statistics(self, output, target):
+        return (output.argmax(-1) == target).sum(), (target != -100).sum()
+
+    def score(self, totals):
+        return totals[0] / totals[1]
+
+
+def toy_checksum(output, target):
+    """Changes if a row is repeated, dropped or out of order."""
+    return (target.clamp(min=0).sum(1) * torch.arange(1, len(target) + 1)).sum()
+
+
+SCORES = []
+
+
+def toy_scripted(output, target):
+    """The values in SCORES, in turn."""
+    value = SCORES.pop(0)
+    return value() if callable(value) else value
+
+
+def toy_steep(output, target, factor=1.0):
+    return factor * F.cross_entropy(output.float(), target)
+
+
+def toy_kinked(output, target):
+    """Finite, with a gradient that is not."""
+    return (output - output.detach()).abs().sqrt().mean()
+
+
+def install():
+    """Make these count as defined in model/ and data_loader/, with no file written there."""
+    for name, value in list(globals().items()):
+        if name.lower().startswith("toy"):
+            package = data_loader if name.endswith("Loader") else model
+            value.__module__ = package.__name__
+            setattr(package, name, value)
+
+
+install()  # also in a spawned worker, which imports this file to unpickle the data set
