@@ -26,5 +26,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt ".[data,dev]"
+	$(BIN)/python -m pip install -c constraints.txt ".[data,metrics,dev]"
 	touch $@ .venv/installed

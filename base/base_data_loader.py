@@ -94,7 +94,9 @@ class BaseDataLoader:
 
     def plan(self, epoch: int) -> Plan:
         """The indices of each step's batch, over all devices together."""
-        order, lengths = np.array(self.sampler), self.lengths
+        whole = isinstance(self.sampler, range)  # then 4 bytes an example is all that a large corpus costs
+        order = np.arange(self.n_samples, dtype=np.uint32) if whole else np.array(self.sampler)
+        lengths = self.lengths
         if self.evaluating:
             size, tokens = self.eval_batch_size, self.eval_max_tokens
             if not size and not tokens:  # one process takes a whole batch, so stay within what fits in training

@@ -13,7 +13,7 @@ from base import BaseDataLoader
 from data_loader.readers import Format, Record, holds_splits, is_empty, read_records
 from data_loader.sources import find_files
 from utils.arguments import Count
-from utils.errors import ConfigError, DataError, shorten
+from utils.errors import DataError, MissingSplit, shorten
 from utils.files import sha256_of
 from utils.log import log
 from utils.pretrained import Tokenizer
@@ -33,13 +33,20 @@ class DataFiles:
         self.patterns = {split: patterns for split, patterns in (files or {}).items() if patterns}
         self.data_dir, self.sha256, self.skip_empty, self.options = data_dir, sha256, skip_empty, options
         self._found: dict[str, list[Path]] = {}
+        self._digests: dict[str, dict[str, str]] = {}
 
     def paths(self, split: str) -> list[Path]:
         if split not in self.patterns:
-            raise ConfigError(f"data_loader.data_files.{split} is missing from the config.")
+            raise MissingSplit(f"data_loader.data_files.{split} is missing from the config.")
         if split not in self._found:
             self._found[split] = find_files(self.data_dir, self.patterns[split], self.sha256)
         return self._found[split]
+
+    def digests(self, split: str) -> dict[str, str]:
+        """The sha256 of each file."""
+        if split not in self._digests:
+            self._digests[split] = {str(path): sha256_of(path) for path in self.paths(split)}
+        return self._digests[split]
 
     def add_inner_splits(self) -> None:
         """A training file that holds the other splits too stands for those that the config does not name."""
@@ -90,8 +97,10 @@ class TextLoader(BaseDataLoader):
     ) -> None:
         reading = {"format": format, "encoding": encoding, "delimiter": delimiter, "quoting": quoting}
         self.files = DataFiles(data_files, data_dir, sha256, skip_empty, **reading, skip_rows=skip_rows, sheet=sheet)
-        if training:
+        if training or ("train" in self.files.patterns and "test" not in self.files.patterns):
             self.files.add_inner_splits()
+        if data_files and not training:
+            self.files.paths("test")
         if not training or "valid" in self.files.patterns:
             options["validation_split"] = 0.0
         self.splits = ["train", "valid"] if training else ["test"]
@@ -109,7 +118,7 @@ class TextLoader(BaseDataLoader):
         return super().split_validation() if self.valid_dataset is None else self.for_evaluation(self.valid_dataset)
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
-        return {split: {str(path): sha256_of(path) for path in self.files.paths(split)} for split in self.splits}
+        return {split: self.files.digests(split) for split in self.splits if split in self.files.patterns}
 
     def input_records(self, path: str, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
         """For `read_inputs`. No row is left out, so that predictions line up with the file."""

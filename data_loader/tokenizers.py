@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from utils.arguments import Positive, Signature
 from utils.errors import ConfigError
@@ -45,7 +45,9 @@ def fit_tokenizer(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
     backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
     log.info("Trained a %s tokenizer with %d tokens.", tokenizer.kind, backend.get_vocab_size())
     names = ["input_ids", "token_type_ids", "attention_mask"]
-    return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **SPECIAL)
+    mask = AddedToken("[MASK]", lstrip=True, special=True)  # it stands for a word together with the space before it
+    backend.add_special_tokens([mask])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **SPECIAL | {"mask_token": mask})
 
 
 def _backend(model: Any, settings: _Settings, splitter: Any, decoder: Any = None) -> Backend:
@@ -78,7 +80,7 @@ def _wordpiece(settings: _Settings, texts: Texts) -> Backend:
 
 
 def _bpe(settings: _Settings, texts: Texts) -> Backend:
-    backend = _backend(models.BPE(), settings, pre_tokenizers.ByteLevel(add_prefix_space=True), decoders.ByteLevel())
+    backend = _backend(models.BPE(), settings, pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(
         special_tokens=list(SPECIAL.values()), initial_alphabet=alphabet, **_options(settings)

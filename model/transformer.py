@@ -61,8 +61,8 @@ def _from_tokenizer(default: Any, tokenizer: Tokenizer) -> dict[str, Any]:
     for role, stand_in in (("bos", "cls"), ("eos", "sep"), ("cls", "bos"), ("sep", "eos")):
         if ids[f"{role}_token_id"] is None:
             ids[f"{role}_token_id"] = ids[f"{stand_in}_token_id"]
-    ids["decoder_start_token_id"] = ids["pad_token_id"]
-    return {"vocab_size": len(tokenizer)} | {key: value for key, value in ids.items() if hasattr(default, key)}
+    fields = {"vocab_size": len(tokenizer)} | {key: value for key, value in ids.items() if hasattr(default, key)}
+    return fields | ({"decoder_start_token_id": tokenizer.pad_token_id} if default.is_encoder_decoder else {})
 
 
 def _checked(fields: dict[str, Any], config: Any) -> dict[str, Any]:

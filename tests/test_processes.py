@@ -71,7 +71,13 @@ def test_all_processes_skip_scale_and_stop_together(project):
     """A NaN or an overflow in one process's share is seen by all of them."""
     plain = toy_config(model={"args": {"dropout": 0}}, optimizer={"type": "SGD", "args": {"lr": 0.1}})
     cases = {
-        "nan": merge(plain, {"data_loader": {"args": {"poisoned": [1]}}, "trainer": {"monitor": "min loss"}}),
+        "nan": merge(
+            plain,
+            {
+                "data_loader": {"args": {"poisoned": [1], "rows": 37, "validation_split": 0}},
+                "trainer": {"monitor": "min loss"},
+            },
+        ),
         "early": merge(plain, {"trainer": {"eval_every": 2, "monitor": "max val_loss", "early_stop": 2}}),
         "fp16": merge(plain, {"loss": {"type": "toy_steep", "args": {"factor": 8.0}}, "trainer": {"fp16": True}}),
     }

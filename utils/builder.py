@@ -90,11 +90,14 @@ class Builder:
         files, names = dict(binding.spec.get("data_files") or {}), binding.signature.hints
         if file:
             files["test"] = file
-        if not files.get("test") and (files or "training" not in names):
-            return None
         if "training" not in names:  # so it knows only one split
-            files = {"train": files["test"]}
-        return self._for_inference(binding, files)
+            return self._for_inference(binding, {"train": files["test"]}) if files.get("test") else None
+        try:
+            return self._for_inference(binding, files)
+        except LookupError:  # only the loader can tell, as one file may hold all the splits
+            if files.get("test") or not files:
+                raise
+            return None
 
     def init_input_loader(self, module: Modules) -> Any:
         """For predicting. A loader that describes itself is rebuilt without any data files."""

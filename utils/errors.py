@@ -25,6 +25,10 @@ class ConfigError(UserError):
     pass
 
 
+class MissingSplit(ConfigError, LookupError):
+    pass
+
+
 class DataError(UserError):
     pass
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def start_logging(main_process: bool) -> None:
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if main_process else logging.ERROR)
     log.propagate = False
+    tqdm.set_lock(threading.RLock())  # its own lock starts a helper process, which SIGUSR1 would kill
 
 
 def show_bars() -> bool:

@@ -76,7 +76,7 @@ def parallel_class(strategy: str) -> type[Parallel]:
 
 def _enable_gradient_checkpointing(model: nn.Module) -> None:
     for module in model.modules():
-        enable = getattr(module, "gradient_checkpointing_enable", None)
-        if enable and getattr(module, "supports_gradient_checkpointing", True):
-            return enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):  # transformers renamed it
+            if hasattr(module, name) and getattr(module, "supports_gradient_checkpointing", True):
+                return getattr(module, name)({"use_reentrant": False})
     raise ConfigError("trainer.gradient_checkpointing: no part of this model has gradient_checkpointing_enable().")

@@ -32,7 +32,7 @@ def without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: without_unsafe(value) if isinstance(value, dict) else value
         for key, value in settings.items()
-        if not _UNSAFE.fullmatch(key)
+        if not _UNSAFE.fullmatch(str(key))
     }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,10 @@ def _fit(text: TextFile, first: int, delimiter: str, needed: Sequence[str]) -> t
         return (0,), first, delimiter
     line, _, width = sample[at or 0]
     agreeing = sum(size == width for _, _, size in sample[at or 0 :])
-    return (1, at is not None, -(at or 0), width > 1, agreeing), line, delimiter
+    # Under a title, the rows that follow still show which separator they use.
+    usual_width, usual = Counter(size for _, _, size in sample).most_common(1)[0]
+    is_table = at is None and usual_width > 1 and 2 * usual > len(sample)
+    return (1, at is not None, -(at or 0), width > 1, is_table, agreeing), line, delimiter
 
 
 def _has_all(names: Iterable[str], needed: Sequence[str]) -> bool:

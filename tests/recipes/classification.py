@@ -9,6 +9,7 @@ TINY_BERT = {
     "hidden_size": 16,
     "intermediate_size": 32,
     "max_position_embeddings": 32,
+    "initializer_range": 0.15,  # the usual 0.02 is far too small at this width
     "hidden_dropout_prob": 0.0,
     "attention_probs_dropout_prob": 0.0,
 }

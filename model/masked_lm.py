@@ -1,0 +1,33 @@
+"""Masked language modelling."""
+
+from typing import Any
+
+from torch import Tensor
+
+from model.projection import allow_narrowing, logits_at
+from model.transformer import TransformerModel, check_length, make_config, make_transformer
+from utils.pretrained import Tokenizer
+
+
+class MaskedLM(TransformerModel):
+    """Any AutoModelForMaskedLM model: a pretrained one by `name`, or a new one from `architecture`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        name: str | None = None,
+        architecture: dict[str, Any] | None = None,
+        max_length: int | None = None,
+        stored_config: dict[str, Any] | None = None,
+    ) -> None:
+        from transformers import AutoModelForMaskedLM
+
+        super().__init__()
+        config = make_config(name, architecture, stored_config, tokenizer)
+        self.transformer = make_transformer(AutoModelForMaskedLM, config, None if stored_config else name)
+        check_length(self.transformer, max_length)
+        allow_narrowing(self.transformer.base_model)
+
+    def forward(self, positions: Tensor, **inputs: Tensor) -> Tensor:
+        """positions: bool [batch, length] -> logits [chosen, vocabulary]."""
+        return logits_at(self.transformer, positions, **inputs)

@@ -1,0 +1,39 @@
+"""Running a transformers model's vocabulary head on chosen positions only.
+
+The head is often most of the arithmetic, and it works on each position separately. So the body's output is
+narrowed on its way to the head, which needs no knowledge of either.
+"""
+
+import threading
+from typing import Any
+
+from torch import Tensor, nn
+
+_call = threading.local()  # DataParallel runs its replicas in threads, and they share their hooks
+
+
+def allow_narrowing(body: nn.Module) -> None:
+    """Call once, on the module whose first output is the hidden states that the head reads."""
+    body.register_forward_hook(_narrow)
+
+
+def _narrow(body: nn.Module, inputs: Any, output: Any) -> Any:
+    positions = getattr(_call, "positions", None)
+    if positions is None or output[0].shape[:2] != positions.shape:
+        return None
+    _call.positions, hidden = None, output[0][positions].unsqueeze(0)
+    if isinstance(output, tuple):
+        return (hidden, *output[1:])
+    output[next(iter(output.keys()))] = hidden
+    return output
+
+
+def logits_at(transformer: nn.Module, positions: Tensor, **inputs: Any) -> Tensor:
+    """positions: bool [batch, length] -> logits [chosen, vocabulary], in the order of `tensor[positions]`."""
+    _call.positions = positions
+    try:
+        logits = transformer(**inputs).logits
+        narrowed = _call.positions is None
+    finally:
+        _call.positions = None
+    return logits.squeeze(0) if narrowed else logits[positions]  # an unusual architecture is slower, but still right

@@ -1,0 +1,29 @@
+from support import ROOT, topic_rows
+
+from utils.config_file import merge, read_config
+
+TINY = {"num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 32, "initializer_range": 0.15}
+
+
+def write_corpus(folder, documents=60):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed, (split, count) in enumerate({"train": documents, "valid": 15, "test": 15}.items()):
+        (folder / f"{split}.txt").write_text("".join(f"{text}\n" for text, _ in topic_rows(count, 10 + seed)))
+    return folder
+
+
+def tiny(data_dir, **changes):
+    small = {
+        "n_gpu": 0,
+        "model": {"args": {"architecture": TINY}},
+        "tokenizer": {"args": {"vocab_size": 90}},
+        "data_loader": {"args": {"data_dir": str(data_dir), "batch_size": 10, "max_length": 20}},
+        "trainer": {"epochs": 2, "tensorboard": False, "log_every": 2},
+    }
+    return merge(merge(read_config(ROOT / "configs/masked_lm.json"), small), changes)
+
+
+def configs(folder):
+    # At so low a rate, many micro-batches have nothing masked.
+    rows = {"args": {"pack": False, "whole_word": True, "mask_rate": 0.05, "batch_size": 16}}
+    return {"masked_lm": tiny(write_corpus(folder)), "masked_lm_rows": tiny(folder, data_loader=rows)}

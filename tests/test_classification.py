@@ -1,0 +1,339 @@
+"""The classification recipe, end to end through the three scripts."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from recipes.classification import tiny
+from sklearn.metrics import accuracy_score, f1_score
+from support import ROOT, WORDS, assert_same_run, finish, last, load, records, topic_rows, write_csv
+
+import data_loader as module_data
+from parse_config import ConfigParser
+from utils.config_file import merge, read_config
+from utils.pretrained import tokenizer_from_data
+
+LONG = {"epochs": 12, "early_stop": None}
+
+
+def loader_of(config):
+    return ConfigParser(config, training=False).init_obj("data_loader", module_data)
+
+
+def as_pretrained(checkpoint, folder, **labels):
+    """A checkpoint as a folder that plain transformers loads."""
+    saved = load(checkpoint)
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(**saved["model"]["stored_config"] | labels)
+    )
+    model.load_state_dict({key.removeprefix("transformer."): value for key, value in saved["state_dict"].items()})
+    model.save_pretrained(folder)
+    tokenizer_from_data(saved["tokenizer"]).save_pretrained(folder)
+    return {"model": {"args": {"name": str(folder), "architecture": None}}, "tokenizer": None}
+
+
+@pytest.fixture
+def trained(project, topics):
+    return project.train(tiny(topics, trainer=LONG)).folder
+
+
+def test_train_test_and_predict(project, trained):
+    result = project.run("test", "-r", trained)
+    scores, rows = json.loads(result.out), records(trained / "test/predictions.jsonl")
+    assert scores == json.loads((trained / "test/metrics.json").read_text())
+    assert [(row["text"], row["label"]) for row in rows] == topic_rows(18, 2)
+    actual, predicted = ([row[key] for row in rows] for key in ("label", "prediction"))
+    assert scores["accuracy"] == accuracy_score(actual, predicted) > 0.9
+    assert scores["macro_f1"] == pytest.approx(f1_score(actual, predicted, average="macro"))
+
+    as_pretrained(trained / "model_best.pth", project.root / "plain")
+    pipeline = transformers.pipeline("text-classification", str(project.root / "plain"), top_k=None, device="cpu")
+    texts = ["bark puppy", "my very small old kitten is near the paw and a whisker", "swim"]
+    for text, row in zip(texts, project.run("predict", "-r", trained, *texts).rows, strict=True):
+        expected = {entry["label"]: entry["score"] for entry in pipeline([text])[0]}
+        assert row["probabilities"] == pytest.approx(expected, abs=1e-5)
+        assert (row["text"], row["prediction"]) == (text, next(iter(expected)))
+
+
+def test_a_checkpoint_alone_predicts_in_an_ascii_locale_with_no_network(project, trained, topics):
+    expected = project.run("predict", "-r", trained, "bark 한글").rows
+    path = shutil.copy(trained / "model_best.pth", project.root / "모델 [1].pth")
+    write_csv(project.root / "입력.csv", [["bark 한글"]], ["Text"])
+    shutil.rmtree(topics), shutil.rmtree(project.saved)
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "HF_HUB_OFFLINE": "1"}
+    jobs = [["predict", "-r", path, "bark 한글"], ["predict", "-r", path, "--data", project.root / "입력.csv"]]
+    output = finish(project.launch(*jobs, env=env))
+    assert [json.loads(line) for line in output.splitlines() if line.startswith("{")] == expected * 2
+
+
+def test_predicting_a_file_keeps_every_row_in_order(project, trained):
+    texts = ["purr " * 40, "", "fin gill", "bark"]
+    write_csv(project.root / "new.csv", enumerate(texts), ["id", "text"])
+    (project.root / "new.txt").write_text("\n".join(texts))
+    for name in ("new.csv", "new.txt"):
+        result = project.run("predict", "-r", trained, "--data", project.root / name, "-o", project.root / "out.jsonl")
+        assert [row["text"] for row in records(project.root / "out.jsonl")] == [text.strip() for text in texts]
+        assert "1 inputs are empty" in result.err
+
+
+def test_label_names_are_saved(project, trained):
+    rows = [row for row in topic_rows(18, 2) if row[1] != "cats"][::-1]
+    file, out = write_csv(project.root / "two.csv", rows), project.root / "out"
+    assert json.loads(project.run("test", "-r", trained, "--data", file, "-o", out).out)["accuracy"] > 0.9
+    assert [row["label"] for row in records(out / "predictions.jsonl")] == [label for _, label in rows]
+    write_csv(file, [*rows[:2], ["tweet", "birds"]])
+    assert "two.csv, line 4: the label 'birds'" in project.refused("-r", trained, "--data", file, script="test")
+    reordered = 'data_loader.args.label_names=["fish","cats","dogs"]'
+    assert "cannot change" in project.refused("-r", trained, "--set", reordered, script="test")
+
+
+def test_testing_uses_the_loader_settings_of_the_checkpoint(project, topics):
+    config = tiny(topics, data_loader={"args": {"max_length": 5}, "data_files": {"test": "valid.csv"}})
+    folder = project.train(config).folder
+    validation = last(folder)["scores"]["val_loss"]
+    assert json.loads(project.run("test", "-r", folder).out)["loss"] == validation
+    assert (
+        json.loads(project.run("test", "-r", folder, "--set", "data_loader.args.max_length=20").out)["loss"]
+        != validation
+    )
+
+
+def test_one_file_is_split_by_class_and_tested_on_its_held_out_part(project, topics):
+    file = write_csv(project.root / "mine.csv", sorted(topic_rows(90, 7), key=lambda row: row[1]))
+    folder = project.train(tiny("nowhere"), "--data", file).folder
+    result = project.run("test", "-r", folder)
+    assert "scores on the validation data" in result.err
+    assert json.loads(result.out)["loss"] == last(folder)["scores"]["val_loss"]
+    assert sorted(row["label"] for row in records(folder / "test/predictions.jsonl")) == sorted([*WORDS] * 3)
+    splits = [loader_of(last(folder)["config"] | {"seed": seed}).held_out.tolist() for seed in (1, 1, 2)]
+    assert splits[0] == splits[1] != splits[2]
+
+
+def test_a_json_file_of_splits_needs_no_other(project):
+    splits = {name: [{"text": t, "label": y} for t, y in topic_rows(n, n)] for name, n in [("train", 30), ("dev", 6)]}
+    (file := project.root / "all.json").write_text(json.dumps(splits | {"test": splits["train"][:9]}))
+    loader = loader_of(tiny(".", data_loader={"data_files": {"train": str(file), "valid": None, "test": None}}))
+    assert (loader.n_samples, loader.split_validation().n_samples) == (30, 6)
+    folder = project.train(tiny("nowhere"), "--data", file).folder
+    project.run("test", "-r", folder)
+    assert len(records(folder / "test/predictions.jsonl")) == 9
+
+
+def test_pairs(project):
+    rows = [
+        (text, other, label) for (text, _), (other, label) in zip(topic_rows(60, 0)[1:], topic_rows(59, 1), strict=True)
+    ]
+    file = write_csv(project.root / "pairs.csv", rows, ["text", "second", "label"])
+    config = tiny(".", data_loader={"args": {"pair_column": "second", "max_length": 32}})
+    folder = project.train(config, "--data", file).folder
+    loader = loader_of(last(folder)["config"])
+    (data, _), expected = next(iter(loader.for_inputs(["purr paw", "bark"]))), loader.tokenizer("purr paw", "bark")
+    assert {key: value[0].tolist() for key, value in data.items()} == dict(expected)
+    assert expected["token_type_ids"] == [0, 0, 0, 0, 1, 1]
+    assert [row["pair"] for row in project.run("predict", "-r", folder, "a", "b", "c", "d").rows] == ["b", "d"]
+    assert "two texts" in project.refused("-r", folder, "a", script="predict")
+
+
+def test_multi_label(project):
+    texts = {"purr": "cats", "bark": '["dogs"]', "purr bark": "cats, dogs", "bark purr": "['dogs', 'cats']", "the": ""}
+    file = write_csv(project.root / "tags.csv", list(texts.items()) * 12)
+    config = tiny(".", data_loader={"type": "MultiLabelLoader"}, trainer=LONG | {"monitor": "min val_loss"})
+    assert "binary_cross_entropy" in project.refused(config, "--data", file)
+    folder = project.train(config | {"loss": "binary_cross_entropy"}, "--data", file).folder
+    predictions = [row["prediction"] for row in project.run("predict", "-r", folder, *texts).rows]
+    assert predictions == [["cats"], ["dogs"], ["cats", "dogs"], ["cats", "dogs"], []]
+
+
+REGRESSION = {"data_loader": {"type": "TextRegressionLoader"}, "loss": "mse_loss", "metrics": ["pearson", "spearman"]}
+
+
+def test_regression_with_decimal_commas(project):
+    file = write_csv(project.root / "n.csv", [["purr", "3,5"], ["bark", "-1"], ["fin", "1,250"]] * 20, delimiter=";")
+    config = tiny(".", **REGRESSION, trainer={"epochs": 25, "early_stop": None, "monitor": "min val_loss"})
+    rows = project.run("predict", "-r", project.train(config, "--data", file).folder, "purr", "bark", "fin").rows
+    assert [row["prediction"] for row in rows] == pytest.approx([3.5, -1, 1.25], abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "value, words", [("1,250", "thousands"), ("nan", "number"), ("high", "number"), ("1_0", "number")]
+)
+def test_a_target_that_is_no_clear_number(project, value, words):
+    file = write_csv(project.root / "n.csv", [["purr", "1.5"], ["bark", value]])
+    assert words in project.refused(tiny(".", **REGRESSION), "--data", file).partition("line 3: ")[2]
+
+
+def test_numeric_labels_are_one_class_however_written_and_keep_their_order(tmp_path):
+    values = [10, "10", 2.0, "2.0", 1, -1, "007", "NA", "null", True]
+    (tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"text": 12, "label": value}) for value in values))
+    loader = loader_of(tiny(tmp_path, data_loader={"data_files": {"train": "train.jsonl", "valid": None}}))
+    assert loader.label_names == ["-1", "1", "2", "007", "10", "NA", "null", "true"]
+    assert loader.label_counts == [1, 1, 2, 1, 2, 1, 1, 1]
+
+
+def test_balanced_sampling_evens_out_training_only(tmp_path):
+    write_csv(tmp_path / "train.csv", [["purr", "cats"]] * 950 + [["bark", "dogs"]] * 50)
+    args = {"balanced": True, "validation_split": 0.2}
+    loader = loader_of(tiny(tmp_path, data_loader={"args": args, "data_files": {"valid": None}}))
+    drawn = [index for batch in loader.plan(1) for index in batch]
+    assert len(drawn) == 800
+    assert 350 < sum(index >= 950 for index in drawn) < 450
+    assert not set(drawn) & set(loader.held_out)
+    assert sum(target.sum() for _, target in loader.split_validation()) == 10
+
+
+def test_empty_values_are_an_error_or_are_counted(project, topics):
+    write_csv(topics / "train.csv", [*topic_rows(9, 0), [" ", "cats"], ["purr", ""]])
+    assert "train.csv, line 11: 'text' is empty" in (message := project.refused(tiny(topics)))
+    assert "skip_empty" in message
+    assert "skipped 2 rows" in project.train(tiny(topics), "--set", "data_loader.args.skip_empty=true").err
+
+
+def test_warnings_give_counts(project, topics):
+    assert "warning: " not in project.train(tiny(topics)).err
+    rows = topic_rows(45, 0)
+    write_csv(topics / "train.csv", [*rows, ["paw " * 22, "Cats"], ["paw " * 23, "Cats"]])
+    write_csv(topics / "valid.csv", [*rows[:2], ["고양이 " * 20, "cats"]])
+    write_csv(topics / "test.csv", rows[:4])
+    result = project.train(tiny(topics))
+    assert "'Cats' (2 rows), 'cats' (15 rows)" in result.err
+    assert "2 of 3 valid texts also occur in train" in result.err
+    assert "train: 1 of 47 texts are cut" in result.err
+    assert f"valid: 20 of {20 + sum(len(text.split()) for text, _ in rows[:2])} tokens" in result.err
+    for err in (result.err, project.run("test", "-r", result.folder).err):
+        assert "4 of 4 test texts also occur in train" in err
+
+
+def test_data_that_moved_resumes_quietly_and_data_that_changed_is_named(project, topics):
+    reference = project.train(tiny(topics)).folder
+    first, second = (project.train_until(2, tiny(topics)).folder for _ in range(2))
+    moved = ["--set", f"data_loader.args.data_dir={topics.rename(project.root / 'moved')}"]
+    assert "warning: " not in project.train("-r", first, *moved).err
+    assert_same_run(first, reference)
+    write_csv(project.root / "moved/train.csv", topic_rows(7, 5))
+    assert (
+        f"train data changed since the checkpoint: {project.root}/moved/train.csv"
+        in project.train("-r", second, *moved).err
+    )
+
+
+def test_a_head_for_other_labels_is_replaced(project, trained, topics):
+    file = write_csv(project.root / "two.csv", [row for row in topic_rows(45, 0) if row[1] != "cats"])
+    before = load(trained / "model_best.pth")
+    pretrained = as_pretrained(trained / "model_best.pth", project.root / "plain")
+    other = tiny(topics, model={"args": {"architecture": {"hidden_size": 64}}}, tokenizer={"type": "bpe"})
+    for args in ([tiny(topics, **pretrained)], [other, "--init", trained]):
+        result = project.train(*args, "--data", file, "--lr", 0)
+        assert "classifier.weight" in result.err.partition("warning: ")[2]
+        after = last(result.folder)
+        assert after["state_dict"]["transformer.classifier.weight"].shape == (2, 16)
+        assert tokenizer_from_data(after["tokenizer"]).vocab == tokenizer_from_data(before["tokenizer"]).vocab
+        for key, value in before["state_dict"].items():
+            assert "classifier" in key or torch.equal(value, after["state_dict"][key])
+
+
+def test_testing_a_config_keeps_the_meaning_of_a_pretrained_head(project, trained, topics):
+    names = dict(enumerate(["Dogs", "Fish", "Cats"]))  # the outputs for cats, dogs and fish, renamed
+    pretrained = as_pretrained(trained / "model_best.pth", project.root / "plain", id2label=names, label2id=None)
+    renamed = dict(zip(WORDS, map(str.lower, names.values()), strict=True))
+    write_csv(topics / "test.csv", [(text, renamed[label]) for text, label in topic_rows(18, 2)])
+    assert json.loads(project.run("test", tiny(topics, **pretrained)).out)["accuracy"] > 0.9
+
+
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
+ARCHITECTURES = {
+    "roberta": {"intermediate_size": 16, "type_vocab_size": 1},
+    "distilbert": {"hidden_dim": 16},
+    "modernbert": {"intermediate_size": 16},
+    "gpt2": {},
+    "llama": {"intermediate_size": 16},
+    "t5": {"d_ff": 16, "d_kv": 8},
+}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_other_architectures_ignore_padding(project, topics, kind):
+    model = {"type": "TextClassifier", "args": {"architecture": {"model_type": kind, **SMALL, **ARCHITECTURES[kind]}}}
+    folder = project.train(tiny(topics) | {"model": model}).folder
+    alone, beside = (project.run("predict", "-r", folder, "purr", *more).rows[0] for more in ([], ["bark " * 15]))
+    assert alone["probabilities"] == pytest.approx(beside["probabilities"], abs=1e-5)
+
+
+def test_gradient_checkpointing_changes_nothing(project, topics, monkeypatch):
+    config = tiny(topics, model={"args": {"architecture": {"hidden_dropout_prob": 0.1}}})
+    layer, calls = transformers.models.bert.modeling_bert.BertIntermediate, []
+    forward = layer.forward
+    monkeypatch.setattr(layer, "forward", lambda self, *a, **k: calls.append(self.training) or forward(self, *a, **k))
+    reference, plain = project.train(config).folder, sum(calls)
+    assert_same_run(project.train(config, "--set", "trainer.gradient_checkpointing=true").folder, reference)
+    assert sum(calls) == 3 * plain  # each layer ran twice
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        ("model.args.architecture.num_hiden_layers=1", "'num_hidden_layers'"),
+        ("model.args.architecture.model_type=brt", "'bert'"),
+        ("model.args.architecture.hidden_size=wide", "architecture.hidden_size: expected"),
+        ("model.args.architecture.hidden_size=15", "multiple of"),
+        ("model.args.architecture.vocab_size=8", "room for 8"),
+        ("model.args.trust_remote_code=true", "unknown key"),
+        ("model.args.name=./nowhere/at/all", "no folder"),
+        ("data_loader.args.max_length=33", "at most 32"),
+        ("data_loader.args.max_length=2", "no room"),
+        ("data_loader.args.max_lenght=9", "'max_length'"),
+        ("data_loader.args.encodng=x", "'encoding'"),
+        ("data_loader.args.colour=x", "data_loader.args.colour: unknown key"),
+        ("data_loader.args.num_workers=many", "whole number"),
+        ("data_loader.args.label_column=class", "no column 'class'"),
+        ("data_loader.data_files.train=null", "data_files.train is missing"),
+        ("tokenizer.args.vocabsize=9", "'vocab_size'"),
+        ("tokenizer=null", "tokenizer is missing"),
+    ],
+)
+def test_a_slip_in_the_recipe_is_named(project, topics, change, words):
+    assert words in project.refused(tiny(topics), "--set", change)
+
+
+def test_a_checkpoint_cannot_turn_on_remote_code(project, trained):
+    (code := project.root / "code").mkdir()
+    (code / "evil.py").write_text(f"open({str(code / 'ran')!r}, 'w')")
+    saved, target = load(trained / "model_best.pth"), f"{code}--evil.Evil"
+    remote = {"trust_remote_code": True, "auto_map": {"AutoTokenizer": [target, target], "AutoConfig": target}}
+    remote["auto_map"]["AutoModelForSequenceClassification"] = target
+    saved["model"]["stored_config"] |= remote | {"_attn_implementation_internal": "not-a-kernel"}
+    settings = json.loads(saved["tokenizer"]["tokenizer_config.json"])
+    saved["tokenizer"]["tokenizer_config.json"] = json.dumps(settings | remote)
+    torch.save(saved, project.root / "theirs.pth")
+    rows = project.run("predict", "-r", project.root / "theirs.pth", "purr").rows
+    assert rows == project.run("predict", "-r", trained, "purr").rows
+    assert not (code / "ran").exists()
+    saved["tokenizer"]["../outside"] = ""
+    torch.save(saved, project.root / "theirs.pth")
+    assert "bad name" in project.refused("-r", project.root / "theirs.pth", "purr", script="predict")
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"])
+def test_the_default_config_with_a_real_model(project, name):
+    small = {"model": {"args": {"name": name}}, "data_loader": {"args": {"batch_size": 2}}}
+    folder = project.train(merge(read_config(ROOT / "config.json"), small), "--debug").folder
+    text = "Opens a café's 한글 socket."
+    assert tokenizer_from_data(last(folder)["tokenizer"])(text) == transformers.AutoTokenizer.from_pretrained(name)(
+        text
+    )
+    assert sum(project.run("predict", "-r", folder, text).rows[0]["probabilities"].values()) == pytest.approx(
+        1, abs=1e-4
+    )
+    shutil.rmtree(project.saved)  # gigabytes
+
+
+@pytest.mark.parametrize(
+    "name, folder, sizes",
+    [("banking77", "banking77", (9503, 500, 77)), ("korean_hate_speech", "korean-hate-speech", (7896, 471, 3))],
+)
+def test_the_configs_for_public_data_read_it(public_data, name, folder, sizes):
+    here = {"data_loader": {"args": {"data_dir": str(public_data / folder)}}, "tokenizer": {"type": "word"}}
+    loader = loader_of(merge(read_config(ROOT / f"configs/{name}.json"), here))
+    assert (loader.n_samples, loader.split_validation().n_samples, len(loader.label_names)) == sizes
