@@ -135,8 +135,8 @@ class ConfigParser(Builder):
             if (value := args.get(flag.lstrip("-").replace("-", "_"))) is not None:
                 changes[option.target] = value
         config = read_config(args["config"]) if args.get("config") else None
-        more = {"init": args.get("init"), "debug": bool(args.get("debug")), "training": training}
-        return cls(config, args.get("resume"), changes, args.get("run_id"), **more)
+        init, debug = args.get("init"), bool(args.get("debug"))
+        return cls(config, args.get("resume"), changes, args.get("run_id"), init=init, debug=debug, training=training)
 
     def __enter__(self) -> Self:
         return self

@@ -17,9 +17,10 @@ from utils.devices import gpus_in_use
 from utils.errors import ConfigError, DataError, Interrupted, RunError
 from utils.files import WriteError
 from utils.log import log
+from utils.losses import loss_means
 from utils.monitor import Monitor, RunState
 from utils.parallel import parallel_class
-from utils.progress import Progress, format_scores
+from utils.progress import Progress, format_scores, print_summary
 from utils.resume import prepare_folder
 from utils.run_log import RunLog
 from utils.schedule import Schedule
@@ -99,11 +100,11 @@ class BaseTrainer:
         state = self.state
         with self.config, self.stop:
             if state.settled and self.finished and not self.config.found.in_place:
-                return self._summarise(already=True)
+                return print_summary(self, already=True)
             if not processes.on_main(lambda: prepare_folder(self.config.run, self.config.found, self.settings)):
                 state.best, state.best_step, state.stale = None, None, 0
             if state.settled and self.finished:
-                return self._summarise(already=True)
+                return print_summary(self, already=True)
             self.descriptions |= self.config.start_run()
             self.writer = RunLog(self.config.save_dir, self.settings.tensorboard and processes.is_main())
             self.progress = Progress(state.step, self.total_steps)
@@ -122,7 +123,7 @@ class BaseTrainer:
             finally:
                 self.progress.close(self.device)
                 self.writer.close()
-            self._summarise()
+            print_summary(self)
 
     def _end_step(self, sums: dict[str, float], counts: dict[str, float], tokens: float = 0, **logged: float) -> None:
         """Record a step, with no `sums` if it was skipped, and do whatever is due after it."""
@@ -131,7 +132,7 @@ class BaseTrainer:
         state.step, state.epoch_step, state.settled = state.step + 1, state.epoch_step + 1, False
         if sums:
             state.add_loss(sums, counts)
-        loss = sum(total / max(counts[name], 1e-30) for name, total in sums.items()) if sums else math.nan
+        loss = loss_means(sums, counts)["loss"] if sums else math.nan
         self.progress.advance(state.epoch, loss, tokens, time.monotonic() - self.step_started)
         due = self._due(settings.log_every) or self._due(1.0) or self.finished
         if due and (losses := state.take_loss("log")):
@@ -152,10 +153,8 @@ class BaseTrainer:
             return False
         if not is_share(every):
             return self.state.step % every == 0
-        before, now = (
-            int(n / (every * self.steps_per_epoch) + 1e-9) for n in (self.state.epoch_step - 1, self.state.epoch_step)
-        )
-        return now > before or self.state.epoch_step == self.steps_per_epoch
+        done, span = self.state.epoch_step + 1e-6, every * self.steps_per_epoch  # 1e-6 absorbs rounding in `span`
+        return done // span > (done - 1) // span or done > self.steps_per_epoch
 
     def _epochs_due(self, period: int | None) -> bool:
         return bool(period and self._due(1.0) and self.state.epoch % period == 0)
@@ -228,29 +227,3 @@ class BaseTrainer:
         steps = self.config.run.steps()
         path = self.config.run.checkpoint_path(steps[0]) if steps else self.config.resume
         return f"The last good checkpoint is {path}." if path else "There is no checkpoint yet."
-
-    def _summarise(self, already: bool = False) -> None:
-        if not processes.is_main():
-            return
-        state, settings, run = self.state, self.settings, self.config.run
-        source = self.config.resume if run.is_unused else run.path
-        folder = shlex.quote(str(source))
-        how = (
-            f"stopped early, after {state.stale} validations with no improvement"
-            if self.out_of_patience
-            else "finished"
-        )
-        print(f"{'This run has already' if already else 'Training'} {how} (step {state.step}, epoch {state.epoch}).")
-        if state.best is not None:
-            print(f"Best {self.monitor.name}: {state.best:.4f}, at step {state.best_step}.")
-        if not run.is_unused:
-            print(f"Model: {run.best if run.best.exists() else run.checkpoint_path(state.step)}")
-        if already:
-            more = {
-                "epochs": state.epoch + 1 if state.epoch >= (settings.epochs or math.inf) else None,
-                "max_steps": 2 * state.step if state.step >= (settings.max_steps or math.inf) else None,
-                "early_stop": 2 * state.stale if self.out_of_patience else None,
-            }
-            flags = " ".join(f"--set trainer.{key}={value}" for key, value in more.items() if value)
-            print(f"To train it further: python train.py -r {folder} {flags}")
-        print(f"Next: python test.py -r {folder}")

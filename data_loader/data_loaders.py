@@ -139,7 +139,7 @@ class TextClassificationLoader(TextLoader):
 
     def _dataset(self, records: Sequence[Record], targets: np.ndarray, source: str) -> TextDataset:
         dataset = TextDataset(records, self._tokenize(records, self.max_length), targets)
-        full = [records[index] for index in np.flatnonzero(dataset.lengths == self.max_length)]
+        full = [records[index] for index in np.flatnonzero(dataset.lengths == self.max_length).tolist()]
         cut = sum(len(example["input_ids"]) > self.max_length for example in self._tokenize(full, self.max_length + 1))
         ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
         marks = len(records) * self.tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) > 1)

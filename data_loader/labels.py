@@ -22,7 +22,7 @@ def label_name(value: Any, record: Record | None = None) -> str:
             f"{record.place}: expected one label, found {shorten(str(value))}. "
             'For several to a row, set data_loader.type to "MultiLabelLoader".'
         )
-    text = str(value).lower() if isinstance(value, bool) else str(value)
+    text = str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
     point = "[.,]" if record is not None and record.delimiter == ";" else r"\."
     whole = re.fullmatch(rf"(-?(?:0|[1-9]\d*)){point}0+", text)
     return whole[1] if whole else text

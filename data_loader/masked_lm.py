@@ -106,8 +106,8 @@ class MaskedLMLoader(TextLoader):
     def _column(self, split: str) -> str:
         """The text column, or in pre-tokenized data that has none, input_ids."""
         names = [self.text_column, "input_ids"]
-        options = self.files.options | {"columns": names, "optional": names, "split": split}
-        first = next(read_records(self.files.paths(split)[0], **options))
+        file = self.files.paths(split)[0]
+        first = next(read_records(file, columns=names, optional=names, split=split, **self.files.options))
         return "input_ids" if first[self.text_column] is None and first["input_ids"] else self.text_column
 
     def _documents(self, split: str) -> Iterator[tuple[Record, str]]:

@@ -18,6 +18,8 @@ from utils.files import sha256_of
 from utils.log import log
 from utils.pretrained import Tokenizer
 
+_TOTALS = ("total", "total:", "totals", "grand total")
+
 
 class DataFiles:
     """The files of each split, found and read on demand."""
@@ -69,6 +71,8 @@ class DataFiles:
                 else:
                     kept += 1
                     yield record
+            if len(columns) > 1 and any(str(value).lower() in _TOTALS for value in record.values()):
+                log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", record.place)
             if skipped and not kept:
                 raise DataError(f"{path}: all {skipped} rows have an empty value.")
             if skipped:
@@ -122,8 +126,11 @@ class TextLoader(BaseDataLoader):
 
     def input_records(self, path: str, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
         """For `read_inputs`. No row is left out, so that predictions line up with the file."""
-        options = self.files.options | {"columns": columns, "optional": optional, "split": "test", "keep_blank": True}
-        records = [record for file in find_files(None, path) for record in read_records(file, **options)]
+        records: list[Record] = []
+        for file in find_files(None, path):
+            records += read_records(
+                file, columns=columns, split="test", keep_blank=True, optional=optional, **self.files.options
+            )
         empty = [record for record in records if any(is_empty(record[c]) for c in columns if c not in optional)]
         if empty:
             log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0].place)

@@ -109,7 +109,8 @@ def tokenize_stream(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list
         options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
         return tokenizer(batch, **options, verbose=False)["input_ids"] if batch else []
 
-    batch, size = [], 0
+    batch: list[str] = []
+    size = 0
     for text in texts:
         if size + len(text) > _BATCH:
             yield from encode(batch)

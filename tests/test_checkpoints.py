@@ -181,7 +181,7 @@ def test_the_folder_above_a_run_gets_a_hint(project):
 
 
 def test_format_version_1_still_resumes_tests_and_predicts(project, topics):
-    """The file was written by a run stopped in its second epoch. Never make it again."""
+    """The file was written by a run stopped in the middle of an epoch. Never make it again."""
     path = shutil.copy(ROOT / "tests/fixtures/format1.pth", project.root)
     expected = json.loads((ROOT / "tests/fixtures/format1.json").read_text())
     assert load(path)["format_version"] == 1

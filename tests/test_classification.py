@@ -165,11 +165,11 @@ def test_a_target_that_is_no_clear_number(project, value, words):
 
 
 def test_numeric_labels_are_one_class_however_written_and_keep_their_order(tmp_path):
-    values = [10, "10", 2.0, "2.0", 1, -1, "007", "NA", "null", True]
+    values = [10, "10", 2.0, "2.0", 1, -1, "007", "NA", "null", True, "a b", "a\xa0 b"]
     (tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"text": 12, "label": value}) for value in values))
     loader = loader_of(tiny(tmp_path, data_loader={"data_files": {"train": "train.jsonl", "valid": None}}))
-    assert loader.label_names == ["-1", "1", "2", "007", "10", "NA", "null", "true"]
-    assert loader.label_counts == [1, 1, 2, 1, 2, 1, 1, 1]
+    assert loader.label_names == ["-1", "1", "2", "007", "10", "NA", "a b", "null", "true"]
+    assert loader.label_counts == [1, 1, 2, 1, 2, 1, 2, 1, 1]
 
 
 def test_balanced_sampling_evens_out_training_only(tmp_path):
@@ -195,14 +195,15 @@ def test_warnings_give_counts(project, topics):
     rows = topic_rows(45, 0)
     write_csv(topics / "train.csv", [*rows, ["paw " * 22, "Cats"], ["paw " * 23, "Cats"]])
     write_csv(topics / "valid.csv", [*rows[:2], ["고양이 " * 20, "cats"]])
-    write_csv(topics / "test.csv", rows[:4])
+    write_csv(topics / "test.csv", [*rows[:4], ["Total", "cats"]])
     result = project.train(tiny(topics))
     assert "'Cats' (2 rows), 'cats' (15 rows)" in result.err
     assert "2 of 3 valid texts also occur in train" in result.err
     assert "train: 1 of 47 texts are cut" in result.err
     assert f"valid: 20 of {20 + sum(len(text.split()) for text, _ in rows[:2])} tokens" in result.err
     for err in (result.err, project.run("test", "-r", result.folder).err):
-        assert "4 of 4 test texts also occur in train" in err
+        assert "4 of 5 test texts also occur in train" in err
+        assert "test.csv, line 6 looks like a spreadsheet's row of totals" in err
 
 
 def test_data_that_moved_resumes_quietly_and_data_that_changed_is_named(project, topics):

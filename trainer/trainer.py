@@ -104,9 +104,8 @@ class Trainer(BaseTrainer):
 
         self.scaler.unscale_(self.optimizer)
         norm = float(clip_gradients(self.model.parameters(), self.settings.max_grad_norm))  # waits for the device
-        totals = {name: float(total) for name, total in add(sums).items()}
-        totals = processes.add_up(totals | {"": sum(batch.tokens for batch in micro_batches)})
-        tokens, rate = totals.pop(""), float(self.optimizer.param_groups[0]["lr"])
+        totals = processes.add_up({name: float(total) for name, total in add(sums).items()})
+        rate = float(self.optimizer.param_groups[0]["lr"])
 
         loss_is_finite = math.isfinite(sum(totals.values()))
         if loss_is_finite and math.isfinite(norm):
@@ -120,6 +119,7 @@ class Trainer(BaseTrainer):
         self.optimizer.zero_grad()
         self.schedule.step("step")
         logged = {"lr": rate, "grad_norm": norm} if math.isfinite(norm) else {"lr": rate}
+        tokens = processes.add_up({"tokens": sum(batch.tokens for batch in micro_batches)})["tokens"]
         self._end_step(totals if loss_is_finite else {}, counts, tokens, **logged)
 
     def _report_bad_step(self, what: str) -> None:

@@ -19,7 +19,7 @@ class Binding:
     def __init__(self, spec: Any, path: str, modules: Modules, fits: Callable[[Any], bool] = callable) -> None:
         if spec is None:
             raise ConfigError(f"{path} is missing from the config.")
-        self.spec = {"type": spec} if isinstance(spec, str) else spec
+        self.spec: Any = {"type": spec} if isinstance(spec, str) else spec
         if not isinstance(self.spec, dict) or not isinstance(self.spec.get("type"), str):
             raise ConfigError(f'{path}: expected {{"type": NAME, "args": {{...}}}}.')
         self.path = path

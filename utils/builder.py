@@ -115,7 +115,7 @@ class Builder:
     def tokenizer(self) -> Any:
         if self.origin.get("tokenizer"):
             return tokenizer_from_data(self.origin["tokenizer"])
-        spec = {"type": self["tokenizer"]} if isinstance(self["tokenizer"], str) else self["tokenizer"]
+        spec: Any = {"type": self["tokenizer"]} if isinstance(self["tokenizer"], str) else self["tokenizer"]
         if spec and spec["type"] in TRAINED_TOKENIZERS:
             return UntrainedTokenizer(spec["type"], spec.get("args") or {})
         if spec:
@@ -182,7 +182,7 @@ class Builder:
                 for index, spec in enumerate(binding.args.pop("schedulers"))
             ]
             built = [self._scheduler(part, module, args, {}) for part in parts]
-            args, kwargs = (), kwargs | {"optimizer": args[0], "schedulers": built}
+            kwargs, args = kwargs | {"optimizer": args[0], "schedulers": built}, ()
         offers = {**self._offers(), "total_steps": total_steps}
         if binding.spec["type"] == "ReduceLROnPlateau":
             offers["mode"] = lambda: "max" if (self.settings.monitor or "").startswith("max") else "min"

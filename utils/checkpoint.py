@@ -33,9 +33,11 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             return tensor
         return copies.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), tensor.cpu())
 
-    moved = {key: map_tensors(on_cpu, checkpoint[key]) for key in ("state_dict", "optimizer") if key in checkpoint}
+    moved: Checkpoint = {
+        key: map_tensors(on_cpu, checkpoint[key]) for key in ("state_dict", "optimizer") if key in checkpoint
+    }
     with atomic_write(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **checkpoint, **moved}, file)
+        torch.save(checkpoint | moved | {"format_version": FORMAT_VERSION}, file)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

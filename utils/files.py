@@ -30,7 +30,7 @@ def writing(path: Path) -> Iterator[None]:
         cause: BaseException | None = error
         while cause and not isinstance(cause, OSError):  # torch.save hides the cause behind an error of its own
             cause = cause.__context__
-        if cause is None:
+        if not isinstance(cause, OSError):
             raise
         raise WriteError(f"Could not write {path}: {cause.strerror or cause}.") from error
 

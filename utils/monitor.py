@@ -39,7 +39,9 @@ class Monitor:
         """`names` are the values that each validation will give, where that is known."""
         if setting == "auto":
             setting = "min val_loss" if "val_loss" in (names or []) else None
-        self.mode, self.name = setting.split() if setting and setting != "off" else ("min", None)
+        mode, _, name = (setting or "off").partition(" ")
+        self.mode = mode if name else "min"
+        self.name: str | None = name.strip() or None
         if self.name is None or names is None or self.name in names:
             return
         if self.name.startswith("val_") and "val_loss" not in names:

@@ -1,12 +1,16 @@
-"""What a person sees while a run goes on: a bar on a terminal, plain lines elsewhere."""
+"""What a person sees of a run: a bar on a terminal or plain lines elsewhere, and a summary at its end."""
 
+import math
+import shlex
 import time
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from utils.devices import peak_memory
 from utils.log import log, show_bars
+from utils.processes import is_main
 
 
 def format_scores(scores: dict[str, float]) -> str:
@@ -39,3 +43,27 @@ class Progress:
             elapsed = tqdm.format_interval(time.monotonic() - self.started)
             memory = peak_memory(device) / 2**20
             log.info(f"{self.step - self.first} steps in {elapsed}: {speed}peak memory {memory:,.0f} MiB.")
+
+
+def print_summary(trainer: Any, already: bool = False) -> None:
+    """The result, where the model is and what to run next. `already` means that there was nothing left to train."""
+    if not is_main():
+        return
+    state, settings, run = trainer.state, trainer.settings, trainer.config.run
+    source = shlex.quote(str(trainer.config.resume if run.is_unused else run.path))
+    early = f"stopped early, after {state.stale} validations with no improvement" if trainer.out_of_patience else ""
+    subject = "This run has already" if already else "Training"
+    print(f"{subject} {early or 'finished'} (step {state.step}, epoch {state.epoch}).")
+    if state.best is not None:
+        print(f"Best {trainer.monitor.name}: {state.best:.4f}, at step {state.best_step}.")
+    if not run.is_unused:
+        print(f"Model: {run.best if run.best.exists() else run.checkpoint_path(state.step)}")
+    if already:
+        more = {
+            "epochs": state.epoch + 1 if state.epoch >= (settings.epochs or math.inf) else None,
+            "max_steps": 2 * state.step if state.step >= (settings.max_steps or math.inf) else None,
+            "early_stop": 2 * state.stale if early else None,
+        }
+        flags = " ".join(f"--set trainer.{key}={value}" for key, value in more.items() if value)
+        print(f"To train it further: python train.py -r {source} {flags}")
+    print(f"Next: python test.py -r {source}")

@@ -1,6 +1,8 @@
 """Where a run's numbers go: metrics.jsonl and TensorBoard."""
 
+import contextlib
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,12 @@ def _log_files(folder: Path) -> list[Path]:
     return [path for pattern in _FILES for path in folder.glob(pattern)]
 
 
+def _quiet_tensorboard(failure: threading.ExceptHookArgs) -> None:
+    """Its thread would print a traceback on a full disk. The same error reaches our next write, which reports it."""
+    if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+        threading.__excepthook__(failure)
+
+
 class RunLog:
     def __init__(self, folder: Path, tensorboard: bool) -> None:
         self.folder = folder
@@ -20,6 +28,8 @@ class RunLog:
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
+            if threading.excepthook is threading.__excepthook__:
+                threading.excepthook = _quiet_tensorboard
             with writing(folder):
                 # Numbered, since a restart within a second would otherwise reuse the name.
                 self.tensorboard = SummaryWriter(str(folder), filename_suffix=f".{len(_log_files(folder))}")
@@ -42,7 +52,7 @@ class RunLog:
 
     def close(self) -> None:
         if self.tensorboard:
-            with writing(self.folder):
+            with contextlib.suppress(OSError):  # all that counts was flushed at the last checkpoint
                 self.tensorboard.close()
 
 

@@ -82,8 +82,9 @@ class FullySharded(Parallel):
     def sync(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()  # holding gradients back would keep them whole
 
-    def _gather(self, value: Tensor) -> Tensor:
-        return (value.to(self.device).full_tensor() if isinstance(value, DTensor) else value).cpu()
+    def _gather(self, value: Any) -> Tensor:
+        value = value.to(self.device)  # from the host, if it was offloaded
+        return (value.full_tensor() if isinstance(value, DTensor) else value).cpu()
 
     def model_state(self) -> dict[str, Any]:
         state = self.plain.state_dict()

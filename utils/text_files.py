@@ -108,7 +108,7 @@ class TextFile:
         if bad := _NOT_TEXT.search(text):
             number += text.count("\n", 0, bad.start())
             problem = (
-                "a NUL byte, so this is a binary file or UTF-16 with no byte-order mark"
+                "a NUL byte: the file is binary, damaged, or UTF-16 with no byte-order mark"
                 if bad[0] == "\0"
                 else f"not valid {self.encoding.removesuffix('-sig').upper()} text"
             )
