@@ -16,6 +16,7 @@ from utils.config_check import (
     check_inference_changes,
     check_not_misplaced,
     check_resume_changes,
+    warn_about_misplaced,
 )
 from utils.config_file import Config, merge, parse_override, read_config, set_value, with_model_key
 from utils.errors import UserError, listing
@@ -76,6 +77,7 @@ class ConfigParser(Builder):
             set_value(merged, path, value)
         self.config = check_config(merged)
         self.settings = TrainerSettings(**self["trainer"])
+        warn_about_misplaced(self.config)
         handler.verbosity = self.settings.verbosity
         if resuming and self.training:
             self.changes = check_resume_changes(check_config(saved), self.config)
@@ -127,6 +129,9 @@ class ConfigParser(Builder):
         if training and (data := args.get("data")):
             changes["data_loader.data_files"] = {"train": locate(data)}
             changes["data_loader.args.validation_split"] = 0.1
+            changes["data_loader.args.sha256"] = None
+        elif args.get("data"):
+            changes["data_loader.args.skip_rows"] = None  # it was about another file, and would drop rows of this one
         for path, value in map(parse_override, args.get("set") or []):
             changes.pop(path, None)  # so that the last one wins over any object set in between
             changes[path] = value

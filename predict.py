@@ -54,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("give either texts or --data FILE")
     if args.output and args.data and local_path(args.output).resolve() == local_path(args.data).resolve():
         parser.error("-o would overwrite the --data file")
+    if args.output and local_path(args.output).is_dir():
+        parser.error(f"-o takes a file, and {args.output} is a folder")
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
     with ConfigParser.from_args(args, training=False) as config:

@@ -12,6 +12,7 @@ from parse_config import ConfigParser
 from trainer.evaluation import evaluate
 from utils import prepare_device
 from utils.checkpoint import load_weights
+from utils.description import warn_about_changed_data
 from utils.devices import autocast
 from utils.errors import UserError, run_script
 from utils.files import to_json, write_json, write_lines
@@ -28,6 +29,7 @@ def choose_data(config: ConfigParser, file: str | None) -> Any:
         if loader is None:
             raise UserError("The config has no test or validation data. Give a labelled file with --data.")
         log.warning("The config has no test data, so these are scores on the validation data.")
+        warn_about_changed_data(loader, config.checkpoint, "Rows that were trained on may now be among those scored.")
     return as_loader(loader, config["seed"]).for_evaluation()
 
 
@@ -68,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", metavar="FILE", help="a labelled file, in place of the config's test data")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_args(argv)
+    if args.output and local_path(args.output).is_file():
+        parser.error(f"-o takes a folder, and {args.output} is a file")
     with ConfigParser.from_args(args, training=False) as config:
         test(config, args)
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from utils import batching
-from utils.arguments import Amount, Count, Positive
+from utils.arguments import Amount, Count, Positive, conform
 from utils.batching import MicroBatch, Plan
 from utils.errors import ConfigError, DataError, shorten
 from utils.processes import rank, world_size
@@ -23,8 +23,8 @@ class BaseDataLoader:
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else.
 
     A data set needs `__len__` and `__getitem__`. It may also have these arrays, with one entry per example:
-    `lengths` (tokens; for grouping and token budgets), `classes` (for a stratified split) and
-    `weights` (for sampling with replacement).
+    `lengths` (tokens; for grouping and token budgets), `strata` (class numbers, for a stratified split) and
+    `sampling_weights` (for sampling with replacement).
     """
 
     def __init__(
@@ -42,6 +42,10 @@ class BaseDataLoader:
         eval_max_tokens: Positive | None = None,
         seed: int | None = None,
     ) -> None:
+        # A subclass with no annotations passes these on unchecked.
+        batch_size = conform(batch_size, Positive | None, "data_loader.args.batch_size")
+        num_workers = conform(num_workers, Count | None, "data_loader.args.num_workers")
+        validation_split = conform(validation_split, Amount | None, "data_loader.args.validation_split")
         self.dataset, self.collate_fn = dataset, collate_fn or default_collate
         self.batch_size, self.max_tokens = batch_size, max_tokens
         self.eval_batch_size, self.eval_max_tokens = eval_batch_size, eval_max_tokens
@@ -54,19 +58,14 @@ class BaseDataLoader:
             raise ConfigError("data_loader.args needs batch_size or max_tokens.")
         if (max_tokens or eval_max_tokens) and self.lengths is None:
             raise ConfigError("data_loader.args: a token budget needs a data set with `lengths`.")
-        if max_tokens and shuffle and (not group_by_length or self._array("weights") is not None):
+        if max_tokens and shuffle and (not group_by_length or self._array("sampling_weights") is not None):
             raise ConfigError("data_loader.args.max_tokens needs group_by_length, and no balanced sampling.")
 
         self.sampler: Any = range(len(dataset))  # the indices of this split
         self.held_out: np.ndarray | None = None
         if validation_split and len(dataset):
-            rng, classes = generator(self.seed, "split"), self._array("classes")
+            rng, classes = generator(self.seed, "split"), self._array("strata")
             self.sampler, self.held_out = batching.hold_out(len(dataset), validation_split, rng, classes)
-            if not len(self.sampler) or not len(self.held_out) or (validation_split > 1 and validation_split % 1):
-                raise ConfigError(
-                    f"data_loader.args.validation_split: cannot hold out {validation_split} of {len(dataset)} "
-                    "examples. Give a fraction, or a number of examples, that leaves some of each class for training."
-                )
 
     @property
     def n_samples(self) -> int:
@@ -77,7 +76,7 @@ class BaseDataLoader:
         return self._array("lengths")
 
     def _array(self, name: str) -> np.ndarray | None:
-        """Anything else under that name is the data set's own business, such as torchvision's `classes`."""
+        """Anything else under that name is the data set's own business."""
         value = getattr(self.dataset, name, None)
         return value if isinstance(value, np.ndarray) and value.shape == (len(self.dataset),) else None
 
@@ -102,15 +101,18 @@ class BaseDataLoader:
             if not size and not tokens:  # one process takes a whole batch, so stay within what fits in training
                 size = min(self.micro_limits[0] or 128, self.batch_size or 128)
                 tokens = self.micro_limits[1] or self.max_tokens
-            return batching.cut(batching.longest_first(order, lengths), lengths, size, tokens)
+            return batching.cut(self.evaluation_order(order), lengths, size, tokens)
         rng = generator(self.seed, "order", epoch)
-        if (weights := self._array("weights")) is not None:
+        if (weights := self._array("sampling_weights")) is not None:
             order = rng.choice(order, len(order), p=weights[order] / weights[order].sum())
         elif self.shuffle:
             rng.shuffle(order)
         if self.shuffle and self.group_by_length and lengths is not None:
             return batching.group_by_length(order, lengths, self.batch_size, self.max_tokens, rng)
         return batching.cut(order, lengths, self.batch_size, self.max_tokens)
+
+    def evaluation_order(self, indices: np.ndarray) -> np.ndarray:
+        return batching.longest_first(indices, self.lengths)
 
     def __len__(self) -> int:
         """Steps in an epoch."""
@@ -178,8 +180,8 @@ class BaseDataLoader:
         loader.collate_fn = default_collate
         return loader
 
-    def readable(self, output: Any, batch: MicroBatch) -> list[dict[str, Any]]:
-        """One JSON object per example, with its result under "prediction"."""
+    def readable(self, output: Any, batch: MicroBatch) -> Sequence[dict[str, Any] | None]:
+        """One JSON object per example, with its result under "prediction". None leaves an example out."""
         rows = (take_rows(output, [row]) for row in range(count_rows(output)))
         return [{"prediction": map_tensors(lambda tensor: tensor[0].tolist(), row)} for row in rows]
 

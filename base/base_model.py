@@ -12,6 +12,9 @@ class BaseModel(nn.Module):
         """Constructor arguments, as JSON data, that rebuild this architecture from a checkpoint alone."""
         return {}
 
+    def adapt_weights(self) -> None:
+        """Called once --init has loaded another run's weights."""
+
     def predict(self, data: Any) -> Any:
         """What the loader's `readable` turns into predictions. Override it to decode or sample."""
         return call(self, data)

@@ -14,7 +14,7 @@ from utils.arguments import is_share
 from utils.checkpoint import load_weights
 from utils.description import describe_run
 from utils.devices import gpus_in_use
-from utils.errors import ConfigError, DataError, Interrupted, RunError
+from utils.errors import DataError, Interrupted, RunError
 from utils.files import WriteError
 from utils.log import log
 from utils.losses import loss_means
@@ -48,17 +48,14 @@ class BaseTrainer:
         self.data_loader, self.lr_scheduler = data_loader, lr_scheduler
         self.device = torch.device(device or next(model.parameters()).device)
         self.scaler = scaler or torch.amp.GradScaler(enabled=False)
+        self.own_loop = data_loader is None  # see _train_epoch
         self.steps_per_epoch = 1 if data_loader is None else len(data_loader)
         if not self.steps_per_epoch:
             raise DataError("There are no training examples.")
         self.total_steps = self.settings.total_steps(self.steps_per_epoch)
         self.monitor = Monitor(self.settings.monitor, score_names)
         self.schedule = Schedule(lr_scheduler, optimizer, config["lr_scheduler"], self.total_steps)
-        self.plateau_score = self.monitor.name if self.schedule.watches == self.monitor.mode else None
-        if self.schedule.watches and not self.plateau_score:
-            if self.schedule.watches == "max":
-                raise ConfigError('lr_scheduler.args.mode is "max", so trainer.monitor must be a "max" too.')
-            self.plateau_score = "val_loss" if "val_loss" in (score_names or []) else "loss"
+        self.plateau_score = self.monitor.score_for(self.schedule.watches)
 
         gpus = model.device_ids if isinstance(model, nn.DataParallel) else gpus_in_use(config["n_gpu"], self.device)
         self.model = model.module if isinstance(model, nn.DataParallel) else model
@@ -78,13 +75,13 @@ class BaseTrainer:
     def _train_epoch(self, epoch: int) -> dict[str, float] | None:
         """Take the epoch's remaining steps, calling `_end_step` after each.
 
-        A subclass with a loop of its own may instead return the epoch's scores: each epoch then counts as a step.
+        A subclass that passes no data loader instead returns the epoch's scores: each epoch then counts as a step.
         """
         raise NotImplementedError
 
     def _evaluate(self, split: str) -> dict[str, float]:
         """The scores on "val" or "test", with that prefix."""
-        return self.state.scores if self.data_loader is None else {}
+        return self.state.scores if self.own_loop else {}
 
     @property
     def finished(self) -> bool:
@@ -99,11 +96,10 @@ class BaseTrainer:
     def train(self) -> None:
         state = self.state
         with self.config, self.stop:
-            if state.settled and self.finished and not self.config.found.in_place:
-                return print_summary(self, already=True)
-            if not processes.on_main(lambda: prepare_folder(self.config.run, self.config.found, self.settings)):
+            done = state.settled and self.finished
+            if not processes.on_main(lambda: prepare_folder(self.config.run, self.config.found, self.settings, done)):
                 state.best, state.best_step, state.stale = None, None, 0
-            if state.settled and self.finished:
+            if done:
                 return print_summary(self, already=True)
             self.descriptions |= self.config.start_run()
             self.writer = RunLog(self.config.save_dir, self.settings.tensorboard and processes.is_main())
@@ -115,8 +111,10 @@ class BaseTrainer:
                 while not self.finished:
                     if state.epoch_step >= self.steps_per_epoch:
                         state.epoch, state.epoch_step = state.epoch + 1, 0
-                    if (scores := self._train_epoch(state.epoch)) is not None:
-                        state.scores = {name: float(value) for name, value in scores.items()}
+                    scores = self._train_epoch(state.epoch)
+                    if self.own_loop:
+                        state.scores = {name: float(value) for name, value in (scores or {}).items()}
+                        self.monitor = Monitor(self.settings.monitor, list(state.scores))
                         self._end_step({}, {})
             except WriteError as error:
                 raise WriteError(f"{error} {self._last_good()}") from None

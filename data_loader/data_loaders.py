@@ -12,13 +12,13 @@ from torch import Tensor
 from data_loader import labels
 from data_loader.readers import Record
 from data_loader.readers.records import clean
-from data_loader.text_loader import TextLoader, pad, text_of, warn_about_tokens
+from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.arguments import Count, Positive
 from utils.batching import MicroBatch
 from utils.errors import ConfigError, DataError, UserError, listing, suggest
 from utils.log import log
-from utils.pretrained import Tokenizer
+from utils.pretrained import Tokenizer, frame_of, unknown_token_id
 
 
 class TextDataset:
@@ -27,8 +27,8 @@ class TextDataset:
     def __init__(self, records: Sequence[Record], inputs: list[dict[str, np.ndarray]], targets: np.ndarray) -> None:
         self.records, self.inputs, self.targets = records, inputs, targets
         self.lengths = np.array([len(example["input_ids"]) for example in inputs], dtype=np.int32)
-        self.classes = targets if targets.dtype.kind == "i" else None
-        self.weights: np.ndarray | None = None
+        self.strata = targets if targets.dtype.kind == "i" else None
+        self.sampling_weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -70,24 +70,28 @@ class TextClassificationLoader(TextLoader):
         if len(set(self.label_names)) < len(self.label_names):
             raise ConfigError("data_loader.args.label_names has a name twice.")
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (text for row in source for text in self._texts(row)))
+        # Left padding would shift the positions, so only XLNet gets it: it reads its class token from the very end.
+        self.pads_left = frame_of(self.tokenizer)[1][-1:] == [self.tokenizer.cls_token_id]
         if max_length <= self.tokenizer.num_special_tokens_to_add(pair=bool(pair_column)):
             raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
         datasets = {split: self._dataset(rows[split], self._targets(rows[split]), split) for split in self.splits}
         if balanced and "train" in datasets:
-            if datasets["train"].classes is None:
+            if datasets["train"].strata is None:
                 raise ConfigError("data_loader.args.balanced needs one label per row.")
-            datasets["train"].weights = np.ones(len(source))  # set below, once the split is known
+            datasets["train"].sampling_weights = np.ones(len(source))  # set below, once the split is known
         self.start(datasets, self.collate)
 
         self.label_counts = label_counts
-        if "train" in datasets and self.dataset.classes is not None:
-            counts = np.bincount(self.dataset.classes[self.sampler], minlength=len(self.label_names))
-            self.dataset.weights = 1 / counts[self.dataset.classes] if balanced else None
+        if "train" in datasets and self.dataset.strata is not None:
+            counts = np.bincount(self.dataset.strata[self.sampler], minlength=len(self.label_names))
+            self.dataset.sampling_weights = 1 / counts[self.dataset.strata] if balanced else None
             self.label_counts = counts.tolist()
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
             found = Counter(name for row in source for name in self._labels_of(row))
             self.label_counts = [found[name] for name in self.label_names]
-        self._warn_about_overlap(rows)
+        if self.held_out is not None:
+            rows["train"], rows["valid"] = ([source[index] for index in part] for part in (self.sampler, self.held_out))
+        warn_about_overlap({split: [(self._texts(row), row.place) for row in found] for split, found in rows.items()})
 
     def _read(self, split: str) -> list[Record]:
         return list(self.files.read(split, [*self.text_columns, self.label_column]))
@@ -143,29 +147,15 @@ class TextClassificationLoader(TextLoader):
         cut = sum(len(example["input_ids"]) > self.max_length for example in self._tokenize(full, self.max_length + 1))
         ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
         marks = len(records) * self.tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) > 1)
-        unknown = int((ids == self.tokenizer.unk_token_id).sum())
+        unknown = int((ids == unknown_token_id(self.tokenizer)).sum())
         warn_about_tokens(
             source, len(records), cut, max(len(ids) - marks, 1), unknown, f"max_length ({self.max_length})"
         )
         return dataset
 
-    def _warn_about_overlap(self, rows: dict[str, list[Record]]) -> None:
-        if self.held_out is not None:
-            rows = rows | {
-                "train": [rows["train"][i] for i in self.sampler],
-                "valid": [rows["train"][i] for i in self.held_out],
-            }
-        seen = set(map(self._texts, rows.get("train", [])))
-        for split in ("valid", "test"):
-            if shared := [record for record in rows.get(split, []) if self._texts(record) in seen]:
-                log.warning(
-                    f"{len(shared)} of {len(rows[split])} {split} texts also occur in train, which flatters the "
-                    f"scores. The first is at {shared[0].place}."
-                )
-
     def collate(self, examples: list[tuple[dict[str, np.ndarray], np.ndarray]]) -> tuple[dict[str, Tensor], Tensor]:
         inputs, targets = zip(*examples, strict=True)
-        left = self.tokenizer.padding_side == "left"
+        left = self.pads_left
         fills = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
         data = {key: pad([example[key] for example in inputs], fills.get(key, 0), left) for key in inputs[0]}
         data["attention_mask"] = pad([np.ones_like(example["input_ids"]) for example in inputs], 0, left)

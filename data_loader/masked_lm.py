@@ -1,5 +1,6 @@
 """A corpus of any size as masked blocks of tokens."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from utils.arguments import Positive, Share
 from utils.batching import MicroBatch
 from utils.errors import ConfigError, DataError
 from utils.log import log
-from utils.pretrained import Tokenizer
+from utils.pretrained import Tokenizer, frame_of
 from utils.tensors import IGNORE
 
 Example = tuple[np.ndarray, np.ndarray]  # the ids to show, and the labels
@@ -86,9 +87,7 @@ class MaskedLMLoader(TextLoader):
         self.tokenizer = cached_tokenizer(self.splits and self._key(source), tokenizer, lambda: self._texts(source))
         self.masker = Masker(self.tokenizer, mask_rate, mask_split, whole_word)
 
-        framed = self.tokenizer("a", return_special_tokens_mask=True)
-        ids, added = framed["input_ids"], framed["special_tokens_mask"]
-        self.frame = ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]  # such as [CLS] and [SEP]
+        self.frame = frame_of(self.tokenizer)
         if max_length <= sum(map(len, self.frame)):
             raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
         datasets = {split: self._corpus(split, pack) for split in self.splits}
@@ -105,10 +104,11 @@ class MaskedLMLoader(TextLoader):
 
     def _column(self, split: str) -> str:
         """The text column, or in pre-tokenized data that has none, input_ids."""
-        names = [self.text_column, "input_ids"]
-        file = self.files.paths(split)[0]
-        first = next(read_records(file, columns=names, optional=names, split=split, **self.files.options))
-        return "input_ids" if first[self.text_column] is None and first["input_ids"] else self.text_column
+        for column in (self.text_column, "input_ids"):
+            with contextlib.suppress(DataError):
+                next(read_records(self.files.paths(split)[0], columns=[column], split=split, **self.files.options))
+                return column
+        return self.text_column  # reading it will say what is wrong
 
     def _documents(self, split: str) -> Iterator[tuple[Record, str]]:
         source = self._source(split)

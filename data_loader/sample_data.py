@@ -14,8 +14,8 @@ AREAS = {
     "internet": "email http urllib ftplib imaplib poplib smtplib socketserver wsgiref xmlrpc ipaddress ssl socket",
     "concurrency": "asyncio concurrent multiprocessing threading queue subprocess sched selectors",
     "files": "pathlib shutil tempfile glob fnmatch filecmp fileinput posixpath ntpath genericpath zipfile tarfile "
-    "gzip bz2 lzma _pyio",
-    "testing": "unittest doctest pdb bdb trace timeit profile pstats",
+    "gzip bz2 lzma",
+    "testing": "unittest doctest",
     "numbers": "_pydecimal fractions statistics random numbers",
     "imports": "importlib pkgutil zipimport runpy modulefinder",
     "logging": "logging",
@@ -62,7 +62,8 @@ def sample_topics(folder: Path) -> None:
     texts: dict[str, str] = {}
     for area, modules in AREAS.items():
         for _, text in docstrings(modules.split()):
-            texts.setdefault(text.casefold(), text)
-            areas.setdefault(text.casefold(), set()).add(area)
+            if text.count(" ") >= 6:  # shorter ones seldom show their area
+                texts.setdefault(text.casefold(), text)
+                areas.setdefault(text.casefold(), set()).add(area)
     # A text found in two areas has no one right label.
     write_splits(folder, ["text", "label"], [(texts[key], *found) for key, found in areas.items() if len(found) == 1])

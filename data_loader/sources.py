@@ -35,7 +35,7 @@ def find_files(data_dir: str | None, patterns: str | list[str], sha256: dict[str
         else:
             found = _local(local_path(base), name)
         for file in found:
-            expected = sums.get(pattern) or sums.get(file.name)
+            expected = sums.get(pattern) or (None if local_path(pattern).is_absolute() else sums.get(file.name))
             if expected and (actual := sha256_of(file)) != expected:
                 raise DataError(f"{file} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
         files += found

@@ -1,7 +1,7 @@
 """What the loaders of text share: the settings for finding and reading files, and padding."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,27 +56,29 @@ class DataFiles:
             self.patterns.setdefault(split, self.patterns["train"])
 
     def read(self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = ()) -> Iterator[Record]:
-        """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
         for path in self.paths(split):
-            kept, skipped, first = 0, 0, ""
-            for record in read_records(path, columns=columns, split=split, **self.options):
-                empty = [name for name in columns if is_empty(record[name]) and name not in may_be_empty]
-                if empty and not self.skip_empty:
-                    raise DataError(
-                        f"{record.place}: {empty[0]!r} is empty. "
-                        "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
-                    )
-                if empty:
-                    skipped, first = skipped + 1, first or f"{record.unit} {record.line}"
-                else:
-                    kept += 1
-                    yield record
-            if len(columns) > 1 and any(str(value).lower() in _TOTALS for value in record.values()):
-                log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", record.place)
-            if skipped and not kept:
-                raise DataError(f"{path}: all {skipped} rows have an empty value.")
-            if skipped:
-                log.warning("%s: skipped %d rows with an empty value, the first on %s.", path, skipped, first)
+            records = read_records(path, columns=columns, split=split, **self.options)
+            yield from self.filled(records, [name for name in columns if name not in may_be_empty])
+
+    def filled(self, records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
+        """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
+        last, skipped, first = None, 0, ""
+        for record in records:
+            if not (empty := [name for name in columns if is_empty(record[name])]):
+                yield (last := record)
+            elif self.skip_empty:
+                skipped, first = skipped + 1, first or record.place
+            else:
+                raise DataError(
+                    f"{record.place}: {empty[0]!r} is empty. "
+                    "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
+                )
+        if last is None:
+            raise DataError(f"{first}: every row of this file has an empty value.")
+        if skipped:
+            log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first)
+        if len(last) > 1 and any(str(value).lower() in _TOTALS for value in last.values()):
+            log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
 
 
 class TextLoader(BaseDataLoader):
@@ -94,15 +96,23 @@ class TextLoader(BaseDataLoader):
         encoding: str | None = None,
         delimiter: str | None = None,
         quoting: Literal["auto", "csv", "none"] = "auto",
-        skip_rows: Count = 0,
+        skip_rows: Count | None = 0,
         sheet: str | None = None,
         training: bool = True,
         **options: Any,
     ) -> None:
         reading = {"format": format, "encoding": encoding, "delimiter": delimiter, "quoting": quoting}
-        self.files = DataFiles(data_files, data_dir, sha256, skip_empty, **reading, skip_rows=skip_rows, sheet=sheet)
+        self.files = DataFiles(
+            data_files, data_dir, sha256, skip_empty, **reading, skip_rows=skip_rows or 0, sheet=sheet
+        )
         if training or ("train" in self.files.patterns and "test" not in self.files.patterns):
             self.files.add_inner_splits()
+        names = [
+            name for given in self.files.patterns.values() for name in ([given] if isinstance(given, str) else given)
+        ]
+        for key in sha256 or {} if training else ():
+            if not any(key == name or "*" in name or name.endswith(f"/{key}") for name in names):
+                log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
         if data_files and not training:
             self.files.paths("test")
         if not training or "valid" in self.files.patterns:
@@ -168,3 +178,14 @@ def warn_about_tokens(source: str, rows: int, cut: int, tokens: int, unknown: in
             f"{source}: {unknown:,} of {tokens:,} tokens ({unknown / tokens:.0%}) are unknown to the tokenizer. "
             "Is it one for this language?"
         )
+
+
+def warn_about_overlap(splits: Mapping[str, Sequence[tuple[Hashable, str]]]) -> None:
+    """Each split is a list of (text, its place)."""
+    seen = {text for text, _ in splits.get("train", [])}
+    for split in ("valid", "test"):
+        if shared := [place for text, place in splits.get(split, []) if text in seen]:
+            log.warning(
+                f"{len(shared)} of {len(splits[split])} {split} texts also occur in train, which flatters the "
+                f"scores. The first is at {shared[0]}."
+            )

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from data_loader.tokenizers import Texts, fit_tokenizer
 from utils.files import build_once, cache_folder
 from utils.log import log, show_bars
-from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer, tokenizer_to_data
+from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer, tokenizer_to_data, unknown_token_id
 
 VERSION = 1  # raise it when the same key would give other content
 _BATCH = 2**17  # characters tokenized at a time; the tokenizer needs about a hundred bytes for each
@@ -60,8 +60,7 @@ def cached_rows(key: Any, tokenizer: Tokenizer, rows: Callable[[], Iterable[Sequ
         bar = tqdm(desc=title, unit="token", unit_scale=True, leave=False, disable=not show_bars())
         with bar, (folder / "tokens.bin").open("wb") as tokens, (folder / "offsets.bin").open("wb") as offsets:
             offsets.write(np.int64(0).tobytes())
-            # Byte-level tokenizers have no unknown token, and some give its role to their end token.
-            unknown_id = tokenizer.unk_token_id if tokenizer.unk_token != tokenizer.eos_token else None
+            unknown_id = unknown_token_id(tokenizer)
             for row in rows():
                 tokens.write(np.asarray(row, dtype).tobytes())
                 offsets.write(np.int64(total := total + len(row)).tobytes())

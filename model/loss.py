@@ -30,6 +30,10 @@ def _like_output(target: Tensor, output: Tensor, loss: str) -> Tensor:
 def cross_entropy(output: Tensor, target: Tensor, label_smoothing: Share | None = 0.0) -> Tensor:
     """Logits [batch, classes] and class indices [batch]."""
     _check_classes(target, "cross_entropy")
+    if output.shape[:1] + output.shape[2:] != target.shape:
+        raise ConfigError(
+            f"loss: cross_entropy cannot pair outputs {list(output.shape)} with targets {list(target.shape)}."
+        )
     return F.cross_entropy(output.float(), target, label_smoothing=label_smoothing or 0.0)
 
 

@@ -18,6 +18,10 @@ Average = Literal["macro", "micro", "weighted", "binary"]
 def _is_multi_label(output: Tensor, target: Tensor) -> bool:
     if target.is_floating_point() and (target.shape != output.shape or not ((target == 0) | (target == 1)).all()):
         raise ConfigError("metrics: this one needs class labels. For regression, use pearson, spearman or rmse.")
+    if target.shape not in (output.shape, output.shape[:1]):
+        raise ConfigError(
+            f"metrics: this one cannot pair outputs {list(output.shape)} with targets {list(target.shape)}."
+        )
     return target.shape == output.shape
 
 

@@ -95,8 +95,8 @@ def make_transformer(auto_class: Any, config: Any, name: str | None) -> Any:
     if not name:
         try:
             return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        except ValueError as error:
-            raise ConfigError(f"model.args.architecture: {error}") from None
+        except (ValueError, KeyError, ArithmeticError, RuntimeError, AssertionError) as error:
+            raise ConfigError(f"model.args.architecture: transformers cannot build it: {error!r}") from None
     with from_hub(name, "model.args.name") as source:
         model, loading = auto_class.from_pretrained(
             **source, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
@@ -104,6 +104,11 @@ def make_transformer(auto_class: Any, config: Any, name: str | None) -> Any:
     resized = sorted(entry[0] for entry in loading["mismatched_keys"])
     if inner := [key for key in resized if key.startswith(f"{model.base_model_prefix}.")]:
         raise ConfigError(f"model.args.architecture does not fit the weights of {name}: {listing(inner, 3)}.")
+    if len(loading["missing_keys"]) > len(model.state_dict()) / 2:
+        found = listing(sorted(loading["unexpected_keys"]), 3)
+        raise ConfigError(
+            f"model.args.name: {name} lacks most of this model's weights. It has others, such as {found}."
+        )
     if resized:
         log.warning("The head of %s has another number of labels, so it gets a new head: %s.", name, listing(resized))
     if loading["missing_keys"]:
@@ -111,11 +116,11 @@ def make_transformer(auto_class: Any, config: Any, name: str | None) -> Any:
     return model
 
 
-def check_length(transformer: Any, max_length: int | None) -> None:
+def check_length(transformer: Any, max_length: int | None, setting: str = "max_length") -> None:
     """A text that is too long for learnt positions would otherwise fail in the middle of an epoch."""
     positions = getattr(transformer.config, "max_position_embeddings", None) or -1
     table = getattr(getattr(transformer.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(table, "padding_idx", None) is not None:  # RoBERTa numbers its positions from after the pad id
         positions -= table.padding_idx + 1  # type: ignore[union-attr]
     if max_length and 0 < positions < max_length:
-        raise ConfigError(f"data_loader.args.max_length is {max_length}, but the model takes at most {positions}.")
+        raise ConfigError(f"data_loader.args.{setting} is {max_length}, but the model takes at most {positions}.")

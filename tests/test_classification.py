@@ -242,6 +242,52 @@ def test_testing_a_config_keeps_the_meaning_of_a_pretrained_head(project, traine
     assert json.loads(project.run("test", tiny(topics, **pretrained)).out)["accuracy"] > 0.9
 
 
+def test_init_keeps_the_meaning_of_the_head_or_says_that_it_cannot(project, trained, topics):
+    reordered = tiny(topics, data_loader={"args": {"label_names": ["fish", "cats", "dogs"]}})
+    folder = project.train(reordered, "--init", trained, "--lr", 0).folder
+    expected = load(trained / "model_best.pth")["scores"]["val_loss"]
+    assert last(folder)["scores"]["val_loss"] == pytest.approx(expected, rel=1e-5)
+    file = write_csv(
+        project.root / "new.csv", [(text, label.replace("cats", "zebras")) for text, label in topic_rows(30, 0)]
+    )
+    assert "cats as dogs" in project.train(tiny(topics), "--init", trained, "--data", file).err
+
+
+def test_a_faulty_model_folder_is_named(project, trained, topics):
+    config = tiny(topics, **as_pretrained(trained / "model_best.pth", folder := project.root / "plain"))
+    assert "do_lower_cse" in project.refused(
+        config | {"tokenizer": {"type": str(folder), "args": {"do_lower_cse": True}}}
+    )
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert f"cannot load {folder}" in project.refused(config)
+    (folder / "model.safetensors").unlink()
+    torch.save(load(trained / "model_best.pth")["state_dict"], folder / "pytorch_model.bin")
+    assert "lacks most" in project.refused(config)
+
+
+def test_a_tokenizer_that_pads_on_the_left_does_not_shift_positions(project, trained, topics):
+    config = tiny(topics, **as_pretrained(trained / "model_best.pth", folder := project.root / "plain"))
+    left = config | {"tokenizer": {"type": str(folder), "args": {"padding_side": "left"}}}
+    assert project.run("test", left).out == project.run("test", config).out
+
+
+def test_settings_for_the_training_file_do_not_drop_rows_of_another(project, topics):
+    (file := project.root / "titled.csv").write_text("A title\n\n" + (topics / "train.csv").read_text())
+    folder = project.train(tiny(topics, data_loader={"args": {"skip_rows": 2}}), "--data", file).folder
+    (project.root / "new.csv").write_text('text\npurr\n""\n\nfin\n')
+    rows = project.run("predict", "-r", folder, "--data", project.root / "new.csv").rows
+    assert [row["text"] for row in rows] == ["purr", "", "fin"]
+    file.write_text(file.read_text() + "bark,dogs\n")
+    assert "were trained on may now be" in project.run("test", "-r", folder).err
+
+
+def test_a_checksum_under_a_wrong_name_is_reported(project, topics):
+    assert (
+        "trian.csv is not a name"
+        in project.train(tiny(topics, data_loader={"args": {"sha256": {"trian.csv": "0"}}})).err
+    )
+
+
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
 ARCHITECTURES = {
     "roberta": {"intermediate_size": 16, "type_vocab_size": 1},
@@ -280,7 +326,7 @@ def test_gradient_checkpointing_changes_nothing(project, topics, monkeypatch):
         ("model.args.architecture.hidden_size=15", "multiple of"),
         ("model.args.architecture.vocab_size=8", "room for 8"),
         ("model.args.trust_remote_code=true", "unknown key"),
-        ("model.args.name=./nowhere/at/all", "no folder"),
+        ("tokenizer.type=./nowhere/at/all", "no folder"),
         ("data_loader.args.max_length=33", "at most 32"),
         ("data_loader.args.max_length=2", "no room"),
         ("data_loader.args.max_lenght=9", "'max_length'"),
@@ -290,6 +336,10 @@ def test_gradient_checkpointing_changes_nothing(project, topics, monkeypatch):
         ("data_loader.args.label_column=class", "no column 'class'"),
         ("data_loader.data_files.train=null", "data_files.train is missing"),
         ("tokenizer.args.vocabsize=9", "'vocab_size'"),
+        ("tokenizer.type=wordpeice", "'wordpiece'"),
+        ("model.args.name=some/model", "newly trained"),
+        ("model.args.architecture.hidden_act=gleu", "gleu"),
+        ("loss=accuracy", "Is it a metric"),
         ("tokenizer=null", "tokenizer is missing"),
     ],
 )
@@ -336,5 +386,6 @@ def test_the_default_config_with_a_real_model(project, name):
 )
 def test_the_configs_for_public_data_read_it(public_data, name, folder, sizes):
     here = {"data_loader": {"args": {"data_dir": str(public_data / folder)}}, "tokenizer": {"type": "word"}}
+    here["model"] = {"args": {"name": None}}
     loader = loader_of(merge(read_config(ROOT / f"configs/{name}.json"), here))
     assert (loader.n_samples, loader.split_validation().n_samples, len(loader.label_names)) == sizes

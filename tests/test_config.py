@@ -20,6 +20,12 @@ from utils.errors import ConfigError
         ("optimiser={}", ["optimiser", "'optimizer'"]),
         ("lr_schedular=null", ["lr_schedular", "'lr_scheduler'"]),
         ("epochs=3", ["trainer.epochs"]),
+        ("learning_rate=0.1", ["optimizer.args.lr"]),
+        ("scheduler.type=StepLR", ["lr_scheduler"]),
+        ("data.args.batch_size=1", ["no top-level key data"]),
+        ("extends=x.json", ["only in a config file"]),
+        ("data_loader.args.batch_size=-1", ["data_loader.args.batch_size", "from 1 up"]),
+        ("data_loader.args.validation_split=-0.1", ["data_loader.args.validation_split", "from 0 up"]),
         ("lr=0.1", ["optimizer.args.lr"]),
         ("trainer.epoch=3", ["trainer.epoch:", "'epochs'"]),
         ("trainer.early_stp=null", ["trainer.early_stp", "'early_stop'"]),
@@ -100,6 +106,13 @@ def test_keys_of_your_own_are_kept(project):
     own = {"notes": "x", "optimizer_d": {"type": "SGD"}, "model2": 1, "loss_weights": [1], "data": {}, "_comment": ""}
     saved = last(project.train(toy_config(**own), "--set", "tag=new").folder)["config"]
     assert saved.items() >= (own | {"tag": "new"}).items()
+
+
+def test_a_misplaced_key_in_a_file_gets_a_warning(project):
+    assert (
+        "Did you mean trainer.epochs?"
+        in project.train(toy_config(epochs=5), "--set", "data_loader.args.batch_size=8.0").err
+    )
 
 
 def test_overrides(project):

@@ -91,8 +91,12 @@ def test_a_model_loader_and_config_drop_in(tmp_path):
 
 def test_a_trainer_with_its_own_epoch_loop(project):
     class Mine(BaseTrainer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.data_loader = DataLoader(toys.Points(16, 0, 0), 4)
+
         def _train_epoch(self, epoch):
-            for data, target in DataLoader(toys.Points(16, 0, 0), 4):
+            for data, target in self.data_loader:
                 self.optimizer.zero_grad()
                 self.criterion(self.model(data), target).backward()
                 self.optimizer.step()

@@ -149,6 +149,7 @@ def test_every_kind_of_input_gives_the_same_blocks(corpus, tmp_path):
     for shard in range(12):
         (corpus / f"part-{shard}.txt.gz").write_bytes(gzip.compress("\n \n".join(texts[5 * shard :][:5]).encode()))
     write_csv(corpus / "table.csv", enumerate(texts), ["id", "Body"])
+    (corpus / "table.csv").write_text("A title\n" + (corpus / "table.csv").read_text())
     for pattern, column in [("part-*", "text"), ("table.csv", "body")]:
         data = {"args": {"text_column": column}, "data_files": ONE_FILE | {"train": pattern}}
         assert unmasked(loader_of(tiny(corpus, data_loader=data))) == unmasked(reference)

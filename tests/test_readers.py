@@ -67,6 +67,7 @@ SAME = {
     "padded.csv": table([[f" {text}\xa0", f"  {label} "] for text, label in ROWS], [" text ", "label "]),
     "empty-rows.csv": "\n" + table().replace("\n", "\n\n,\n , \n"),
     "empty-columns.csv": table().replace("\n", ",,,\n"),
+    "trailing-comma.csv": "text,label,note\n" + table([[*row, "x", ""] for row in ROWS]).partition("\n")[2],
     "names.csv": table([row[::-1] for row in ROWS], ["LABEL", "Text"]),
     "extra.csv": table([[i, *row, "x"] for i, row in enumerate(ROWS)], ["", *COLUMNS, "note"]),
     "short-rows.csv": table(header=[*COLUMNS, "note"]),
@@ -137,6 +138,11 @@ def test_bare_quotes_in_a_tsv_are_text(read, rows):
     for order in (1, -1):
         content = "".join("\t".join(row[::order]) + "\n" for row in [COLUMNS, *rows])
         assert [list(row.values()) for row in read(content, "glue.tsv")] == rows
+
+
+def test_bare_quotes_with_short_rows(read):
+    rows = read('label\ttext\tnote\npos\t"Great\nneg\tawful\npos\tit is 15"\n', "a.tsv")
+    assert [row["text"] for row in rows] == ['"Great', "awful", 'it is 15"']
 
 
 def test_quoting_can_be_set(read):
@@ -224,7 +230,7 @@ def test_another_encoding(read, refusal, encoding, word):
     assert "line 20002" in message
     assert "data_loader.args.encoding" in message
     assert read(table(rows).encode(encoding), encoding=encoding)[-1]["text"] == word
-    assert read(table([[word, "b"]]), encoding=encoding)[-1]["text"] == word  # UTF-8 after all
+    assert read(table(rows), encoding=encoding)[-1]["text"] == word  # UTF-8 after all
     assert "line 3" in refusal(f'[\n"a",\n"{word}"]'.encode(encoding), "a.json")
 
 
@@ -243,6 +249,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
         ("a.jsonl", '{"sentence": 1, "label": 1}', "line 1: there is no column 'text'"),
         ("a.csv", "text,label\na,b\nc, and d,e\n", "line 3: too many fields"),
         ("a.tsv", 'text\tlabel\n"a\tb\nc\td\te\n', "line 3: too many fields"),
+        ("a.csv", "label,text,notes\na,nice, but awful,\nb,fine,\n", "line 2: too many fields"),
         ("a.csv", "text,label,text\na,b,c\n", "two columns"),
         ("a.csv", "Text,label,TEXT\na,b,c\n", "could each be"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', "line 3: a quote is opened and never closed"),

@@ -16,6 +16,7 @@ CASES = {
     "warm-up": toy_config(),
     "plateau": toy_config(lr_scheduler=PLATEAU, trainer={"eval_every": 2}),
     "per-epoch": toy_config(lr_scheduler={"type": "StepLR", "args": {"step_size": 1}}, trainer={"eval_every": 0.5}),
+    "numpy": toy_config(lr_scheduler={"type": "ToyNumpySchedule", "args": {}}),
     "one-cycle": toy_config(lr_scheduler={"type": "OneCycleLR", "args": {"max_lr": 0.1}}),
     "scaler": toy_config(loss={"type": "toy_steep", "args": {"factor": 200.0}}, trainer={"fp16": True}),
     "patience": toy_config(trainer={"eval_every": 2, "monitor": "max val_loss", "early_stop": 4}),
@@ -123,6 +124,17 @@ def test_a_finished_run_says_how_to_extend_it(project):
     assert last(folder)["step"] == 20
     assert json.loads((folder / "config.json").read_text())["trainer"]["epochs"] == 4
     assert logged(folder, "lr")[16] == pytest.approx(0.02 * (20 - 15) / (20 - 3))  # the longer schedule's
+
+
+def test_looking_at_a_finished_run_does_not_make_it_the_latest(project):
+    old, new = (project.train(toy_config(seed=seed)).folder for seed in (1, 2))
+    project.train("-r", old)
+    assert (project.saved / "ckpt.pth").samefile(new / "checkpoint-step15.pth")
+
+
+def test_a_lone_checkpoint_with_only_its_last_validation_left(project):
+    shutil.rmtree(project.train_until(15, toy_config()).folder)
+    assert load(project.train("-r", project.saved / "ckpt.pth").folder / "model_best.pth")["step"] == 15
 
 
 def test_one_cycle_can_be_extended(project):

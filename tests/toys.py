@@ -126,6 +126,15 @@ def toy_checksum(output, target):
     return (target.clamp(min=0).sum(1) * torch.arange(1, len(target) + 1)).sum()
 
 
+class ToyNumpySchedule(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.table, self.curve = np.linspace(1, 0, 9), np.sqrt
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * self.curve(self.table[self.last_epoch]) for rate in self.base_lrs]
+
+
 SCORES = []
 
 

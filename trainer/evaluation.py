@@ -39,7 +39,7 @@ class _Tally:
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # by metric, for those that stream
     outputs: dict[str, Any] = field(default_factory=dict)  # by model method, for the others
     target: Any = None
-    predictions: list[dict[str, Any]] = field(default_factory=list)
+    predictions: Sequence[dict[str, Any] | None] = ()
 
 
 def metric_name(metric: Any) -> str:
@@ -135,6 +135,6 @@ def _combine(tallies: list[_Tally], metrics: Sequence[Any]) -> Evaluation:
         value = metric.score(statistics[name]) if streams else metric(*whole[getattr(metric, "method", "forward")])
         scores[name] = float(value)
     predictions = [row for tally in tallies for row in tally.predictions]
-    return Evaluation(
-        scores, take_rows(predictions, input_order) if has_rows(predictions, len(input_order)) else predictions
-    )
+    if len(predictions) == len(input_order):
+        predictions = take_rows(predictions, input_order)
+    return Evaluation(scores, [row for row in predictions if row is not None])

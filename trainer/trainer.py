@@ -143,7 +143,10 @@ class Trainer(BaseTrainer):
                 self.autocast,
                 self.criterion,
                 self.metric_ftns,
+                predict=any(getattr(metric, "method", None) == "predict" for metric in self.metric_ftns),
                 max_batches=2 if self.config.debug else None,
                 stop=self.stop,
             )
+        if result.predictions and processes.is_main():
+            self.writer.write_predictions(split, self.state.step, result.predictions)
         return {f"{split}_{name}": value for name, value in result.scores.items()}

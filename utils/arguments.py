@@ -8,6 +8,7 @@ import os
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from utils.errors import ConfigError, nearest, shorten, suggest
@@ -48,7 +49,7 @@ def conform(value: Any, hint: Any, path: str) -> Any:
     try:
         return _conform(value, hint, path)
     except _Mismatch as expected:
-        found = shorten(json.dumps(value, ensure_ascii=False))
+        found = shorten(json.dumps(value, ensure_ascii=False, default=repr))
         match = nearest(value, map(str, get_args(hint))) if get_origin(hint) is Literal else None
         raise ConfigError(
             f"{path}: expected {expected}, got {found}." + (f" Did you mean {match!r}?" if match else "")
@@ -60,7 +61,12 @@ def _conform(value: Any, hint: Any, path: str) -> Any:
     if origin is Annotated:
         if not isinstance(inner[1], Within):
             return _conform(value, inner[0], path)
-        if type(value) in (int, float) and inner[1].holds(value) and (inner[0] is float or value == int(value)):
+        if (
+            isinstance(value, Real)
+            and not isinstance(value, bool)
+            and inner[1].holds(float(value))
+            and (inner[0] is float or value % 1 == 0)
+        ):
             return inner[0](value) if inner[0] is int else value
         raise _Mismatch(inner[1].words)
     if origin in (Union, types.UnionType):

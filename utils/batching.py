@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from utils.errors import ConfigError
 from utils.tensors import map_tensors
 
 POOL = 50  # batches sorted together: enough to remove most padding, and few enough to stay random
@@ -103,4 +104,9 @@ def hold_out(
         turn = np.where(place == size - 1, 2.0, (place + 0.5) / size)
         order = by_class[np.lexsort((rng.random(count), turn))]
         held = min(held, int((turn < 2).sum()))
+    if not 0 < held < count or (amount > 1 and amount % 1):
+        raise ConfigError(
+            f"data_loader.args.validation_split: cannot hold out {amount} of {count} examples. "
+            "Give a fraction, or a number of examples, that leaves some of each class for training."
+        )
     return np.sort(order[held:]), np.sort(order[:held])

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,10 +14,17 @@ from utils.checkpoint import Checkpoint, carry_over_weights
 from utils.config_check import TrainerSettings
 from utils.config_file import Config
 from utils.description import describe
-from utils.errors import ConfigError
+from utils.errors import ConfigError, listing, nearest
+from utils.log import log
 from utils.lookup import Modules, makes
 from utils.optimizer import parameter_groups
-from utils.pretrained import TRAINED_TOKENIZERS, UntrainedTokenizer, load_tokenizer, tokenizer_from_data
+from utils.pretrained import (
+    TRAINED_TOKENIZERS,
+    UntrainedTokenizer,
+    is_encoder_decoder,
+    load_tokenizer,
+    tokenizer_from_data,
+)
 from utils.schedule import default_interval
 from utils.seeding import derive_seed, seed_everything
 
@@ -116,20 +124,32 @@ class Builder:
         if self.origin.get("tokenizer"):
             return tokenizer_from_data(self.origin["tokenizer"])
         spec: Any = {"type": self["tokenizer"]} if isinstance(self["tokenizer"], str) else self["tokenizer"]
+        name = self._model_args.get("name")
         if spec and spec["type"] in TRAINED_TOKENIZERS:
+            if name:
+                raise ConfigError(
+                    f"tokenizer: the ids of a newly trained one would mean nothing to {name}. "
+                    "Set tokenizer to null to use the model's own."
+                )
             return UntrainedTokenizer(spec["type"], spec.get("args") or {})
+        if spec and (match := nearest(spec["type"], TRAINED_TOKENIZERS, 0.8)) and not Path(spec["type"]).exists():
+            raise ConfigError(f"tokenizer.type: unknown type {spec['type']!r}. Did you mean {match!r}?")
         if spec:
             return load_tokenizer(spec["type"], "tokenizer.type", **spec.get("args") or {})
-        name = ((self["model"] or {}).get("args") or {}).get("name")
         if not isinstance(name, str):
             raise ConfigError("tokenizer is missing from the config, and there is no model.args.name to take it from.")
         return load_tokenizer(name, "model.args.name")
+
+    @property
+    def _model_args(self) -> dict[str, Any]:
+        return ((self["model"] or {}).get("args") or {}) | self.origin.get("model", {})
 
     def _offers(self) -> Offers:
         facts = describe(self._loader) or (self.checkpoint or {}).get("data_loader") or {}
         return {
             "seed": lambda: self["seed"],
             "tokenizer": lambda: getattr(self._loader, "tokenizer", None) or self.tokenizer,
+            "encoder_decoder": lambda: is_encoder_decoder(self._model_args),
             **{name: functools.partial(facts.get, name) for name in facts},
         }
 
@@ -152,6 +172,8 @@ class Builder:
         seed_everything(derive_seed(self["seed"], "model"))
         model = binding.build(args, stored | kwargs, self._offers())
         if self.origin and not self.checkpoint:
+            if stored and (unused := [key for key in ("name", "architecture") if binding.args.get(key)]):
+                log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))
             carry_over_weights(model, self.origin)
         return model
 

@@ -3,13 +3,15 @@
 import pickle
 import zipfile
 import zlib
+from collections import Counter, OrderedDict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from utils.errors import CheckpointError, listing, shorten
+from utils.errors import CheckpointError, ConfigError, listing, shorten
 from utils.files import atomic_write
 from utils.log import log
 from utils.tensors import map_tensors
@@ -25,6 +27,19 @@ class DamagedCheckpoint(CheckpointError):
     pass
 
 
+def plain(value: Any) -> Any:
+    """`value` with NumPy numbers as Python's. Raises TypeError for what `weights_only` would refuse to load."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (dict, OrderedDict, Counter):
+        return type(value)({plain(key): plain(item) for key, item in value.items()})
+    if type(value) in (list, tuple, set):
+        return type(value)(map(plain, value))
+    if value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, Tensor | torch.dtype):
+        return value
+    raise TypeError(f"a {type(value).__name__}")
+
+
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     copies: dict[tuple[Any, ...], Tensor] = {}
 
@@ -36,8 +51,16 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     moved: Checkpoint = {
         key: map_tensors(on_cpu, checkpoint[key]) for key in ("state_dict", "optimizer") if key in checkpoint
     }
+    whole = checkpoint | moved | {"format_version": FORMAT_VERSION}
+    for key, value in whole.items():
+        try:
+            whole[key] = plain(value)
+        except TypeError as error:
+            raise ConfigError(
+                f"The {key} state holds {error}, but a checkpoint takes only tensors and plain data."
+            ) from None
     with atomic_write(path) as file:
-        torch.save(checkpoint | moved | {"format_version": FORMAT_VERSION}, file)
+        torch.save(whole, file)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -93,6 +116,7 @@ def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     if not fitting:
         raise CheckpointError("--init: none of the checkpoint's tensors fits this model.")
     model.load_state_dict(fitting, strict=False)
+    getattr(model, "adapt_weights", lambda: None)()
     log.info("--init: %d of the model's %d tensors come from the checkpoint.", len(fitting), len(ours))
     for title, names in {
         "Newly initialised, as their shape differs": [n for n in ours if n in theirs and n not in fitting],

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from utils.arguments import Amount, Count, Positive, Signature, StepsOrShare, Within, check_finite, conform
 from utils.config_file import Config, differences
 from utils.errors import ConfigError, listing, nearest, suggest
+from utils.log import log
 
 
 @dataclass(frozen=True)
@@ -163,17 +164,37 @@ def check_folder_name(name: str, path: str) -> None:
         raise ConfigError(f"{path}: {name!r} becomes the name of one folder, so it cannot be empty or a path.")
 
 
-def check_not_misplaced(config: Config, key: str) -> None:
-    """Catch --set epochs=3, which would otherwise pass as a top-level key of the user's own."""
-    if key in config or key in Signature.of(_Top).hints or key == "arch":
+_USUAL_NAMES = {
+    **dict.fromkeys(["lr", "learning_rate"], "optimizer.args.lr"),
+    **{key: f"data_loader.args.{key}" for key in ("batch_size", "num_workers", "max_length", "data_dir")},
+    **{"scheduler": "lr_scheduler", "optim": "optimizer", "criterion": "loss"},
+    **{key: f"trainer.{key}" for key in Signature.of(TrainerSettings).hints},
+}
+
+
+def warn_about_misplaced(config: Config) -> None:
+    for key in config.keys() & _USUAL_NAMES.keys():
+        log.warning(
+            "The top-level key %s has no effect, unless your code reads it. Did you mean %s?", key, _USUAL_NAMES[key]
+        )
+
+
+def check_not_misplaced(config: Config, path: str) -> None:
+    """Catch --set epochs=3 and --set optim.args.lr=1, which would otherwise pass as keys of the user's own."""
+    key, *rest = re.split("[.;]", path)
+    ours = [*Signature.of(_Top).hints, "arch"]
+    if key == "extends":
+        raise ConfigError("--set extends: this key works only in a config file.")
+    if key in config or key in ours:
         return
-    homes = {"trainer": Signature.of(TrainerSettings).hints}
+    homes = dict(_USUAL_NAMES)
     for section in ("model", "data_loader", "optimizer", "lr_scheduler"):
-        if isinstance(config.get(section), dict):
-            homes |= {section: config[section], f"{section}.args": config[section].get("args") or {}}
-    for home, names in homes.items():
-        if key in names:
-            raise ConfigError(f"--set {key}: this is not a top-level key. Did you mean {home}.{key}?")
+        if isinstance(spec := config.get(section), dict):
+            homes |= {name: f"{section}.{name}" for name in spec}
+            homes |= {name: f"{section}.args.{name}" for name in spec.get("args") or {}}
+    if key in homes or rest:
+        hint = f"Did you mean {homes[key]}?" if key in homes else suggest(key, ours)
+        raise ConfigError(f"--set {path}: the config has no top-level key {key}. {hint}")
 
 
 _LEARNING_RATE = r"optimizer\.args\.lr"

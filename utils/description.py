@@ -16,21 +16,21 @@ def describe(thing: Any) -> dict[str, Any]:
         raise ConfigError(f"{type(thing).__name__}.describe() must return JSON data: {error}.") from None
 
 
-def describe_run(model: Any, loader: Any, earlier: Checkpoint | None) -> Checkpoint:
-    """Also warns of data files that differ from those of the `earlier` checkpoint."""
-    files = loader.fingerprints() if loader is not None else {}
-    for split, before in (earlier or {}).get("data_files", {}).items():
-        now = files.get(split, {})
+def warn_about_changed_data(loader: Any, checkpoint: Checkpoint | None, consequence: str) -> None:
+    for split, before in (checkpoint or {}).get("data_files", {}).items():
+        now = loader.fingerprints().get(split, {})
         if list(now.values()) != list(before.values()):
             changed = [name for name, digest in now.items() if digest not in before.values()] or list(before)
-            log.warning(
-                f"The {split} data changed since the checkpoint: {listing(changed)}. The run goes on with the data "
-                "as it is now, so it will not match an uninterrupted one. For a clean start, use --init."
-            )
+            log.warning(f"The {split} data changed since the checkpoint: {listing(changed)}. {consequence}")
+
+
+def describe_run(model: Any, loader: Any, earlier: Checkpoint | None) -> Checkpoint:
+    consequence = "The run goes on with it as it is now, and will not match an unbroken one. --init starts afresh."
+    warn_about_changed_data(loader, earlier, consequence)
     tokenizer = getattr(loader, "tokenizer", None) or getattr(model, "tokenizer", None)
     return {
         "model": describe(model),
         "data_loader": describe(loader),
         "tokenizer": tokenizer_to_data(tokenizer),
-        "data_files": files,
+        "data_files": loader.fingerprints() if loader is not None else {},
     }

@@ -23,6 +23,8 @@ def loss_sums(loss: Loss, output: Any, target: Any) -> dict[str, Tensor]:
         raise ConfigError("loss: return either one mean, or a dict of sums together with a count(target) method.")
     if isinstance(value, Mapping):
         return dict(value)
+    if not isinstance(value, Tensor):
+        raise ConfigError(f"loss: it must return a tensor, not a {type(value).__name__}. Is it a metric?")
     if value.numel() != 1:
         raise ConfigError(f"loss: expected one number, the mean over rows, but got shape {list(value.shape)}.")
     return {"loss": value.float().sum() * count_rows(target)}

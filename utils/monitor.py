@@ -37,6 +37,7 @@ class Monitor:
 
     def __init__(self, setting: str | None, names: list[str] | None) -> None:
         """`names` are the values that each validation will give, where that is known."""
+        self.usual = "val_loss" if "val_loss" in (names or []) else "loss"
         if setting == "auto":
             setting = "min val_loss" if "val_loss" in (names or []) else None
         mode, _, name = (setting or "off").partition(" ")
@@ -50,6 +51,14 @@ class Monitor:
                 'data_loader.data_files.valid or data_loader.args.validation_split, or set trainer.monitor to "off".'
             )
         raise ConfigError(f"trainer.monitor: unknown value {self.name!r}. {suggest(self.name, names)}")
+
+    def score_for(self, mode: str | None) -> str | None:
+        """What a plateau scheduler with this mode follows: the monitored value, or else the loss."""
+        if self.name and mode == self.mode:
+            return self.name
+        if mode == "max":
+            raise ConfigError('lr_scheduler.args.mode is "max", so trainer.monitor must be a "max" too.')
+        return mode and self.usual
 
     def update(self, state: RunState) -> None:
         if self.name is None:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from utils.errors import CheckpointError, ConfigError, shorten
+from utils.arguments import Signature
+from utils.errors import CheckpointError, ConfigError, RunError, shorten
 from utils.log import show_bars
 from utils.text_files import local_path
 
@@ -46,10 +47,13 @@ def from_hub(name: str, path: str) -> Iterator[dict[str, Any]]:
     logging.enable_progress_bar() if show_bars() else logging.disable_progress_bar()
     try:
         yield {"pretrained_model_name_or_path": str(folder) if folder.exists() else name, "trust_remote_code": False}
-    except (OSError, ValueError) as error:
+    except RunError:
+        raise
+    except Exception as error:  # each weight format has errors of its own
         cause = shorten(str(error).strip().partition("\n")[0], 200)
         if folder.exists() or not isinstance(error, OSError):
-            raise ConfigError(f"{path}: cannot load {name}: {cause}") from None
+            hint = "\nIf it is a Git clone, run `git lfs pull` in it." if (folder / ".gitattributes").exists() else ""
+            raise ConfigError(f"{path}: cannot load {name}: {cause}{hint}") from None
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise ConfigError(f"{path}: there is no folder {name}.") from None
         raise ConfigError(
@@ -59,16 +63,52 @@ def from_hub(name: str, path: str) -> Iterator[dict[str, Any]]:
         ) from None
 
 
+def is_encoder_decoder(model_args: dict[str, Any]) -> bool | None:
+    """From the model's own config: a checkpoint's, the named model's, or the architecture's."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if stored := model_args.get("stored_config"):
+        return bool(stored.get("is_encoder_decoder"))
+    if name := model_args.get("name"):
+        with from_hub(name, "model.args.name") as source:
+            return AutoConfig.from_pretrained(**source).is_encoder_decoder
+    kind = (model_args.get("architecture") or {}).get("model_type")
+    return CONFIG_MAPPING[kind]().is_encoder_decoder if kind in CONFIG_MAPPING else None
+
+
 def load_tokenizer(name: str, path: str, **args: Any) -> Tokenizer:
     from transformers import AutoTokenizer
 
     with from_hub(name, path) as source:
         tokenizer = AutoTokenizer.from_pretrained(**{**without_unsafe(args), **source})
+    signature = Signature.of(type(tokenizer))
+    for key in args.keys() - signature.hints.keys() - {"revision", "subfolder", "use_fast"}:
+        if not hasattr(tokenizer, key):
+            raise signature.unknown(key, "tokenizer.args")
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder with no vocabulary
         raise ConfigError(f"{path}: {name} has no tokenizer files. Name a tokenizer under the key tokenizer.")
     if tokenizer.pad_token is None:  # decoder-only models often have none; the attention mask hides it
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     return tokenizer
+
+
+def frame_of(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that it puts before and after a text, such as [CLS] and [SEP]."""
+    framed = tokenizer("a", return_special_tokens_mask=True)
+    ids, added = framed["input_ids"], framed["special_tokens_mask"]
+    return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+
+
+def end_token_id(tokenizer: Tokenizer) -> int:
+    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if end is None:
+        raise ConfigError("tokenizer: it has no token to end a text with.")
+    return end
+
+
+def unknown_token_id(tokenizer: Tokenizer) -> int:
+    """-1 if it has none. Byte-level tokenizers need none, and some give the role to their end token."""
+    return -1 if tokenizer.unk_token in (None, tokenizer.eos_token) else tokenizer.unk_token_id
 
 
 def tokenizer_to_data(tokenizer: Tokenizer) -> dict[str, str] | None:

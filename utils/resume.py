@@ -28,6 +28,8 @@ def find_for_inference(path: Path) -> tuple[Path, Checkpoint, RunFolder | None]:
         return path, checkpoint, _home(path, checkpoint)
     folder = RunFolder(path)
     for file, checkpoint in folder.whole([folder.best, *map(folder.checkpoint_path, folder.steps())]):
+        if file != folder.best and checkpoint.get("progress", {}).get("best_step") not in (None, checkpoint["step"]):
+            log.warning("%s is gone, so this is the newest checkpoint and not the best.", folder.best)
         return file, checkpoint, folder
     raise _no_checkpoint(path)
 
@@ -91,9 +93,11 @@ def _home(path: Path, checkpoint: Checkpoint) -> RunFolder | None:
     return None
 
 
-def prepare_folder(folder: RunFolder, found: Found, settings: TrainerSettings) -> bool:
+def prepare_folder(folder: RunFolder, found: Found, settings: TrainerSettings, finished: bool) -> bool:
     """Undo what happened after the checkpoint, and redo what a crash cut short. False if the best is gone."""
     path, checkpoint, home = found.path, found.checkpoint, found.home
+    if finished and not found.in_place:
+        return True
     rewind_logs(folder.path, home.path if home else None, checkpoint["logs"] if checkpoint else {})
     if path is None or checkpoint is None:
         return True
@@ -103,7 +107,10 @@ def prepare_folder(folder: RunFolder, found: Found, settings: TrainerSettings) -
     if found.in_place:
         if path != folder.checkpoint_path(step):
             atomic_link(path, folder.checkpoint_path(step))
-        folder.set_latest(folder.checkpoint_path(step), settings)
+        # Looking at a finished run does not make it the latest, but its last save may have been cut short.
+        latest = folder.whole([local_path(settings.save_dir) / LATEST])
+        if not finished or all(other.get("run") == checkpoint["run"] for _, other in latest):
+            folder.set_latest(folder.checkpoint_path(step), settings)
     if best_step == step:
         folder.set_best(path, checkpoint, settings)
     if best_step in (None, step):

@@ -100,6 +100,7 @@ class RunFolder:
         """Older checkpoints go last, so that a crash at any point leaves a whole one."""
         path = self.checkpoint_path(checkpoint["step"])
         save_checkpoint(path, checkpoint)
+        self.is_unused = False
         if is_best:
             self.set_best(path, checkpoint, settings)
         self.set_latest(path, settings)

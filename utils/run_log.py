@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import textwrap
 import threading
 from pathlib import Path
 from typing import Any
 
-from utils.files import atomic_write, to_json, writing
+from utils.files import atomic_write, to_json, write_lines, writing
 
 _FILES = ("metrics.jsonl", "events.out.tfevents.*")
 
@@ -42,6 +43,13 @@ class RunLog:
             with writing(self.folder):
                 for name, value in values.items():
                     self.tensorboard.add_scalar(name, value, step)
+
+    def write_predictions(self, split: str, step: int, rows: list[dict[str, Any]]) -> None:
+        write_lines(self.folder / "predictions" / f"{split}-step{step}.jsonl", map(to_json, rows))
+        if self.tensorboard:
+            few = "\n".join(to_json(row, indent=2) for row in rows[:: max(1, len(rows) // 5)][:5])
+            with writing(self.folder):
+                self.tensorboard.add_text(f"{split}_predictions", textwrap.indent(few, "    "), step)  # as code
 
     def sizes(self) -> dict[str, int]:
         """How long each file is now. A checkpoint keeps this, so that resuming can cut what came later."""

@@ -1,11 +1,13 @@
 """When a learning-rate scheduler steps, and restoring it under a changed rate or run length."""
 
+import contextlib
 import warnings
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
+from utils.checkpoint import plain
 from utils.errors import ConfigError
 
 
@@ -36,7 +38,11 @@ class Schedule:
                 self.scheduler.step(*score)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"base_rates": self.base_rates, "state": self.scheduler.state_dict() if self.scheduler else None}
+        state = {}
+        for key, value in self.scheduler.state_dict().items() if self.scheduler else ():
+            with contextlib.suppress(TypeError):  # a function or an array is a setting, which the constructor remakes
+                state[key] = plain(value)
+        return {"base_rates": self.base_rates, "state": state}
 
     def load_state_dict(self, saved: dict[str, Any], rate_changed: bool) -> None:
         """Call after loading the optimizer, which brings back the old rates. A new rate scales the schedule."""

@@ -25,6 +25,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 def for_scoring(value: Any) -> Any:
     """On the CPU and out of half precision, which NumPy and scikit-learn cannot take."""
+    value = map_tensors(torch.atleast_1d, value)  # .squeeze() leaves a batch of one with no dimension
     return map_tensors(lambda t: t.float().cpu() if t.dtype in (torch.float16, torch.bfloat16) else t.cpu(), value)
 
 

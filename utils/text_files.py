@@ -1,6 +1,7 @@
 """Decoding text files, for data and configs alike: gzip, byte-order marks, and errors that give the line."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import os
@@ -25,6 +26,7 @@ _MARKS = {
 }
 # Undecodable bytes become a marker, so that the error can name their line rather than their buffer.
 codecs.register_error("mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+_BAD_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 _NOT_TEXT = re.compile("[\0\udcff]")
 
 
@@ -51,7 +53,7 @@ class TextFile:
         try:
             with self._open() as file:
                 head = file.read1(2**16)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+        except _BAD_GZIP:
             pass  # reading reports it, with the line
         self.encoding = self._choose_encoding(head, encoding)
         self.head = head.decode(self.encoding, "ignore")
@@ -74,12 +76,18 @@ class TextFile:
         name = codecs.lookup(asked or "utf-8").name
         if name in ("utf-16", "utf-32"):
             return f"{name}-{'be' if head.startswith(bytes(1)) else 'le'}"
-        # Other encodings almost never make valid UTF-8, while UTF-8 read as cp1252 is silently garbled.
-        as_utf8 = codecs.getincrementaldecoder("utf-8")("mark").decode(head)
-        if not name.startswith("utf") and not as_utf8.isascii() and not _NOT_TEXT.search(as_utf8):
+        if not name.startswith("utf") and self._looks_like_utf8():
             log.warning("%s is UTF-8, so it is read as that and not as %s.", self.path, asked)
             return "utf-8"
         return name
+
+    def _looks_like_utf8(self) -> bool:
+        """Other encodings almost never make valid UTF-8, while UTF-8 read as cp1252 is silently garbled."""
+        with contextlib.suppress(*_BAD_GZIP), io.TextIOWrapper(self._open(), "utf-8", "mark") as file:
+            while chunk := file.read(2**16):
+                if not chunk.isascii():
+                    return not _NOT_TEXT.search(chunk + file.read(2**16))
+        return False
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """(number, line with its end). Only LF, CRLF and CR end a line: U+2028 and form feeds are text."""
@@ -102,7 +110,7 @@ class TextFile:
     def _read(self, file: IO[str], number: int, whole_line: bool) -> str:
         try:
             text = file.readline(MAX_RECORD + 1) if whole_line else file.read(2**16)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except _BAD_GZIP as error:
             problem = f"the gzip file is cut off or damaged ({error}). Fetch it again."
             raise DataError(f"{self.path}, line {number}: {problem}") from None
         if bad := _NOT_TEXT.search(text):

@@ -42,7 +42,8 @@ def read_records(
 
     With `columns`, a row holds just those, under those names however the file capitalises them; it is an error
     if one is missing, unless it is among `optional`. `split` chooses from a file that holds several.
-    Plain text has one row a line, under "text" or the first of `columns`; `keep_blank` keeps its empty lines.
+    Plain text has one row a line, under "text" or the first of `columns`; `keep_blank` keeps its empty lines,
+    and the "" rows of a table with one column.
     """
     file = local_path(path)
     kind = _format_of(file, format)
@@ -58,7 +59,9 @@ def read_records(
         if kind == "text" and len(needed) > 1:  # Excel saves tables as .txt
             kind = "tsv"
         if kind in ("csv", "tsv"):
-            rows = tables.read_table(text, "," if kind == "csv" else "\t", needed, delimiter, quoting, skip_rows)
+            rows = tables.read_table(
+                text, "," if kind == "csv" else "\t", needed, delimiter, quoting, skip_rows, keep_blank
+            )
         elif kind == "text":
             rows = _lines(text, needed[0] if needed else "text", skip_rows, keep_blank)
         else:

@@ -5,6 +5,7 @@ and it does not say which fields were quoted.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -82,7 +83,7 @@ def split_rows(text: TextFile, first: int, delimiter: str, quoting: str, seen: E
         if quoting == "csv" and '"' in line:
             yield number, split_quoted(text, number, line, lines, delimiter, seen)
         else:
-            yield number, line.split(delimiter)
+            yield number, line.split(delimiter) if line.strip() else []
 
 
 def filled_width(fields: list[str]) -> int:
@@ -93,28 +94,32 @@ def filled_width(fields: list[str]) -> int:
 
 
 def _misfits(rows: Rows) -> tuple[int, int]:
-    """Of one way to read a table: whether it breaks down, and how many rows are not as wide as the header."""
-    width = count = 0
+    """Of one way to read a table: whether it breaks down, and how many rows are out of line with the others."""
+    header, too_wide, widths = 0, 0, Counter[int]()
+    failed = 0
     try:
         for _, fields in rows:
             if filled := filled_width(fields):
-                width = width or filled
-                count += filled > width or len(fields) < width
+                too_wide += 0 < header < filled
+                widths[min(len(fields), header)] += bool(header)
+                header = header or filled
     except QuoteError:
-        return 1, count
-    return 0, count
+        failed = 1
+    return failed, too_wide + widths.total() - max(widths.values(), default=0)
 
 
 def _choose_quoting(text: TextFile, first: int, delimiter: str) -> str:
     """Read the whole table both ways, and take the one in which the rows line up."""
     seen = Evidence()
-    if next(split_rows(text, first, delimiter, "none"))[1][0].startswith('"'):  # only CSV writers quote a header
+    if "".join(next(split_rows(text, first, delimiter, "none"))[1]).startswith('"'):  # only CSV writers quote a header
         return "csv"
     quoted = _misfits(split_rows(text, first, delimiter, "csv", seen))
     bare = _misfits(split_rows(text, first, delimiter, "none"))
     if quoted[0] and bare[1] and seen.spans_lines and seen.doubled:
         return "csv"  # a broken file with CSV quoting: its own error says most
-    if quoted != bare:
+    if quoted[1] and bare[1] and seen.spans_lines and not seen.doubled:  # ragged either way
+        choice, doubtful = "none", True
+    elif quoted != bare:
         choice, doubtful = ("csv", False) if quoted < bare else ("none", seen.doubled and not seen.stray)
     elif seen.doubled and not seen.stray:
         choice, doubtful = "csv", False

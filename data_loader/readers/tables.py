@@ -5,10 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from data_loader.readers.fields import QuoteError, split_rows
-from data_loader.readers.records import Record, clean, fold, is_empty, missing_column
+from data_loader.readers.fields import QuoteError, Rows, split_rows
+from data_loader.readers.records import Record, clean, fold, missing_column
 from utils.errors import DataError, shorten
 from utils.log import log
 from utils.text_files import TextFile
@@ -17,7 +16,13 @@ _LOOK_AHEAD = 30  # rows searched for the header, and compared to choose the sep
 
 
 def read_table(
-    text: TextFile, usual: str, needed: Sequence[str], delimiter: str | None, quoting: str, skip_rows: int
+    text: TextFile,
+    usual: str,
+    needed: Sequence[str],
+    delimiter: str | None,
+    quoting: str,
+    skip_rows: int,
+    keep_blank: bool,
 ) -> Iterator[Record]:
     first = skip_rows + 1
     if declared := re.match(r'"?sep=(.)"?[,;\t]*[\r\n]', text.head, re.IGNORECASE):  # Excel's own hint
@@ -29,7 +34,7 @@ def read_table(
     _, first, delimiter = max((_fit(text, first, option, needed) for option in options), key=lambda fit: fit[0])
     if quoting == "auto" and delimiter != "\t":
         quoting = "csv"
-    return records(text.path, split_rows(text, first, delimiter, quoting), needed, 0, "line", delimiter)
+    return records(text.path, split_rows(text, first, delimiter, quoting), needed, 0, "line", delimiter, keep_blank)
 
 
 def _fit(text: TextFile, first: int, delimiter: str, needed: Sequence[str]) -> tuple[tuple[int, ...], int, str]:
@@ -56,40 +61,61 @@ def _has_all(names: Iterable[str], needed: Sequence[str]) -> bool:
     return set(map(fold, needed)) <= set(names)
 
 
+def _find_header(path: Path, rows: Rows, needed: Sequence[str], unit: str) -> tuple[int, list[str], int] | None:
+    """Its line, names and number of fields. A title above it is passed over, if `needed` tells the two apart."""
+    widest: tuple[int, list[str]] | None = None
+    filled = ((number, fields) for number, fields in rows if _trimmed(fields))
+    for seen, (number, fields) in enumerate(itertools.islice(filled, _LOOK_AHEAD)):
+        names = _trimmed(fields)
+        if _has_all(map(fold, names), needed):
+            return number, names, len(fields)
+        if widest is None or (seen < 5 and len(widest[1]) == 1 < len(names)):
+            widest = number, list(filter(None, names))
+    if widest:
+        missing = next(name for name in needed if not _has_all(map(fold, widest[1]), [name]))
+        raise missing_column(f"{path}, {unit} {widest[0]}", missing, widest[1])
+    return None
+
+
 def records(
     path: Path,
-    rows: Iterator[tuple[int, list[Any]]],
+    rows: Rows,
     needed: Sequence[str],
     skip_rows: int,
     unit: str,
     delimiter: str = "",
+    keep_blank: bool = False,
 ) -> Iterator[Record]:
     """Columns with no name are left out, and a short row has its last values empty."""
-    filled = ((number, values) for number, fields in rows if number > skip_rows and (values := _trimmed(fields)))
-    start = list(itertools.islice(filled, 1))
-    # A title above the header is passed over, when the header can be known by its columns.
-    while start and not _has_all((fold(str(value)) for value in start[-1][1]), needed):
-        if len(start) == _LOOK_AHEAD or not (row := next(filled, None)):
-            number, names = max(start[:5], key=lambda row: len(row[1]))
-            found = [str(name) for name in names if name != ""]
-            missing = next(name for name in needed if not _has_all(map(fold, found), [name]))
-            raise missing_column(f"{path}, {unit} {number}", missing, found)
-        start = [*start[:5], *[(0, [])] * (len(start) - 5), row]  # only the first few can be named in the message
-    if not start:
+    rows = (row for row in rows if row[0] > skip_rows)
+    if not (found := _find_header(path, rows, needed, unit)):
         return
-    header_line, header = start[-1][0], [str(name) for name in start[-1][1]]
-    seen: set[str] = set()
-    for name in filter(None, header):
-        if name in seen and (not needed or fold(name) in map(fold, needed)):
+    header_line, header, header_fields = found
+    for name, count in Counter(filter(None, header)).items():
+        if count > 1 and (not needed or _has_all(map(fold, needed), [name])):
             raise DataError(f"{path}, {unit} {header_line}: two columns are called {shorten(name)!r}. Rename one.")
-        seen.add(name)
-    for number, values in filled:
+
+    def too_many(number: int, count: int) -> DataError:
+        return DataError(
+            f"{path}, {unit} {number}: too many fields, {count} where the header on {unit} {header_line} has "
+            f"{len(header)}. Put quotes around a text that holds the separator, or name the extra column. If that is "
+            "a title and not the header, set data_loader.args.skip_rows; the separator is set by delimiter."
+        )
+
+    # An empty last column hides a stray separator. It shows as one row having an empty field more than the others.
+    may_hide = delimiter and not _has_all(map(fold, needed), header[-1:])
+    longer, some_exact = None, False
+    for number, fields in rows:
+        values = _trimmed(fields)
+        if not values and not (keep_blank and len(header) == 1 == len(fields)):
+            continue
         if len(values) > len(header):
-            raise DataError(
-                f"{path}, {unit} {number}: too many fields, {len(values)} where the header on {unit} {header_line} "
-                f"has {len(header)}. Put quotes around a text that holds the separator, or name the extra column. If "
-                "that is a title and not the header, set data_loader.args.skip_rows; the separator is set by delimiter."
-            )
+            raise too_many(number, len(values))
+        some_exact |= len(fields) == header_fields
+        if may_hide and len(fields) > header_fields and len(values) == len(header):
+            longer = longer or (number, len(header) + len(fields) - header_fields)
+        if longer and some_exact:
+            raise too_many(*longer)
         if values == header and len(header) > 1:  # files joined end to end
             log.warning("%s, %s %d: the header is repeated here, and is skipped.", path, unit, number)
             continue
@@ -97,8 +123,8 @@ def records(
         yield Record({name: value for name, value in pairs if name}, path, number, unit, delimiter)
 
 
-def _trimmed(fields: list[Any]) -> list[Any]:
-    values = [clean(field) if isinstance(field, str) else "" if field is None else field for field in fields]
-    while values and is_empty(values[-1]):
+def _trimmed(fields: list[str]) -> list[str]:
+    values = list(map(clean, fields))
+    while values and not values[-1]:
         values.pop()
     return values
