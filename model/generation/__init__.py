@@ -1,0 +1,1 @@
+"""Text generation: the model, and metrics on the text that it writes."""
