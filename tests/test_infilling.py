@@ -14,6 +14,7 @@ from support import ROOT, last, logged, records, write_csv
 from data_loader.infilling import InfillingLoader
 from model.infilling import models
 from model.infilling.scores import InfillingBLEU
+from utils.config_file import read_config
 from utils.errors import ConfigError, DataError
 from utils.pretrained import UntrainedTokenizer
 from utils.tensors import has_rows
@@ -334,3 +335,19 @@ def test_the_other_configs_run(project, topics, name):
 def test_the_config_runs_on_the_sample_data(project, kind):
     settings = [f"--set=model.type={kind}", f"--set=trainer.save_dir={project.saved}", "--debug"]
     assert logged(project.train("-c", ROOT / "configs/infilling.json", *settings).folder, "val_perplexity")
+
+
+@pytest.mark.exhaustive
+def test_the_yelp_config_names_the_right_files_and_trains_on_no_held_out_sentence(public_data):
+    spec = read_config(ROOT / "configs/yelp.json")["data_loader"]
+
+    def local(address):
+        return f"{'yelp-shen' if 'shentianxiao' in address else 'yelp-li'}/{address.rpartition('/')[2]}"
+
+    files = {split: [*map(local, addresses)] for split, addresses in spec["data_files"].items()}
+    sums = {local(address): spec["args"]["sha256"][address] for split in files for address in spec["data_files"][split]}
+    options = spec["args"] | {"data_dir": str(public_data), "sha256": sums}
+    loader = InfillingLoader(UntrainedTokenizer("word", {}), data_files=files, **options)
+    held = {line for name in files["valid"] + files["test"] for line in (public_data / name).read_text().splitlines()}
+    assert loader.n_samples > 120_000
+    assert not held & {" ".join(token.text for token in row) for row in loader.dataset.rows}
