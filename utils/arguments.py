@@ -61,13 +61,9 @@ def _conform(value: Any, hint: Any, path: str) -> Any:
     if origin is Annotated:
         if not isinstance(inner[1], Within):
             return _conform(value, inner[0], path)
-        if (
-            isinstance(value, Real)
-            and not isinstance(value, bool)
-            and inner[1].holds(float(value))
-            and (inner[0] is float or value % 1 == 0)
-        ):
-            return inner[0](value) if inner[0] is int else value
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+        if inner[1].holds(number) and (inner[0] is float or number.is_integer()):
+            return int(value) if inner[0] is int else value
         raise _Mismatch(inner[1].words)
     if origin in (Union, types.UnionType):
         if value is None and type(None) in inner:

@@ -51,7 +51,8 @@ class TextGenerator(TransformerModel):
 
         super().__init__()
         given = Signature.of(_Decoding).check(generation or {}, "model.args.generation")
-        decoding = _Decoding(**{"max_new_tokens": lengths[1]} | given)
+        given.setdefault("max_new_tokens", lengths[1])
+        decoding = _Decoding(**given)
         config = make_config(name, architecture, stored_config, tokenizer)
         self.tokenizer, self.encoder_decoder = tokenizer, config.is_encoder_decoder
         if (

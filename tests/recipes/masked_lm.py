@@ -26,4 +26,5 @@ def tiny(data_dir, **changes):
 def configs(folder):
     # At so low a rate, many micro-batches have nothing masked.
     rows = {"args": {"pack": False, "whole_word": True, "mask_rate": 0.05, "batch_size": 16}}
-    return {"masked_lm": tiny(write_corpus(folder)), "masked_lm_rows": tiny(folder, data_loader=rows)}
+    packed = tiny(write_corpus(folder), trainer={"gradient_checkpointing": True})
+    return {"masked_lm": packed, "masked_lm_rows": tiny(folder, data_loader=rows)}
