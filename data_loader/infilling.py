@@ -1,5 +1,6 @@
 """Sentences for the infilling models, and texts with blanks to fill. One loader serves all three models."""
 
+import contextlib
 import itertools
 import random
 import re
@@ -12,11 +13,11 @@ import torch
 
 from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
-from data_loader.text_loader import TextLoader, pad, text_of, warn_about_tokens
+from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.arguments import Positive, Share
 from utils.batching import MicroBatch
-from utils.errors import ConfigError, DataError, shorten
+from utils.errors import ConfigError, DataError, UserError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer
 
@@ -98,6 +99,8 @@ class InfillingLoader(TextLoader):
         texts = {split: self._read(split) for split in self.splits}
         if drop_overlap and "train" in texts:
             texts["train"] = self._without_overlap(texts["train"])
+        if not drop_overlap:
+            self._warn_about_overlap(texts)
         source = texts.get("train") or texts.get("test") or []
         self.tokenizer = tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in source))
 
@@ -113,6 +116,12 @@ class InfillingLoader(TextLoader):
 
     def _read(self, split: str) -> list[str]:
         return [" ".join(text_of(row, self.text_column).split()) for row in self.files.read(split, [self.text_column])]
+
+    def _warn_about_overlap(self, texts: dict[str, list[str]]) -> None:
+        for split in self.files.patterns.keys() - texts.keys():
+            with contextlib.suppress(UserError):  # read only to compare with, so it may be absent or faulty
+                texts = texts | {split: self._read(split)}
+        warn_about_overlap({split: [(text, repr(shorten(text))) for text in rows] for split, rows in texts.items()})
 
     def _without_overlap(self, texts: list[str]) -> list[str]:
         held = {text for split in ("valid", "test") if split in self.files.patterns for text in self._read(split)}

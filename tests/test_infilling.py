@@ -16,6 +16,7 @@ from model.infilling import models
 from model.infilling.scores import InfillingBLEU
 from utils.config_file import read_config
 from utils.errors import ConfigError, DataError
+from utils.log import start_logging
 from utils.pretrained import UntrainedTokenizer
 from utils.tensors import has_rows
 
@@ -128,12 +129,15 @@ def test_a_share_of_whole_words_is_blanked(make_loader, tokenizer, size):
     assert data["word_ends"][:, :-1][edges].all() and not data["hidden"][:, -1].any()
 
 
-def test_overlap_is_dropped_from_training_only(make_loader):
+def test_overlap_is_dropped_from_training_only_or_else_reported(make_loader, capsys):
+    start_logging(main_process=True)
     others = {"valid": ["a  b", "x"], "test": ["c"]}
     loader = make_loader(["a b", "c", "d", "a b"], other_splits=others, drop_overlap=True)
     assert tokens_of(loader) == ["d"] and loader.split_validation().n_samples == 2
     assert "test" in loader.fingerprints()  # so that a resumed run notices when it changes
     assert make_loader(["a b", "c", "d", "a b"], other_splits=others).n_samples == 4
+    err = capsys.readouterr().err
+    assert err.count("1 of 2 valid texts also occur") == err.count("1 of 1 test texts also occur") == 1
     with pytest.raises(DataError, match="leaves nothing"):
         make_loader(["c"], other_splits=others, drop_overlap=True)
 
