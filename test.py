@@ -37,7 +37,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     device, _ = prepare_device(config["n_gpu"])
     loader = choose_data(config, args.data)
     loader.micro_limits = config.settings.micro_limits
-    criterion = config.init_loss(module_model)
+    criterion = config.init_loss(module_model) if "loss" in config else None
     metrics = config.init_metrics(module_model, "metrics", "test_metrics")
     model = config.init_obj("model", module_model)
     if config.checkpoint:

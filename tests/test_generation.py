@@ -74,6 +74,8 @@ def test_train_test_and_predict(project, pairs, kind):
         list(r.values()) for r in records(pairs / "test.jsonl")
     ]
     assert after["exact_match"] == pytest.approx(sum(row["references"] == [row["prediction"]] for row in rows) / 11)
+    quick = project.run("test", "-r", folder, "--set", "loss=null", "--set", 'metrics=["exact_match"]')
+    assert json.loads(quick.out) == {"exact_match": after["exact_match"]}
     from_file = project.run("predict", "-r", folder, "--data", pairs / "test.jsonl").rows
     assert [row["prediction"] for row in from_file] == [row["prediction"] for row in rows]
 
