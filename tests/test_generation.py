@@ -81,7 +81,7 @@ def test_train_test_and_predict(project, pairs, kind):
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-@pytest.mark.parametrize("decoding", [{}, {"num_beams": 3}, {"repetition_penalty": 3.0}])
+@pytest.mark.parametrize("decoding", [{}, {"num_beams": 3}, {"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 2}])
 def test_a_prompt_decodes_the_same_alone_as_beside_longer_ones(pairs, kind, decoding):
     loader, model = build(tiny(pairs, kind, model={"args": {"generation": decoding}}))
     torch.nn.init.normal_(model.transformer.lm_head.weight, std=0.05)  # or tied weights would only echo one token
@@ -194,6 +194,38 @@ def test_validation_generates_on_a_subset_and_each_pass_is_saved(project, pairs)
     assert [step for tag, step, *_ in curves(capped) if tag.startswith("val_predictions")] == [3, 6, 9, 12]
 
 
+def test_a_glob_of_two_text_tables_is_not_a_pair_of_aligned_files(pairs):
+    for name in "ab":
+        (pairs / f"{name}.txt").write_text(f"text\ttarget\n{name}\t{name.upper()}\n")
+    loader, _ = build(tiny(pairs, "t5", data_loader={"data_files": {"train": "?.txt"}}))
+    assert [(example.pair.text, example.pair.references) for example in loader.dataset] == [("a", ["A"]), ("b", ["B"])]
+
+
+def test_a_chat_turn_ends_as_its_template_ends_it(project, pairs):
+    tokenizer = build(tiny(pairs, "gpt2"))[0].tokenizer
+    tokenizer.chat_template = "{% for turn in messages %}[CLS] {{ turn.content }} [MASK] {% endfor %}"
+    tokenizer.chat_template += "{% if add_generation_prompt %}[CLS]{% endif %}"
+    tokenizer.save_pretrained(project.root / "tokenizer")
+    config = tiny(pairs, "gpt2", trainer=LONG, data_loader={"args": {"chat_template": True}})
+    config |= {"tokenizer": str(project.root / "tokenizer")}
+    assert {example.target[-1] for example in build(config)[0].dataset} == {tokenizer.mask_token_id}
+    rows = project.run("predict", "-r", project.train(config).folder, *SAID).rows
+    assert {row["prediction"] for row in rows} <= set(ANSWERS.values())
+
+
+def test_a_plain_language_model_continues_half_of_a_text_and_counts_cuts(pairs, capsys):
+    (pairs / "valid.txt").write_text("今天天气很好\n" + "purr " * 9 + "swim " + "bark " * 10, encoding="utf-8")
+    args = {"input_column": None, "task_prompt": None, "max_input_length": 3, "max_target_length": 4}
+    loader, _ = build(tiny(pairs, "gpt2", data_loader={"args": args, "data_files": {"valid": "valid.txt"}}))
+    chinese, long = loader.split_validation().dataset
+    assert (chinese.pair.text, chinese.pair.references) == ("今天天", ["气很好"])
+    assert (loader.tokenizer.decode(long.prompt), long.pair.references) == (
+        "[CLS] purr swim",
+        [" ".join(["bark"] * 10)],
+    )
+    assert "valid: 1 of 2 texts are cut by data_loader.args.max_input_length" in capsys.readouterr().err
+
+
 def test_plain_language_modelling(project, pairs):
     (pairs / "lines.txt").write_text("my old puppy is near the bone\nthe kitten was very small\n" * 20)
     config = tiny(pairs, "llama", data_loader={"args": {"input_column": None, "task_prompt": None}}, trainer=LONG)
@@ -209,6 +241,8 @@ def test_plain_language_modelling(project, pairs):
         ("t5", "model.args.generation.num_beam=2", "'num_beams'"),
         ("t5", "model.args.generation.temperature=0.5", "do_sample"),
         ("t5", "model.args.generation.custom_generate=x", "unknown key"),
+        ("t5", "model.args.generation.length_penalty=2", "num_beams"),
+        ("t5", "model.args.generation.min_new_tokens=50", "min_new_tokens"),
         ("t5", "data_loader.args.input_column=null", "decoder-only"),
         ("t5", "data_loader.args.max_input_length=3", "no room"),
         ("gpt2", "data_loader.args.chat_template=true", "chat_template"),

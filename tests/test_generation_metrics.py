@@ -32,6 +32,7 @@ def score(metric, texts=TEXTS, references=TWO):
 def test_sacrebleu():
     assert score(metrics.bleu()) == pytest.approx(sacrebleu.corpus_bleu(TEXTS, [FIRST, SECOND]).score)
     assert score(metrics.chrf()) == pytest.approx(sacrebleu.corpus_chrf(TEXTS, [FIRST, SECOND]).score)
+    assert score(metrics.bleu(), ["a b c"], [["a b c d e"]]) == sacrebleu.corpus_bleu(["a b c"], [["a b c d e"]]).score
     expected = sacrebleu.corpus_bleu(TEXTS, [FIRST, [None, *SECOND[1:]]], lowercase=True, tokenize="none").score
     assert score(metrics.bleu("none", lowercase=True), references=ONE[:1] + TWO[1:]) == pytest.approx(expected)
 

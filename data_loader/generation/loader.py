@@ -33,6 +33,15 @@ class _Examples(list[_Example]):
     lengths: np.ndarray
 
 
+def _halved(pair: Pair) -> Pair:
+    """A plain language model continues the user's text, or in evaluation the first half of a document."""
+    if not pair.references:
+        return pair
+    text = pair.references[0]
+    middle = space if (space := text.rfind(" ", 0, len(text) // 2 + 1)) > 0 else len(text) // 2
+    return Pair(text[:middle], [text[middle:].strip()], pair.place)
+
+
 class GenerationLoader(TextLoader):
     """A batch is (what TextGenerator takes, {"labels": [batch, length], "references": lists of strings})."""
 
@@ -51,7 +60,7 @@ class GenerationLoader(TextLoader):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.input_column, self.encoder_decoder = input_column, encoder_decoder
+        self.input_column, self.target_column, self.encoder_decoder = input_column, target_column, encoder_decoder
         if not input_column and (encoder_decoder or chat_template or task_prompt):
             raise ConfigError("data_loader.args: with no input_column, use a decoder-only model and no prompt.")
 
@@ -85,26 +94,27 @@ class GenerationLoader(TextLoader):
         chosen = {index * len(pairs) // count for index in range(count)}
         examples, cut_inputs, cut_targets = _Examples(), 0, 0
         for index, pair in enumerate(pairs):
-            context, cut = self.format.prompt(pair.text) if self.input_column else (self.format.start(""), False)
-            shown, prompt = (pair, context) if self.input_column else self._continuation(pair)
-            cut_inputs += cut
+            if self.input_column:
+                context, cut = self.format.prompt(pair.text)
+                shown, prompt = pair, context
+            else:
+                context, shown = self.format.start(""), _halved(pair)
+                prompt = self.format.start(shown.text)
+                if cut := len(prompt) > self.format.max_input:  # it is the end that is continued
+                    prompt = context + prompt[len(context) - self.format.max_input :]
+            cut_inputs += cut and (bool(self.input_column) or index in chosen)
             for number, reference in enumerate(pair.references or [""]):
                 target, cut = self.format.target(reference, continues=bool(self.input_column))
                 examples.append(_Example(shown, context, target, prompt if number == 0 and index in chosen else None))
                 cut_targets += cut
         examples.lengths = np.array([len(example.context) + len(example.target) for example in examples])
-        unknown_id = unknown_token_id(self.tokenizer)
-        unknown = sum((example.context + example.target).count(unknown_id) for example in examples)
-        warn_about_tokens(source, len(pairs), cut_inputs, int(examples.lengths.sum()), unknown, "max_input_length")
-        warn_about_tokens(source, len(examples), cut_targets, 1, 0, "max_target_length")
+        for side, rows, count, cut_rows in [
+            ("input", [example.context for example in examples], len(pairs), cut_inputs),
+            ("target", [example.target for example in examples], len(examples), cut_targets),
+        ]:
+            unknown = [token for row in rows for token in row].count(unknown_token_id(self.tokenizer))
+            warn_about_tokens(source, count, cut_rows, sum(map(len, rows)), unknown, f"max_{side}_length")
         return examples
-
-    def _continuation(self, pair: Pair) -> tuple[Pair, list[int]]:
-        """A plain language model continues the user's text, or in evaluation the first half of a document."""
-        if pair.references:
-            words = pair.references[0].split(" ")[: self.format.max_target]
-            pair = Pair(" ".join(words[: len(words) // 2]), [" ".join(words[len(words) // 2 :])], pair.place)
-        return pair, self.format.start(pair.text)[-self.format.max_input :]
 
     def evaluation_order(self, indices: np.ndarray) -> np.ndarray:
         """Those to generate from come together, by the length of their prompts, to make full batches of them."""
@@ -129,10 +139,10 @@ class GenerationLoader(TextLoader):
         return data, {"labels": labels, "references": [example.pair.references for example in examples]}
 
     def describe(self) -> dict[str, Any]:
-        return {"lengths": [self.format.max_input, self.format.max_target]}
+        return {"lengths": [self.format.max_input, self.format.max_target], "end_token": self.format.end}
 
     def read_inputs(self, path: str) -> list[str]:
-        column = self.input_column or "text"
+        column = self.input_column or self.target_column
         return [text_of(record, column) for record in self.input_records(path, [column])]
 
     def for_inputs(self, inputs: Sequence[str]) -> Self:

@@ -23,7 +23,8 @@ def read_pairs(files: DataFiles, split: str, input_column: str | None, target_co
     columns = [input_column, target_column] if input_column else [target_column]
     paths = files.paths(split)
     kinds = {files.options["format"] or EXTENSIONS.get(extension(path), "text") for path in paths if path.is_file()}
-    if input_column and len(paths) == 2 and kinds == {"text"}:
+    listed = isinstance(files.patterns[split], list) and len(files.patterns[split]) == 2  # a glob has no direction
+    if input_column and listed and len(paths) == 2 and kinds == {"text"}:
         records = files.filled(_aligned(files, paths, columns), columns)
     else:
         records = files.read(split, columns)

@@ -13,7 +13,7 @@ class PromptFormat:
         self.tokenizer, self.encoder_decoder, self.chat = tokenizer, encoder_decoder, chat
         self.max_input, self.max_target = limits
         self.opening, self.closing = frame_of(tokenizer)
-        self.end = end_token_id(tokenizer)
+        self.end = self._end_of_turn() if chat else end_token_id(tokenizer)
         # A space belongs to the word after it, as it does in the tokenizer's vocabulary.
         self.task_prompt = task_prompt if encoder_decoder else task_prompt.rstrip(" ")
         self.gap = "" if chat or self.task_prompt[-1:].isspace() else " "
@@ -25,9 +25,18 @@ class PromptFormat:
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def _end_of_turn(self) -> int:
+        """The special token with which the template closes an answer. It need not be the end-of-text token."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "ANSWER"}]
+        after = self._encode(self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("ANSWER")[2])
+        special = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+        return next((index for index in after if index in special), end_token_id(self.tokenizer))
+
     def _prompt_ids(self, text: str) -> list[int]:
         if self.encoder_decoder:
-            return self.opening + self._encode(f"{self.task_prompt}{self.gap}{text}".strip()) + self.closing
+            return self.opening + self._encode(f"{self.task_prompt}{self.gap}{text}".strip()) + self.closing or [
+                self.end
+            ]
         if self.chat:
             turn = [{"role": "user", "content": text + self.task_prompt}]
             return self._encode(self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))

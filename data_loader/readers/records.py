@@ -83,7 +83,7 @@ def _source_of(name: str, record: Record) -> str | None:
 def missing_column(place: str, name: str, found: Sequence[str]) -> DataError:
     return DataError(
         f"{place}: there is no column {name!r}. The columns found are: {listing(map(repr, found), 20)}. Name yours "
-        "in data_loader.args (text_column, label_column and the like). A table needs a header row."
+        "in data_loader.args (text_column, input_column or another *_column key). A table needs a header row."
     )
 
 

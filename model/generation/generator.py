@@ -30,6 +30,10 @@ class _Decoding:
     def __post_init__(self) -> None:
         if not self.do_sample and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
             raise ConfigError("model.args.generation: temperature, top_k and top_p need do_sample to be true.")
+        if self.num_beams == 1 and self.length_penalty != 1:
+            raise ConfigError("model.args.generation: length_penalty needs num_beams above 1.")
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ConfigError(f"model.args.generation: min_new_tokens is above the most, {self.max_new_tokens}.")
         if not self.temperature or not self.repetition_penalty:
             raise ConfigError("model.args.generation: temperature and repetition_penalty must be above 0.")
 
@@ -41,12 +45,13 @@ class TextGenerator(TransformerModel):
         self,
         tokenizer: Tokenizer,
         lengths: list[int],
+        end_token: int,
         name: str | None = None,
         architecture: dict[str, Any] | None = None,
         generation: dict[str, Any] | None = None,
         stored_config: dict[str, Any] | None = None,
     ) -> None:
-        """`lengths` comes from the loader: the most tokens in an input and in a target."""
+        """`lengths` comes from the loader: the most tokens in an input and in a target. So does `end_token`."""
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
         super().__init__()
@@ -61,6 +66,8 @@ class TextGenerator(TransformerModel):
             and hasattr(config, "type_vocab_size")
         ):
             raise ConfigError(f"model.args: {config.model_type} is an encoder, which would see the tokens it predicts.")
+        if self.encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = tokenizer.pad_token_id
         auto_class = AutoModelForSeq2SeqLM if self.encoder_decoder else AutoModelForCausalLM
         self.transformer = make_transformer(auto_class, config, None if stored_config else name)
         longest = lengths[0], max(lengths[1], decoding.max_new_tokens)
@@ -69,12 +76,13 @@ class TextGenerator(TransformerModel):
             if self.encoder_decoder
             else "max_input_length plus max_target_length"
         )
+        setting += " (or model.args.generation.max_new_tokens)"
         check_length(self.transformer, max(longest) if self.encoder_decoder else sum(longest), setting)
         allow_narrowing(self.transformer.get_decoder())
         self.transformer.generation_config = GenerationConfig(
             **asdict(decoding)
             | {name: float(getattr(decoding, name)) for name in ("temperature", "repetition_penalty")},
-            eos_token_id=end_token_id(tokenizer),
+            eos_token_id=sorted({end_token, end_token_id(tokenizer)}),
             pad_token_id=tokenizer.pad_token_id,
             decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
         )
@@ -90,10 +98,13 @@ class TextGenerator(TransformerModel):
         """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts."""
         texts: list[str | None] = [None] * len(data["input_ids"])
         if "prompt_ids" in data:
-            rows = data["prompt_lengths"].nonzero().flatten()
-            written = self.generate(data["prompt_ids"][rows], data["prompt_lengths"][rows])
-            for row, text in zip(rows.tolist(), written, strict=True):
-                texts[row] = text
+            lengths = data["prompt_lengths"]
+            # A ban on repeated n-grams would count a decoder's padding, so then only equal lengths go together.
+            apart = self.transformer.generation_config.no_repeat_ngram_size and not self.encoder_decoder
+            for group in [lengths == length for length in lengths[lengths > 0].unique()] if apart else [lengths > 0]:
+                written = self.generate(data["prompt_ids"][group, : lengths[group].max()], lengths[group])
+                for row, text in zip(group.nonzero().flatten().tolist(), written, strict=True):
+                    texts[row] = text
         return texts
 
     def generate(self, ids: Tensor, lengths: Tensor) -> list[str]:

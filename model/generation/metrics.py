@@ -61,8 +61,11 @@ class bleu(_TextMetric):
         sample = "".join(options[0] for options in references)
         han, unspaced = (len(re.findall(f"[{script}]", sample)) for script in (_HAN, _UNSPACED))
         usual = "13a" if unspaced < 0.3 * len(sample) else "zh" if han > 0.9 * unspaced else "char"
-        # effective_order matters only if no text has four words, where a perfect match would otherwise score 0.
-        scorer = self.library.BLEU(self.lowercase, True, self.tokenize or usual, effective_order=True)
+        scorer = self.library.BLEU(self.lowercase, True, self.tokenize or usual)
+        # If no reference has four tokens, even a perfect match would score 0.
+        scorer.effective_order = all(
+            len(scorer.tokenizer(text).split()) < 4 for options in references for text in options
+        )
         return scorer.corpus_score(texts, _by_position(references)).score
 
 
