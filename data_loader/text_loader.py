@@ -134,14 +134,12 @@ class TextLoader(BaseDataLoader):
     def fingerprints(self) -> dict[str, dict[str, str]]:
         return {split: self.files.digests(split) for split in self.splits if split in self.files.patterns}
 
-    def input_records(self, path: str, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
+    def input_records(self, path: str, columns: Sequence[str]) -> list[Record]:
         """For `read_inputs`. No row is left out, so that predictions line up with the file."""
         records: list[Record] = []
         for file in find_files(None, path):
-            records += read_records(
-                file, columns=columns, split="test", keep_blank=True, optional=optional, **self.files.options
-            )
-        empty = [record for record in records if any(is_empty(record[c]) for c in columns if c not in optional)]
+            records += read_records(file, columns=columns, split="test", keep_blank=True, **self.files.options)
+        empty = [record for record in records if any(is_empty(record[c]) for c in columns)]
         if empty:
             log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0].place)
         return records

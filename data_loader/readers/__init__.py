@@ -28,7 +28,6 @@ def read_records(
     path: str | os.PathLike[str],
     *,
     columns: Sequence[str] | None = None,
-    optional: Sequence[str] = (),
     split: str | None = None,
     format: Format | None = None,
     encoding: str | None = None,
@@ -41,13 +40,13 @@ def read_records(
     """Yield a file's rows, with text trimmed and in Unicode NFC.
 
     With `columns`, a row holds just those, under those names however the file capitalises them; it is an error
-    if one is missing, unless it is among `optional`. `split` chooses from a file that holds several.
+    if one is missing. `split` chooses from a file that holds several.
     Plain text has one row a line, under "text" or the first of `columns`; `keep_blank` keeps its empty lines,
     and the "" rows of a table with one column.
     """
     file = local_path(path)
     kind = _format_of(file, format)
-    needed = [name for name in columns or () if name not in optional]
+    needed = columns or ()
     rows: Iterator[Record]
     if kind == "xlsx":
         rows = tables.records(file, binary.xlsx_rows(file, sheet), needed, skip_rows, "row")
@@ -67,7 +66,7 @@ def read_records(
         else:
             rows = json_files.read_json(text, split) if kind == "json" else json_files.read_json_lines(text)
     count = 0
-    for record in select(rows, columns, optional) if columns else rows:
+    for record in select(rows, columns) if columns else rows:
         count += 1
         yield record
     if not count:

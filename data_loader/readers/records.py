@@ -60,7 +60,7 @@ def fold(name: str) -> str:
     return clean(name).casefold()
 
 
-def select(records: Iterable[Record], columns: Sequence[str], optional: Sequence[str]) -> Iterator[Record]:
+def select(records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
     """Keep `columns`, under those very names. A later JSON record that lacks one has it empty."""
     keys: list[str] = []
     sources: dict[str, str | None] = {}
@@ -68,7 +68,7 @@ def select(records: Iterable[Record], columns: Sequence[str], optional: Sequence
         if list(record) != keys:
             first, keys = not sources, list(record)
             sources = {name: _source_of(name, record) for name in columns}
-            if first and (missing := [name for name in columns if sources[name] is None and name not in optional]):
+            if first and (missing := [name for name in columns if sources[name] is None]):
                 raise missing_column(record.place, missing[0], keys)
         yield record.with_values({name: None if key is None else record[key] for name, key in sources.items()})
 
