@@ -50,8 +50,13 @@ class TokenRows:
         return np.subtract(self.offsets[1:], self.offsets[:-1], out=np.empty(len(self), np.int32), casting="unsafe")
 
 
-def cached_rows(key: Any, tokenizer: Tokenizer, rows: Callable[[], Iterable[Sequence[int]]], title: str) -> TokenRows:
-    """`key` is JSON data holding everything, the tokenizer aside, that `rows` depends on."""
+def cached_rows(
+    key: Any, tokenizer: Tokenizer, rows: Callable[[], Iterable[Sequence[int]]], title: str, notes: Any = None
+) -> TokenRows:
+    """`key` is JSON data holding everything, the tokenizer aside, that `rows` depends on.
+
+    `notes` is JSON data that `rows` fills in as it goes. It comes back as `info["notes"]`.
+    """
     dtype = "uint16" if len(tokenizer) <= 2**16 else "uint32"
 
     def build(folder: Path) -> None:
@@ -66,7 +71,7 @@ def cached_rows(key: Any, tokenizer: Tokenizer, rows: Callable[[], Iterable[Sequ
                 offsets.write(np.int64(total := total + len(row)).tobytes())
                 unknown += row.count(unknown_id)
                 bar.update(len(row))
-        (folder / "info.json").write_text(json.dumps({"dtype": dtype, "unknown": unknown}))
+        (folder / "info.json").write_text(json.dumps({"dtype": dtype, "unknown": unknown, "notes": notes}))
 
     files = tokenizer_to_data(tokenizer) or {}
     files.pop("tokenizer_config.json", None)  # it records where the tokenizer was loaded from

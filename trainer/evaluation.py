@@ -135,6 +135,8 @@ def _combine(tallies: list[_Tally], metrics: Sequence[Any]) -> Evaluation:
         value = metric.score(statistics[name]) if streams else metric(*whole[getattr(metric, "method", "forward")])
         scores[name] = float(value)
     predictions = [row for tally in tallies for row in tally.predictions]
-    if len(predictions) == len(input_order):
+    if all(row and "row" in row for row in predictions):  # how an example made of several input rows numbers them
+        predictions.sort(key=lambda row: row["row"] if row else 0)
+    elif len(predictions) == len(input_order):
         predictions = take_rows(predictions, input_order)
     return Evaluation(scores, [row for row in predictions if row is not None])
