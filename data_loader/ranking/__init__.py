@@ -1,0 +1,1 @@
+"""Click logs and graded judgments, as batches of whole queries."""

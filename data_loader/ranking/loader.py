@@ -1,0 +1,193 @@
+"""Batches of whole queries, from plain-text logs and judgments."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_loader.masking import Masker
+from data_loader.ranking.dataset import HEADER, QueryDataset, Summary, encode_lists
+from data_loader.ranking.logs import Result, gather_lists, read_results
+from data_loader.ranking.propensities import read_propensities
+from data_loader.ranking.report import clicks_by_position, worst_queries
+from data_loader.readers.records import clean
+from data_loader.sources import find_files
+from data_loader.text_loader import DataFiles, TextLoader, pad, warn_about_tokens
+from data_loader.token_cache import cached_rows, cached_tokenizer
+from utils.arguments import Positive, Share
+from utils.batching import MicroBatch
+from utils.errors import ConfigError, DataError
+from utils.log import log
+from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
+from utils.sections import Section
+from utils.tensors import IGNORE
+from utils.text_files import local_path, locate
+
+Objective = Literal["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
+
+
+class RankingLoader(TextLoader):
+    """An example is one showing of a query, so `batch_size` counts queries.
+
+    `objective` is set here because it decides what a batch holds. `describe` hands it to the model and the loss.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        objective: Objective = "naive_pointwise",
+        propensities: str | None = None,
+        max_length: Positive = 128,
+        masked_lm: bool = False,
+        mask_rate: Share = 0.3,
+        mask_query: bool = False,
+        query_id_column: str | None = "query_id",
+        query_column: str = "query",
+        title_column: str = "title",
+        abstract_column: str | None = "abstract",
+        position_column: str = "position",
+        click_column: str = "click",
+        grade_column: str | None = "grade",
+        shown_positions: list[Positive] | None = None,  # these last two come from a checkpoint
+        stored_propensities: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.objective, self.max_length, self.masked_lm = objective, max_length, masked_lm
+        names = query_id_column, query_column, title_column, abstract_column, position_column, click_column
+        self.columns = dict(zip(Result._fields[2:], (*names, grade_column), strict=True))
+        self.propensity_file, self.propensities = propensities, dict[int, float]()
+        if objective.startswith("ips"):
+            self.propensities = self._find_propensities(propensities, stored_propensities or {})
+
+        self.tokenizer = self.fit_tokenizer(tokenizer)
+        if self.tokenizer.sep_token is None or not frame_of(self.tokenizer)[0]:
+            raise ConfigError("tokenizer: ranking needs one like BERT's, with [CLS] first and a separator token.")
+        if not self.tokenizer.num_special_tokens_to_add(pair=True) + 2 <= max_length < 2**16:
+            raise ConfigError(f"data_loader.args.max_length: {max_length} cannot hold a query and a document.")
+        datasets = {split: self._dataset(split) for split in self.splits}
+        if masked_lm and "train" in datasets:
+            datasets["train"].masker = Masker(self.tokenizer, mask_rate, (1, 0, 0))
+            datasets["train"].mask_query = mask_query
+        self.start(datasets, self.collate)
+        self.shown_positions = shown_positions or sorted(map(int, self.dataset.summary.positions if datasets else []))
+
+    def _find_propensities(self, name: str | None, stored: dict[str, Any]) -> dict[int, float]:
+        if not name:
+            raise ConfigError(f"data_loader.args.propensities: {self.objective} needs a position,propensity CSV.")
+        if stored.get("file") == name:
+            return dict(stored["table"])
+        # A log given by --data is not in data_dir, so the propensities there are another log's.
+        own_log = Path(str(self.files.patterns.get("train"))).is_absolute()
+        path = find_files(self.files.data_dir, locate(name) if own_log or local_path(name).is_file() else name)[0]
+        log.info("Propensities are from %s", path)
+        return read_propensities(path)
+
+    def read_lists(self, files: DataFiles, split: str, labelled: bool = True) -> Iterator[list[Result]]:
+        """Override this to read another layout."""
+        return gather_lists(read_results(files, split, self.columns, labelled))
+
+    def fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        split = "train" if "train" in self.files.patterns else "test"
+
+        def texts() -> Iterator[str]:
+            for result in read_results(self.files, split, self.columns):
+                yield f"{result.query} {result.title} {result.abstract}"
+
+        untrained = isinstance(tokenizer, UntrainedTokenizer)  # else the training files need not exist
+        return cached_tokenizer(self._key(split), tokenizer, texts) if untrained else tokenizer
+
+    def _key(self, split: str) -> list[Any]:
+        files = [[Path(name).suffixes, digest] for name, digest in self.files.digests(split).items()]
+        return [type(self).__name__, split, files, self.columns, self.files.options, self.files.skip_empty]
+
+    def _dataset(self, split: str) -> QueryDataset:
+        source, notes = functools.partial(self.read_lists, self.files, split), Summary()
+        encode = functools.partial(encode_lists, tokenizer=self.tokenizer, max_length=self.max_length, summary=notes)
+        key = [self._key(split), self.max_length]
+        rows = cached_rows(key, self.tokenizer, lambda: encode(source()), split, vars(notes))
+        summary = Summary(**rows.info["notes"])
+        if not len(rows) or (split == "train" and not summary.clicks):
+            raise DataError(f"{self.files.paths(split)[0]}: the {split} data has no {'clicks' if rows else 'results'}.")
+        for position, place in summary.positions.items() if self.propensities else ():
+            if int(position) not in self.propensities:
+                raise DataError(f"{place}: position {position} is missing from {self.propensity_file}.")
+        if split != "train" and not (summary.graded and summary.positions):
+            lacking = (
+                "clicks, so its loss is 0 and its click_nll" if summary.graded else "grades, so each ranking metric"
+            )
+            log.info(f"The {split} data has no {lacking} is undefined.")
+        counts = summary.rows, summary.cut, summary.tokens, summary.unknown
+        warn_about_tokens(split, *counts, f"max_length ({self.max_length})")
+        lengths = rows.lengths() - 1 - HEADER * rows.tokens[rows.offsets[:-1]].astype(np.int32)
+        return QueryDataset(rows, lengths, summary, source)
+
+    def collate(self, queries: list[dict[str, Any]]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Every tensor has a row per document but target["rows"]: [queries, most documents], padded with -1."""
+        columns = {key: [value for query in queries for value in query[key]] for key in queries[0]}
+        sizes = [len(query["input_ids"]) for query in queries]
+        data = {"input_ids": pad(columns["input_ids"], self.tokenizer.pad_token_id)}
+        data["attention_mask"] = pad(columns["attention_mask"], 0)
+        if "token_type_ids" in self.tokenizer.model_input_names:
+            data["token_type_ids"] = pad(columns["token_type_ids"], 0)
+        target = {"rows": pad(np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1], dtype=int)), -1)}
+        target |= {key: torch.tensor(np.float32(columns[key])) for key in ("click", "grade") if key in columns}
+        if "position" in columns:
+            data["position"] = torch.tensor(np.int64(columns["position"]))
+            if self.propensities:
+                target["propensity"] = torch.tensor([self.propensities[position] for position in columns["position"]])
+        if "labels" in columns:
+            target["labels"] = pad(columns["labels"], IGNORE)
+            data["masked"] = target["labels"] != IGNORE
+        return data, target
+
+    def for_evaluation(self, dataset: Any = None, indices: np.ndarray | None = None) -> Self:
+        loader = super().for_evaluation(dataset, indices)
+        loader.dataset = dataclasses.replace(loader.dataset, masker=None)
+        return loader
+
+    def describe(self) -> dict[str, Any]:
+        facts = {key: getattr(self, key) for key in ("objective", "max_length", "masked_lm", "shown_positions")}
+        stored = {"file": self.propensity_file, "table": sorted(self.propensities.items())}
+        return facts | {"stored_propensities": stored if self.propensities else None}
+
+    def read_inputs(self, path: str) -> list[list[Result]]:
+        files = DataFiles({"test": path}, None, None, False, **self.files.options)
+        return list(self.read_lists(files, "test", labelled=False))
+
+    def for_inputs(self, inputs: Sequence[Any]) -> Self:
+        """Strings are a query and then its documents."""
+        if isinstance(inputs[0], str):
+            query, *titles = map(clean, inputs)
+            if not titles:
+                raise DataError("Give a query and then the documents to rank, or a file with --data.")
+            inputs = [[Result("input", row, "", query, title, "") for row, title in enumerate(titles, 1)]]
+        summary = Summary()
+        rows = [np.array(row, np.int32) for row in encode_lists(inputs, self.tokenizer, self.max_length, summary)]
+        counts = summary.rows, summary.cut, summary.tokens, summary.unknown
+        warn_about_tokens("input", *counts, f"max_length ({self.max_length})")
+        lengths = np.array([len(row) - 1 - HEADER * row[0] for row in rows])
+        return self.for_evaluation(QueryDataset(rows, lengths, summary, inputs.__iter__))
+
+    @functools.cached_property
+    def _texts(self) -> dict[int, list[Result]]:
+        wanted = set(map(int, self.sampler))
+        return {index: results for index, results in enumerate(self.dataset.source()) if index in wanted}
+
+    def readable(self, output: dict[str, Tensor], batch: MicroBatch) -> list[dict[str, Any]]:
+        """One object per document. Tied documents are ranked in the order given."""
+        lists, rows = [self._texts[index] for index in batch.indices], []
+        for results, scores in zip(lists, output["relevance"].split(list(map(len, lists))), strict=True):
+            ranks = scores.argsort(descending=True, stable=True).argsort() + 1
+            for result, score, rank in zip(results, scores.tolist(), ranks.tolist(), strict=True):
+                fields = {key: value for key, value in result._asdict().items() if key != "place" and value is not None}
+                rows.append(fields | {"prediction": score, "rank": rank})
+        return rows
+
+    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+        return [*worst_queries(predictions), *clicks_by_position(predictions)]
