@@ -1,0 +1,20 @@
+"""Training speed beside transformers' Trainer and Lightning. Run it with python -m benchmarks.speed"""
+
+import importlib
+import logging
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+
+def _call(module: str, function: str, *args: Any) -> Any:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    return getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)(*args)
+
+
+def in_new_process(*call: Any) -> Any:
+    """So that each run has its own imports, allocator and peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_call, *call).result()

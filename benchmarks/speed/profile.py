@@ -1,0 +1,71 @@
+"""Where the time of a step goes, by stage: python -m benchmarks.speed.profile [--operators]"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import trainer.trainer as loop
+from benchmarks.speed import in_new_process
+from benchmarks.speed.clock import WARM_UP, now, time_steps
+from benchmarks.speed.ours import make_trainer
+from benchmarks.speed.workloads import STEPS, add_arguments, full_config
+from parse_config import ConfigParser
+from utils.errors import run_script
+
+
+def profile(settings: dict[str, Any], steps: int, operators: bool) -> str:
+    spent: Counter[str] = Counter()
+    with ConfigParser(settings) as config, contextlib.ExitStack() as stack:
+        trainer = make_trainer(config, steps)
+
+        def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                started = now(trainer.device)
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    spent[stage] += (now(trainer.device) - started) * (trainer.state.step >= WARM_UP)  # type: ignore[assignment]
+
+            return call
+
+        stages = [
+            ("forward", loop, "call"),
+            ("forward", loop, "loss_sums"),
+            ("backward", torch.Tensor, "backward"),
+            ("clipping", loop, "clip_gradients"),
+            ("optimizer", trainer.scaler, "step"),
+        ]
+        for stage, owner, name in stages:
+            stack.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))
+        profiler = stack.enter_context(torch.profiler.profile()) if operators else None
+        total = time_steps(trainer.train, steps, trainer.device)["seconds"]
+    shares = {**spent, "loading and bookkeeping": total - sum(spent.values())}
+    text = f"{1000 * total / steps:.0f} ms a step: " + ", ".join(f"{k} {v / total:.1%}" for k, v in shares.items())
+    if profiler:
+        key = "self_cpu_time_total" if trainer.device.type == "cpu" else "self_device_time_total"
+        times = Counter({event.key: getattr(event, key) for event in profiler.key_averages()})
+        text += "".join(f"\n  {time / times.total():6.1%}  {name}" for name, time in times.most_common(15))
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--operators", action="store_true", help="list torch's operators too, which slows the steps")
+    args = parser.parse_args()
+    for name in args.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            config, steps = full_config(name, args, Path(folder)), args.steps or STEPS.get(name, 20)
+            print(f"{name}: {in_new_process('profile', 'profile', config, steps, args.operators)}", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(run_script(main))
