@@ -41,7 +41,11 @@ def simulate(args: argparse.Namespace) -> None:
         raise UserError("The judgments, -o and --propensities must be different files.")
     if args.output.suffix.lower() != ".csv":
         raise UserError("-o: the log is written as CSV, so end its name with .csv.")
-    judged = list(gather_lists(read_results(files, "test", columns)))
+    try:
+        judged = list(gather_lists(read_results(files, "test", columns)))
+    except DataError as error:
+        hint = "\nThis command reads no config: see its --column and --encoding." * ("data_loader.args" in str(error))
+        raise DataError(f"{error}{hint}") from None
     if not any(result.grade for results in judged for result in results):
         raise DataError(f"{args.judgments} has no grade above 0.")
     write_results(args.output, simulator.simulate(judged, showings))

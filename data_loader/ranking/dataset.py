@@ -12,6 +12,7 @@ import numpy as np
 
 from data_loader.masking import Masker
 from data_loader.ranking.logs import Result
+from data_loader.text_loader import warn_about_tokens
 from utils.pretrained import Tokenizer, unknown_token_id
 
 HEADER = 5  # length, where the document starts, position, click, grade
@@ -28,6 +29,9 @@ class Summary:
     cut: int = 0
     tokens: int = 0
     unknown: int = 0
+
+    def warn(self, source: str, max_length: int) -> None:
+        warn_about_tokens(source, self.rows, self.cut, self.tokens, self.unknown, f"max_length ({max_length})")
 
 
 def encode_lists(

@@ -17,7 +17,7 @@ from data_loader.ranking.propensities import read_propensities
 from data_loader.ranking.report import clicks_by_position, worst_queries
 from data_loader.readers.records import clean
 from data_loader.sources import find_files
-from data_loader.text_loader import DataFiles, TextLoader, pad, warn_about_tokens
+from data_loader.text_loader import DataFiles, TextLoader, pad
 from data_loader.token_cache import cached_rows, cached_tokenizer
 from utils.arguments import Positive, Share
 from utils.batching import MicroBatch
@@ -117,13 +117,11 @@ class RankingLoader(TextLoader):
         for position, place in summary.positions.items() if self.propensities else ():
             if int(position) not in self.propensities:
                 raise DataError(f"{place}: position {position} is missing from {self.propensity_file}.")
-        if split != "train" and not (summary.graded and summary.positions):
-            lacking = (
-                "clicks, so its loss is 0 and its click_nll" if summary.graded else "grades, so each ranking metric"
-            )
-            log.info(f"The {split} data has no {lacking} is undefined.")
-        counts = summary.rows, summary.cut, summary.tokens, summary.unknown
-        warn_about_tokens(split, *counts, f"max_length ({self.max_length})")
+        if not summary.positions:
+            log.info("The %s data has no clicks, so its loss is 0: go by a ranking metric.", split)
+        elif not summary.graded and split != "train":
+            log.info("The %s data has no grades, so its ranking metrics are undefined.", split)
+        summary.warn(split, self.max_length)
         lengths = rows.lengths() - 1 - HEADER * rows.tokens[rows.offsets[:-1]].astype(np.int32)
         return QueryDataset(rows, lengths, summary, source)
 
@@ -131,10 +129,10 @@ class RankingLoader(TextLoader):
         """Every tensor has a row per document but target["rows"]: [queries, most documents], padded with -1."""
         columns = {key: [value for query in queries for value in query[key]] for key in queries[0]}
         sizes = [len(query["input_ids"]) for query in queries]
-        data = {"input_ids": pad(columns["input_ids"], self.tokenizer.pad_token_id)}
-        data["attention_mask"] = pad(columns["attention_mask"], 0)
+        fills = {"input_ids": self.tokenizer.pad_token_id, "attention_mask": 0}
         if "token_type_ids" in self.tokenizer.model_input_names:
-            data["token_type_ids"] = pad(columns["token_type_ids"], 0)
+            fills["token_type_ids"] = 0
+        data = {key: self.pad(columns[key], fill, self.max_length) for key, fill in fills.items()}
         target = {"rows": pad(np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1], dtype=int)), -1)}
         target |= {key: torch.tensor(np.float32(columns[key])) for key in ("click", "grade") if key in columns}
         if "position" in columns:
@@ -142,13 +140,14 @@ class RankingLoader(TextLoader):
             if self.propensities:
                 target["propensity"] = torch.tensor([self.propensities[position] for position in columns["position"]])
         if "labels" in columns:
-            target["labels"] = pad(columns["labels"], IGNORE)
+            target["labels"] = self.pad(columns["labels"], IGNORE, self.max_length)
             data["masked"] = target["labels"] != IGNORE
         return data, target
 
     def for_evaluation(self, dataset: Any = None, indices: np.ndarray | None = None) -> Self:
         loader = super().for_evaluation(dataset, indices)
         loader.dataset = dataclasses.replace(loader.dataset, masker=None)
+        vars(loader).pop("_texts", None)
         return loader
 
     def describe(self) -> dict[str, Any]:
@@ -169,13 +168,13 @@ class RankingLoader(TextLoader):
             inputs = [[Result("input", row, "", query, title, "") for row, title in enumerate(titles, 1)]]
         summary = Summary()
         rows = [np.array(row, np.int32) for row in encode_lists(inputs, self.tokenizer, self.max_length, summary)]
-        counts = summary.rows, summary.cut, summary.tokens, summary.unknown
-        warn_about_tokens("input", *counts, f"max_length ({self.max_length})")
+        summary.warn("input", self.max_length)
         lengths = np.array([len(row) - 1 - HEADER * row[0] for row in rows])
         return self.for_evaluation(QueryDataset(rows, lengths, summary, inputs.__iter__))
 
     @functools.cached_property
     def _texts(self) -> dict[int, list[Result]]:
+        """Read again when first needed, as the cache holds only ids."""
         wanted = set(map(int, self.sampler))
         return {index: results for index, results in enumerate(self.dataset.source()) if index in wanted}
 
