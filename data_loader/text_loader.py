@@ -1,7 +1,8 @@
 """What the loaders of text share: the settings for finding and reading files, and padding."""
 
+import contextlib
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +13,8 @@ from torch import Tensor
 from base import BaseDataLoader
 from data_loader.readers import Format, Record, holds_splits, is_empty, read_records
 from data_loader.sources import find_files
-from utils.arguments import Count
-from utils.errors import DataError, MissingSplit, shorten
+from utils.arguments import Count, Positive
+from utils.errors import DataError, MissingSplit, UserError, shorten
 from utils.files import sha256_of
 from utils.log import log
 from utils.pretrained import Tokenizer
@@ -98,6 +99,7 @@ class TextLoader(BaseDataLoader):
         quoting: Literal["auto", "csv", "none"] = "auto",
         skip_rows: Count | None = 0,
         sheet: str | None = None,
+        pad_multiple: Positive = 1,
         training: bool = True,
         **options: Any,
     ) -> None:
@@ -119,8 +121,16 @@ class TextLoader(BaseDataLoader):
             options["validation_split"] = 0.0
         self.splits = ["train", "valid"] if training else ["test"]
         self.splits = [split for split in self.splits if split in self.files.patterns]
-        self.options = options
+        self.options, self.pad_multiple = options, pad_multiple
         self.valid_dataset: Any = None
+
+    def read_splits(self, read: Callable[[str], list[Any]]) -> dict[str, list[Any]]:
+        """Those in use, and for `warn_about_overlap` also the one that is not, unless it is absent or faulty."""
+        found = {split: read(split) for split in self.splits}
+        other = "train" if "test" in found else "test"
+        with contextlib.suppress(UserError):
+            found[other] = read(other) if found else []
+        return found
 
     def start(self, datasets: dict[str, Any], collate_fn: Any) -> None:
         """Finish construction, given a data set for each of `self.splits`."""
@@ -133,6 +143,10 @@ class TextLoader(BaseDataLoader):
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         return {split: self.files.digests(split) for split in self.splits if split in self.files.patterns}
+
+    def pad(self, rows: Sequence[Any], value: int, limit: int, left: bool = False) -> Tensor:
+        """To a multiple of `pad_multiple`, but never past `limit`, which may be all that the model has room for."""
+        return pad(rows, value, left, min(limit, -(-max(map(len, rows)) // self.pad_multiple) * self.pad_multiple))
 
     def input_records(self, path: str, columns: Sequence[str]) -> list[Record]:
         """For `read_inputs`. No row is left out, so that predictions line up with the file."""
@@ -160,9 +174,9 @@ def text_of(record: Record, column: str) -> str:
     return re.sub(r"\r\n?", "\n", text) if "\r" in text else text  # a line break inside a field, saved on Windows
 
 
-def pad(rows: Sequence[Any], value: int, left: bool = False) -> Tensor:
-    """Rows of token ids as one tensor [rows, longest]."""
-    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
+def pad(rows: Sequence[Any], value: int, left: bool = False, width: int = 0) -> Tensor:
+    """Rows of token ids as one tensor [rows, the longest or `width`]."""
+    padded = np.full((len(rows), max(width, *map(len, rows))), value, dtype=np.int64)
     for line, row in zip(padded, rows, strict=True):
         line[slice(len(line) - len(row), None) if left else slice(len(row))] = row
     return torch.from_numpy(padded)

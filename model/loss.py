@@ -8,6 +8,7 @@ from torch import Tensor
 
 from utils.arguments import Amount, Share
 from utils.errors import ConfigError, listing
+from utils.tensors import to_device
 
 
 def _check_classes(target: Tensor, loss: str) -> None:
@@ -46,7 +47,7 @@ def binary_cross_entropy(output: Tensor, target: Tensor, pos_weight: list[Amount
     """Logits and 0/1 targets, both [batch, labels]. `pos_weight` weighs each label's positive rows."""
     if pos_weight and len(pos_weight) != output.shape[-1]:
         raise ConfigError(f"loss.args.pos_weight has {len(pos_weight)} values for {output.shape[-1]} labels.")
-    weight = torch.tensor(pos_weight, device=output.device) if pos_weight else None
+    weight = to_device(torch.tensor(pos_weight), output.device) if pos_weight else None
     target = _like_output(target, output, "binary_cross_entropy")
     return F.binary_cross_entropy_with_logits(output.float(), target, pos_weight=weight)
 
@@ -83,6 +84,6 @@ class WeightedCrossEntropy:
         return {"classes": self.weights[target.cpu()].sum()}
 
     def __call__(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
-        weights = self.weights.to(output.device, non_blocking=True)
+        weights = to_device(self.weights, output.device)
         total = F.cross_entropy(output.float(), target, weights, reduction="sum", label_smoothing=self.label_smoothing)
         return {"classes": total}

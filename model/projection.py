@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from utils.tensors import on_host, to_device
+
 _call = threading.local()  # DataParallel runs its replicas in threads, and they share their hooks
 
 
@@ -21,11 +23,17 @@ def _narrow(body: nn.Module, inputs: Any, output: Any) -> Any:
     positions = getattr(_call, "positions", None)
     if positions is None or output[0].shape[:2] != positions.shape:
         return None
-    _call.positions, hidden = None, output[0][positions].unsqueeze(0)
+    _call.positions, hidden = None, _take(output[0], positions).unsqueeze(0)
     if isinstance(output, tuple):
         return (hidden, *output[1:])
     output[next(iter(output.keys()))] = hidden
     return output
+
+
+def _take(values: Tensor, positions: Tensor) -> Tensor:
+    """`values[positions]`, with the indices found on the host: on a GPU, their number would have to be waited for."""
+    indices = on_host(positions).flatten().nonzero().squeeze(1)
+    return values.flatten(0, 1).index_select(0, to_device(indices, values.device))
 
 
 def logits_at(transformer: nn.Module, positions: Tensor, **inputs: Any) -> Tensor:
@@ -36,4 +44,4 @@ def logits_at(transformer: nn.Module, positions: Tensor, **inputs: Any) -> Tenso
         narrowed = _call.positions is None
     finally:
         _call.positions = None
-    return logits.squeeze(0) if narrowed else logits[positions]  # an unusual architecture is slower, but still right
+    return logits.squeeze(0) if narrowed else _take(logits, positions)  # an unusual architecture is only slower

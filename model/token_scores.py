@@ -9,18 +9,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from utils.arguments import Share
-from utils.tensors import IGNORE
+from utils.tensors import IGNORE, on_host, to_device
 
 Target = Tensor | dict[str, Any]
 
 
 def _labels(target: Target) -> Tensor:
     labels = target if isinstance(target, Tensor) else target["labels"]
-    return labels[labels != IGNORE]
+    return to_device(on_host(labels)[on_host(labels) != IGNORE], labels.device)
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    """F.cross_entropy's value and gradient from one tensor of the logits' size, where it makes three."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        log_chances = logits.log_softmax(1, dtype=torch.float32)
+        ctx.save_for_backward(log_chances, labels[:, None])
+        return -log_chances.gather(1, labels[:, None]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        log_chances, labels = ctx.saved_tensors
+        return log_chances.exp_().mul_(scale).scatter_add_(1, labels, -scale.expand(labels.shape)), None
 
 
 class TokenCrossEntropy:
@@ -32,6 +48,8 @@ class TokenCrossEntropy:
 
     def __call__(self, output: Tensor, target: Target) -> dict[str, Tensor]:
         labels = _labels(target)
+        if not self.label_smoothing:
+            return {"tokens": _SummedCrossEntropy.apply(output, labels)}
         return {
             "tokens": F.cross_entropy(output.float(), labels, reduction="sum", label_smoothing=self.label_smoothing)
         }

@@ -1,11 +1,13 @@
 """What the recipes built on transformers share: starting from a name, an architecture or a checkpoint."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from base import BaseModel
+from model.fast_layers import speed_up
 from utils.arguments import conform
 from utils.errors import ConfigError, listing, shorten, suggest
 from utils.log import log
@@ -19,6 +21,13 @@ class TransformerModel(BaseModel):
 
     def describe(self) -> dict[str, Any]:
         return {"stored_config": without_unsafe(json.loads(self.transformer.config.to_json_string(use_diff=False)))}
+
+    def card_metadata(self) -> dict[str, Any]:
+        return {"library_name": "transformers"}
+
+    def export(self, folder: Path, arguments: dict[str, Any]) -> None:
+        """In transformers' own format, to be loaded by its Auto classes."""
+        self.transformer.save_pretrained(folder)
 
 
 def make_config(
@@ -92,11 +101,19 @@ def make_transformer(auto_class: Any, config: Any, name: str | None) -> Any:
     """With float32 weights: those of `name`, or else random ones."""
     if type(config) not in auto_class._model_mapping:
         raise ConfigError(f"model.args: {auto_class.__name__} does not support {config.model_type} models.")
-    if not name:
-        try:
-            return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        except (ValueError, KeyError, ArithmeticError, RuntimeError, AssertionError) as error:
-            raise ConfigError(f"model.args.architecture: transformers cannot build it: {error!r}") from None
+    model = _pretrained(auto_class, config, name) if name else _random(auto_class, config)
+    speed_up(model)
+    return model
+
+
+def _random(auto_class: Any, config: Any) -> Any:
+    try:
+        return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except (ValueError, KeyError, ArithmeticError, RuntimeError, AssertionError) as error:
+        raise ConfigError(f"model.args.architecture: transformers cannot build it: {error!r}") from None
+
+
+def _pretrained(auto_class: Any, config: Any, name: str) -> Any:
     with from_hub(name, "model.args.name") as source:
         model, loading = auto_class.from_pretrained(
             **source, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True

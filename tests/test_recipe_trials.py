@@ -2,6 +2,7 @@
 
 import pytest
 import recipes
+import torch
 from support import assert_same_run, finish, records
 
 from utils.config_file import merge
@@ -26,8 +27,26 @@ def test_micro_batches_change_nothing(project, recipe):
     for config in recipes.configs_of(recipe, project.root).values():
         config = merge(config, SGD | BY_LOSS)
         reference = project.train(config).folder
-        for limit in ("micro_batch_size=1", "micro_batch_size=3", "micro_batch_tokens=40"):
+        for limit in ("micro_batch_size=1", "micro_batch_size=3", "micro_batch_tokens=40", "micro_batch_padding=2"):
             assert_same_run(project.train(config, "--set", f"trainer.{limit}").folder, reference, 1e-5)
+
+
+@pytest.mark.parametrize("recipe", recipes.NAMES)
+def test_rounding_lengths_up_changes_nothing(project, recipe):
+    for config in recipes.configs_of(recipe, project.root).values():
+        config = merge(config, SGD | BY_LOSS)
+        rounded = project.train(config, "--set", "data_loader.args.pad_multiple=7").folder
+        assert_same_run(rounded, project.train(config).folder, 1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", recipes.NAMES)
+def test_a_compiled_run_matches_and_resumes(project, recipe):
+    torch.compiler.reset()
+    config = merge(next(iter(recipes.configs_of(recipe, project.root).values())), SGD | BY_LOSS)
+    folder = project.train_until(3, config, "--set", "trainer.compile=true").folder
+    project.train("-r", folder)
+    assert_same_run(folder, project.train(config).folder, 1e-4)
 
 
 def test_two_processes_change_nothing(project):

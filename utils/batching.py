@@ -81,12 +81,29 @@ def group_by_length(
     return plan
 
 
+def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:
+    """Cut a batch, longest first, wherever that saves more than `least` tokens of padding."""
+    if lengths is None or not least or len(batch) < 2:
+        return [batch]
+    found = lengths[batch].astype(np.int64)
+    saved = (found[0] - found) * np.arange(len(batch), 0, -1)  # by a cut before each example
+    if saved.max() <= least:
+        return [batch]
+    return [part for side in np.split(batch, [saved.argmax()]) for part in cut_off_padding(side, lengths, least)]
+
+
 def share_out(
-    batch: np.ndarray, lengths: np.ndarray | None, processes: int, size: int | None, tokens: int | None
-) -> list[Plan]:
+    batch: np.ndarray,
+    lengths: np.ndarray | None,
+    processes: int,
+    size: int | None,
+    tokens: int | None,
+    padding: int | None = None,
+) -> list[list[np.ndarray]]:
     """Each process's micro-batches. Dealing by length evens out the load and keeps padding low."""
     batch = longest_first(batch, lengths)
-    return [cut(batch[rank::processes], lengths, size, tokens) for rank in range(processes)]
+    shares = (cut_off_padding(batch[rank::processes], lengths, padding) for rank in range(processes))
+    return [[piece for part in share for piece in cut(part, lengths, size, tokens)] for share in shares]
 
 
 def hold_out(

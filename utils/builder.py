@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from utils.binding import Binding, Offers, is_scorer
@@ -149,6 +150,7 @@ class Builder:
         return {
             "seed": lambda: self["seed"],
             "tokenizer": lambda: getattr(self._loader, "tokenizer", None) or self.tokenizer,
+            "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "encoder_decoder": lambda: is_encoder_decoder(self._model_args),
             **{name: functools.partial(facts.get, name) for name in facts},
         }
@@ -170,7 +172,8 @@ class Builder:
             name: value for name, value in self.origin.get("model", {}).items() if name in binding.signature.hints
         }
         seed_everything(derive_seed(self["seed"], "model"))
-        model = binding.build(args, stored | kwargs, self._offers())
+        self.model_arguments = binding.partial(args, stored | kwargs, self._offers()).keywords
+        model = binding.build(args, self.model_arguments, {})
         if self.origin and not self.checkpoint:
             if stored and (unused := [key for key in ("name", "architecture") if binding.args.get(key)]):
                 log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))

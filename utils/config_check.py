@@ -18,6 +18,7 @@ class TrainerSettings:
     max_steps: Positive | None = None
     micro_batch_size: Positive | None = None
     micro_batch_tokens: Positive | None = None
+    micro_batch_padding: Literal["auto"] | Count | None = "auto"
     max_grad_norm: Amount | None = None
     deterministic: bool = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -39,12 +40,17 @@ class TrainerSettings:
     save_dir: str = "saved/"
     verbosity: Literal[0, 1, 2] = 1
     tensorboard: bool = True
+    wandb: bool | dict[str, Any] | None = None
+    mlflow: bool | dict[str, Any] | None = None
+    push_to_hub: str | Literal[False] | dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.fp16:
             if self.precision not in ("auto", "fp16"):
                 raise ConfigError(f"trainer.fp16 is true, but trainer.precision is {self.precision}. Keep one.")
             object.__setattr__(self, "precision", "fp16")
+        for key, section in {"wandb": _Wandb, "mlflow": _Mlflow, "push_to_hub": _Push}.items():
+            _check_section(getattr(self, key), section, f"trainer.{key}")
         if self.cpu_offload and self.strategy != "fsdp":
             raise ConfigError('trainer.cpu_offload needs trainer.strategy "fsdp".')
         if not re.fullmatch(r"auto|off|(min|max) +\S+", self.monitor or "off"):
@@ -62,6 +68,25 @@ class TrainerSettings:
         if not self.epochs and not self.max_steps:
             raise ConfigError("trainer needs epochs or max_steps, to know when to stop.")
         return min(limits, default=0)
+
+
+@dataclass
+class _Wandb:
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+
+
+@dataclass
+class _Mlflow:
+    experiment: str | None = None
+    name: str | None = None
+
+
+@dataclass
+class _Push:
+    repo: str
+    public: bool = False
 
 
 @dataclass

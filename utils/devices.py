@@ -1,6 +1,8 @@
 """Choosing the device and the precision."""
 
+import ctypes
 import os
+import platform
 import sys
 
 import torch
@@ -58,6 +60,14 @@ def set_deterministic(on: bool) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
     if on != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler, which is slow
         torch.use_deterministic_algorithms(on)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would hand each back, and every step would fault the same pages in again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        mmap_max, trim_threshold = -4, -1  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -20,7 +20,18 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), value)
+    def move(tensor: Tensor) -> Tensor:
+        moved = tensor.to(device, non_blocking=device.type == "cuda")
+        if moved is not tensor:
+            moved.original = tensor  # type: ignore[attr-defined]
+        return moved
+
+    return map_tensors(move, value)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A batch's tensor as it was before `to_device`, where that is known. Reading it does not wait for the GPU."""
+    return getattr(tensor, "original", tensor)
 
 
 def for_scoring(value: Any) -> Any:

@@ -9,7 +9,7 @@ from model.transformer import TransformerModel, check_length, make_config, make_
 from utils.arguments import Amount, Count, Positive, Share, Signature
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, end_token_id
-from utils.tensors import IGNORE
+from utils.tensors import IGNORE, on_host
 
 
 @dataclass
@@ -81,7 +81,8 @@ class TextGenerator(TransformerModel):
         allow_narrowing(self.transformer.get_decoder())
         self.transformer.generation_config = GenerationConfig(
             **asdict(decoding)
-            | {name: float(getattr(decoding, name)) for name in ("temperature", "repetition_penalty")},
+            | {name: float(getattr(decoding, name)) for name in ("temperature", "repetition_penalty")}
+            | ({} if decoding.do_sample else {"top_k": None}),  # transformers would refuse to save it
             eos_token_id=sorted({end_token, end_token_id(tokenizer)}),
             pad_token_id=tokenizer.pad_token_id,
             decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
@@ -92,7 +93,7 @@ class TextGenerator(TransformerModel):
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
         if self.encoder_decoder:
             inputs["decoder_input_ids"] = self.transformer.prepare_decoder_input_ids_from_labels(targets)
-        return logits_at(self.transformer, targets != IGNORE, **inputs)
+        return logits_at(self.transformer, on_host(targets) != IGNORE, **inputs)
 
     def predict(self, data: dict[str, Tensor]) -> list[str | None]:
         """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts."""

@@ -1,0 +1,122 @@
+"""What makes training fast must leave its result alone. Timings are in benchmarks/speed."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from support import assert_same_run, token_config
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from base import BaseDataLoader
+from model import fast_layers
+from utils.batching import share_out
+
+SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+MODELS = {
+    "bert": ("AutoModelForMaskedLM", {"intermediate_size": 32}),
+    "gpt2": ("AutoModelForCausalLM", {"initializer_range": 0.5}),  # large enough for the activation to matter
+    "t5": ("AutoModelForSeq2SeqLM", {"d_ff": 32, "d_kv": 8, "num_decoder_layers": 2}),
+    "llama": ("AutoModelForCausalLM", {"intermediate_size": 32, "num_key_value_heads": 1, "attention_dropout": 0.1}),
+}
+
+
+def stock(kind):
+    torch.manual_seed(0)
+    auto, fields = MODELS[kind]
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **fields, pad_token_id=0, eos_token_id=1, bos_token_id=1)
+    return getattr(transformers, auto).from_config(config).train()
+
+
+def inputs(kind, seed=0, padded=True):
+    ids = torch.randint(50, (3, 7), generator=torch.Generator().manual_seed(seed))
+    mask = (torch.arange(7) < torch.tensor([[7], [4], [2]] if padded else [[7]] * 3)).long()
+    return {"input_ids": ids, "attention_mask": mask} | ({"decoder_input_ids": ids.flip(1)} if kind == "t5" else {})
+
+
+def gradients(model, batches):
+    for batch in batches:
+        model(**batch, use_cache=False).logits[batch["attention_mask"].bool()].square().mean().backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize("kind", MODELS)
+def test_fast_layers_give_the_gradient_of_the_stock_ones(kind, padded, monkeypatch):
+    """Dropout stays on, so that its code paths run, but is made to keep everything."""
+    plain, batches = stock(kind), [inputs(kind, seed, padded) for seed in range(2)]
+    fast = copy.deepcopy(plain)
+    expected = gradients(plain.eval(), batches)
+    fast_layers.speed_up(fast)
+    attend = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: attend(*a, **k | {"dropout_p": 0.0}))
+    monkeypatch.setattr(F, "dropout", lambda values, *_, **__: values)
+    monkeypatch.setattr(fast_layers, "dropout", lambda values, p: values)
+    torch.testing.assert_close(gradients(fast, batches), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_attention_drops_as_the_stock_one_does():
+    query, key, value = torch.randn(3, 1, 2, 5, 4, generator=torch.Generator().manual_seed(0)).expand(
+        -1, 4000, -1, -1, -1
+    )
+    torch.manual_seed(0)
+    ours, theirs = (
+        attend(torch.nn.Identity(), query, key, value, None, dropout=0.3, is_causal=False)[0]
+        for attend in (fast_layers._attention, sdpa_attention_forward)
+    )
+    torch.testing.assert_close(ours.mean(0), theirs.mean(0), atol=0.06, rtol=0)
+    torch.testing.assert_close(ours.std(0), theirs.std(0), atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 0.9, 1.0])
+def test_dropout_has_its_rate_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    values = torch.ones(1001, 999, requires_grad=True)
+    first, second = fast_layers.dropout(values, p), fast_layers.dropout(values, p)
+    dropped = first == 0
+    assert dropped.float().mean().item() == pytest.approx(p, abs=0.002)
+    for other in (second == 0, dropped.roll(1, 1)):  # independent of the next call, and of its neighbour
+        assert (dropped & other).float().mean().item() == pytest.approx(p * p, abs=0.002)
+    assert p == 1 or first[~dropped].unique().item() == pytest.approx(1 / (1 - p), rel=1e-4)
+    assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_gradient_checkpointing_draws_the_same_masks_again(kind):
+    fast_layers.speed_up(model := stock(kind))
+    recomputing = copy.deepcopy(model)
+    recomputing.gradient_checkpointing_enable({"use_reentrant": False})
+    found = []
+    for each in (model, recomputing):
+        torch.manual_seed(1)
+        found.append(gradients(each, [inputs(kind)]))
+    torch.testing.assert_close(*found)
+
+
+def padded_size(parts, lengths):
+    return sum(len(part) * lengths[part].max() for part in parts)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_batch_is_cut_only_where_that_pays(seed):
+    rng = np.random.default_rng(seed)
+    lengths, batch = rng.geometric(0.05, 100).astype(np.uint16), rng.permutation(100)[:32]
+    (parts,) = share_out(batch, lengths, 1, None, None, padding=60)
+    assert sorted(np.concatenate(parts)) == sorted(batch)
+    assert len(parts) > 1 and padded_size([batch], lengths) - padded_size(parts, lengths) > 60 * (len(parts) - 1)
+    for part, at in itertools.product(parts, range(1, 32)):
+        if at < len(part):
+            assert padded_size([part], lengths) - padded_size(np.split(part, [at]), lengths) <= 60
+
+
+def test_cutting_off_padding_changes_nothing(project, monkeypatch):
+    sizes, load = [], BaseDataLoader.load
+    monkeypatch.setattr(BaseDataLoader, "load", lambda *a, **k: sizes.append(len(a[1])) or load(*a, **k))
+    config = token_config(data_loader={"args": {"group_by_length": False}})
+    whole = project.train(config, "--set", "trainer.micro_batch_padding=null").folder
+    passes = len(sizes)
+    assert_same_run(project.train(config, "--set", "trainer.micro_batch_padding=1").folder, whole, 1e-5)
+    assert len(sizes) > 2 * passes
