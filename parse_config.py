@@ -20,12 +20,12 @@ from utils.config_check import (
 )
 from utils.config_file import Config, merge, parse_override, read_config, set_value, with_model_key
 from utils.errors import UserError, listing
-from utils.files import write_json
 from utils.log import LEVELS, handler, log, start_logging
 from utils.resume import Found, find_for_inference
 from utils.run_folder import RunFolder
 from utils.seeding import seed_everything
 from utils.text_files import local_path, locate
+from utils.trackers import wanted_trackers
 
 _DEBUG = {"trainer.max_steps": 4, "trainer.eval_every": 2, "trainer.log_every": 1, "trainer.early_stop": None}
 
@@ -58,6 +58,7 @@ class ConfigParser(Builder):
                 self.found = start.find_run(path) if training else Found(*find_for_inference(path))
             self._settle_config(config, modification or {}, bool(resume))
             if training:
+                wanted_trackers(self.settings)  # a missing package is reported now
                 self._open_run(run_id)
             first = find_for_inference(Path(self.init))[1] if self.init and not self.found.checkpoint else None
         except BaseException:
@@ -165,7 +166,7 @@ class ConfigParser(Builder):
 
     def start_run(self) -> dict[str, Any]:
         """Record the config in force, let go of the loaded checkpoint, and return what names this run in new ones."""
-        processes.on_main(lambda: write_json(self.save_dir / "config.json", self.config))
+        processes.on_main(lambda: self.run.record_start(self.config, (self.checkpoint or {}).get("step", 0)))
         self.found, self.checkpoint, self.origin = Found(None, None, None), None, {}
         return {"config": self.config, "run": {"id": self.run.info.get("id"), "folder": str(self.save_dir.absolute())}}
 

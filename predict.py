@@ -16,6 +16,7 @@ from utils.errors import DataError, run_script
 from utils.files import to_json, write_lines
 from utils.log import log
 from utils.processes import is_main
+from utils.spreadsheet import DELIMITERS, write_table
 from utils.text_files import local_path, locate
 
 
@@ -35,7 +36,8 @@ def predict(config: ConfigParser, args: argparse.Namespace) -> None:
 
     lines = map(to_json, result.predictions)
     if is_main() and args.output:
-        write_lines(local_path(args.output), lines)
+        path = local_path(args.output)
+        write_table(path, result.predictions) if path.suffix.lower() in DELIMITERS else write_lines(path, lines)
         log.info("Wrote %d predictions to %s", len(result.predictions), args.output)
     elif is_main():
         print(*lines, sep="\n")
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="one input each")
     parser.add_argument("-r", "--resume", required=True, metavar="CKPT", help="a checkpoint, or a run folder")
     parser.add_argument("-d", "--device", metavar="0,1", help="the GPUs that may be used")
-    parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here, not to standard output")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here, or a .csv or .tsv table")
     parser.add_argument("--data", metavar="FILE", help="a file of inputs")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_intermixed_args(argv)
@@ -56,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("-o would overwrite the --data file")
     if args.output and local_path(args.output).is_dir():
         parser.error(f"-o takes a file, and {args.output} is a folder")
+    if args.output and args.output.lower().endswith((".xlsx", ".xls", ".parquet", ".pth")):
+        parser.error("-o writes JSON Lines, .csv or .tsv. A spreadsheet opens the last two")
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
     with ConfigParser.from_args(args, training=False) as config:

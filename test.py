@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import data_loader as module_data
@@ -17,25 +18,29 @@ from utils.devices import autocast
 from utils.errors import UserError, run_script
 from utils.files import to_json, write_json, write_lines
 from utils.log import log
+from utils.model_card import what_was_tested
 from utils.processes import is_main
+from utils.report import training_curves, write_report
 from utils.text_files import local_path, locate
 
 
-def choose_data(config: ConfigParser, file: str | None) -> Any:
-    loader = config.init_test_loader(module_data, file and locate(file))
+def choose_data(config: ConfigParser, file: str | None) -> tuple[Any, str]:
+    """The loader, and what to call its data."""
+    loader, name = config.init_test_loader(module_data, file and locate(file)), Path(file).name if file else "test"
     if loader is None:
         loader = config.init_obj("data_loader", module_data)
         loader = loader.split_validation() if hasattr(loader, "split_validation") else None
         if loader is None:
             raise UserError("The config has no test or validation data. Give a labelled file with --data.")
+        name = "validation (test.py)"
         log.warning("The config has no test data, so these are scores on the validation data.")
         warn_about_changed_data(loader, config.checkpoint, "Rows that were trained on may now be among those scored.")
-    return as_loader(loader, config["seed"]).for_evaluation()
+    return as_loader(loader, config["seed"]).for_evaluation(), name
 
 
 def test(config: ConfigParser, args: argparse.Namespace) -> None:
     device, _ = prepare_device(config["n_gpu"])
-    loader = choose_data(config, args.data)
+    loader, data = choose_data(config, args.data)
     loader.micro_limits = config.settings.micro_limits
     criterion = config.init_loss(module_model) if "loss" in config else None
     metrics = config.init_metrics(module_model, "metrics", "test_metrics")
@@ -58,7 +63,14 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
         print(to_json(result.scores, indent=2))
         write_json(folder / "metrics.json", result.scores)
         write_lines(folder / "predictions.jsonl", map(to_json, result.predictions))
-        log.info("Wrote metrics.json and predictions.jsonl to %s", folder)
+        tested = what_was_tested(config.checkpoint or {})
+        write_json(folder / "tested.json", tested | {"data": data})  # for the model card
+        curves = training_curves(config.found.home.path) if config.found.home else []
+        sections = [*curves, *getattr(model, "report", list)(), *loader.report(result.predictions)]
+        weights = f"Step {tested['step']:,}" if config.checkpoint else "With no training"
+        about = f"{weights}, on {len(result.predictions):,} rows. Data: {data}."
+        write_report(folder / "report.html", config["name"], about, result.scores, sections)
+        log.info("Wrote metrics.json, predictions.jsonl and report.html to %s", folder)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 
 import data_loader as module_data
+import export
 import model as module_model
 from parse_config import ConfigParser
 from trainer import Trainer
-from utils import prepare_device
+from utils import hub, prepare_device
 from utils.errors import ConfigError, run_script
 
 Option = namedtuple("Option", "flags type target")
@@ -65,7 +66,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--init", metavar="CKPT", help="start a new run from this checkpoint's weights")
     parser.add_argument("--debug", action="store_true", help="run every stage on a few batches")
     with ConfigParser.from_args(parser, OPTIONS, argv) as config:
+        push = None if config.debug else config.settings.push_to_hub
+        push = {"repo": push} if isinstance(push, str) else push
+        if push:
+            hub.check_can_push(push["repo"], "trainer.push_to_hub")
         train(config)
+    if push:
+        source = config.save_dir if config.save_dir.exists() else config.resume
+        export.main(["-r", str(source), "--push", push["repo"], *["--public"] * push.get("public", False)])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from utils.arguments import Amount, Count, Positive, conform
 from utils.batching import MicroBatch, Plan
 from utils.errors import ConfigError, DataError, shorten
 from utils.processes import rank, world_size
+from utils.sections import Section, examples
 from utils.seeding import derive_seed, generator, seed_cpu
 from utils.signals import exit_with_parent, iterate_shielded
 from utils.tensors import count_rows, map_tensors, take_rows
@@ -53,6 +54,7 @@ class BaseDataLoader:
         self.seed = torch.initial_seed() if seed is None else seed  # ConfigParser sets that to the config's
         self.evaluating, self._passes = False, 0
         self.micro_limits: tuple[int | None, int | None] = (None, None)
+        self.micro_padding: int | None = None
         self.fill_up = self.pin_memory = False
         if not batch_size and not max_tokens:
             raise ConfigError("data_loader.args needs batch_size or max_tokens.")
@@ -143,17 +145,17 @@ class BaseDataLoader:
         return iterate_shielded(loader)
 
     def load(self, indices: np.ndarray, epoch: int, weight: float = 1.0) -> MicroBatch:
-        examples = []
+        rows = []
         for index in indices.tolist():
             seed_cpu(derive_seed(self.seed, "example", 0 if self.evaluating else epoch, index))
-            examples.append(self.dataset[index])
-        batch, lengths = self.collate_fn(examples), self.lengths
+            rows.append(self.dataset[index])
+        batch, lengths = self.collate_fn(rows), self.lengths
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             raise ConfigError("data_loader: a batch must be a pair, (data, target), each a tensor or a dict.")
         tokens = int(lengths[indices].sum()) if lengths is not None and weight else 0
         return MicroBatch(batch[0], batch[1], indices.tolist(), tokens, weight)
 
-    # Hooks for checkpoints, test.py and predict.py. The defaults suit rows of numbers.
+    # Hooks for checkpoints and the scripts. The defaults suit rows of numbers.
 
     def describe(self) -> dict[str, Any]:
         """What was learnt from the data, as JSON data. Kept in checkpoints, and given to constructors that name it."""
@@ -185,6 +187,14 @@ class BaseDataLoader:
         rows = (take_rows(output, [row]) for row in range(count_rows(output)))
         return [{"prediction": map_tensors(lambda tensor: tensor[0].tolist(), row)} for row in rows]
 
+    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+        """This recipe's part of report.html, from the rows that `readable` gave."""
+        return [examples(predictions)]
+
+    def usage(self, model: Any) -> str:
+        """For the model card: Python code that loads the exported model NAME, and defines `predict`."""
+        return ""
+
 
 class _Steps:
     """A data set whose items are whole steps, so that a worker prepares one in a single call."""
@@ -197,7 +207,7 @@ class _Steps:
         loader, batch = self.loader, self.plan[step]
         if loader.evaluating:
             return [loader.load(batch, self.epoch)]
-        shares = batching.share_out(batch, loader.lengths, self.processes, *loader.micro_limits)
+        shares = batching.share_out(batch, loader.lengths, self.processes, *loader.micro_limits, loader.micro_padding)
         mine = [loader.load(indices, self.epoch) for indices in shares[self.rank]]
         # Every process must take part in the step's last backward pass, and under FSDP in every one.
         missing = (max(map(len, shares)) if loader.fill_up else 1) - len(mine)

@@ -1,7 +1,14 @@
-from typing import Any
+import json
+from pathlib import Path
+from typing import Any, Self
 
+from safetensors.torch import load_model, save_model
 from torch import nn
 
+from utils.errors import ConfigError, shorten
+from utils.files import write_json
+from utils.pretrained import load_tokenizer, model_folder
+from utils.sections import Section
 from utils.tensors import call
 
 
@@ -18,6 +25,46 @@ class BaseModel(nn.Module):
     def predict(self, data: Any) -> Any:
         """What the loader's `readable` turns into predictions. Override it to decode or sample."""
         return call(self, data)
+
+    def report(self) -> list[Section]:
+        """What report.html should show of the model itself."""
+        return []
+
+    def card_metadata(self) -> dict[str, Any]:
+        """For the head of the exported model's card."""
+        return {}
+
+    def export(self, folder: Path, arguments: dict[str, Any]) -> None:
+        """Write what `from_pretrained` reads. `arguments` are those that this model was built with."""
+        save_model(self, str(folder / "model.safetensors"))
+        plain = {name: value for name, value in arguments.items() if name != "tokenizer"}
+        described = {"class": type(self).__name__, "args": plain, "takes_tokenizer": "tokenizer" in arguments}
+        write_json(folder / "config.json", described)
+
+    @classmethod
+    def exported_arguments(cls, name: str) -> dict[str, Any]:
+        """The constructor arguments of the export in a folder or on the Hub."""
+        try:
+            saved = json.loads((model_folder(name) / "config.json").read_bytes())
+            kind, arguments = saved["class"], dict(saved["args"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise ConfigError(f"model.args.name: {name} is not a {cls.__name__} written by export.py.") from None
+        if kind != cls.__name__:
+            raise ConfigError(f"model.args.name: {name} holds a {kind}, not a {cls.__name__}.")
+        return arguments | ({"tokenizer": load_tokenizer(name, "model.args.name")} if saved["takes_tokenizer"] else {})
+
+    def load_exported(self, name: str) -> None:
+        try:
+            load_model(self, model_folder(name) / "model.safetensors")
+        except Exception as error:  # safetensors has classes of its own
+            cause = shorten(" ".join(str(error).split()), 300)
+            raise ConfigError(f"model.args.name: the weights in {name} do not load into this model. {cause}") from None
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, **changes: Any) -> Self:
+        model = cls(**cls.exported_arguments(str(name)) | changes)
+        model.load_exported(str(name))
+        return model.eval()
 
     def __str__(self) -> str:
         trainable = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)

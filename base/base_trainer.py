@@ -65,6 +65,7 @@ class BaseTrainer:
             load_weights(self.model, checkpoint)
         self.parallel = parallel_class(self.settings.strategy)(self.model, optimizer, self.device, gpus, self.settings)
         self.state, self.stop = RunState(), StopRequest()
+        self.validated_at = checkpoint.get("scores_step") if checkpoint else None
         if checkpoint:
             self.state = RunState(**checkpoint["progress"])
             self.parallel.load_optimizer_state(checkpoint["optimizer"])
@@ -102,7 +103,7 @@ class BaseTrainer:
             if done:
                 return print_summary(self, already=True)
             self.descriptions |= self.config.start_run()
-            self.writer = RunLog(self.config.save_dir, self.settings.tensorboard and processes.is_main())
+            self.writer = RunLog(self.config.save_dir, self.config.config, self.config.run.info)
             self.progress = Progress(state.step, self.total_steps)
             self.saved_at = self.step_started = time.monotonic()
             try:
@@ -120,7 +121,7 @@ class BaseTrainer:
                 raise WriteError(f"{error} {self._last_good()}") from None
             finally:
                 self.progress.close(self.device)
-                self.writer.close()
+                self.writer.close(failed=not self.finished)
             print_summary(self)
 
     def _end_step(self, sums: dict[str, float], counts: dict[str, float], tokens: float = 0, **logged: float) -> None:
@@ -174,6 +175,7 @@ class BaseTrainer:
             raise
         if validating:
             state.scores = state.take_loss("validation") | scores
+            self.validated_at = state.step
             self.monitor.update(state)
             if self.plateau_score:
                 self.schedule.step("validation", state.scores.get(self.plateau_score, math.nan))
@@ -203,6 +205,7 @@ class BaseTrainer:
             "state_dict": weights,
             **self.descriptions,
             "scores": state.scores,
+            "scores_step": self.validated_at,
             "optimizer": self.parallel.optimizer_state(),
             "lr_scheduler": self.schedule.state_dict(),
             "scaler": self.scaler.state_dict(),

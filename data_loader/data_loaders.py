@@ -1,6 +1,6 @@
 """Texts or text pairs with one label, several labels, or a number."""
 
-import contextlib
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_loader import labels
+from data_loader import label_report, labels
 from data_loader.readers import Record
 from data_loader.readers.records import clean
-from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
+from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.arguments import Count, Positive
 from utils.batching import MicroBatch
-from utils.errors import ConfigError, DataError, UserError, listing, suggest
+from utils.errors import ConfigError, DataError, listing, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
+from utils.sections import Section
 
 
 class TextDataset:
@@ -59,11 +60,7 @@ class TextClassificationLoader(TextLoader):
         self.label_column, self.max_length = label_column, max_length
         if label_column in self.text_columns:
             raise ConfigError("data_loader.args: label_column must differ from text_column and pair_column.")
-        rows = {split: self._read(split) for split in self.splits}
-        # The split that is not in use is read only to compare with, so it may be absent or faulty.
-        other = "train" if "test" in rows else "test"
-        with contextlib.suppress(UserError):
-            rows[other] = self._read(other) if rows else []
+        rows = self.read_splits(self._read)
         source = rows.get("train") or rows.get("test") or []
 
         self.label_names = [labels.label_name(name) for name in label_names or []] or self._find_labels(source)
@@ -155,10 +152,10 @@ class TextClassificationLoader(TextLoader):
 
     def collate(self, examples: list[tuple[dict[str, np.ndarray], np.ndarray]]) -> tuple[dict[str, Tensor], Tensor]:
         inputs, targets = zip(*examples, strict=True)
-        left = self.pads_left
+        pad = functools.partial(self.pad, limit=self.max_length, left=self.pads_left)
         fills = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
-        data = {key: pad([example[key] for example in inputs], fills.get(key, 0), left) for key in inputs[0]}
-        data["attention_mask"] = pad([np.ones_like(example["input_ids"]) for example in inputs], 0, left)
+        data = {key: pad([example[key] for example in inputs], fills.get(key, 0)) for key in inputs[0]}
+        data["attention_mask"] = pad([np.ones_like(example["input_ids"]) for example in inputs], 0)
         return data, torch.from_numpy(np.stack(targets))
 
     def describe(self) -> dict[str, Any]:
@@ -192,6 +189,21 @@ class TextClassificationLoader(TextLoader):
             rows.append(row | self._readable_output(logits))
         return rows
 
+    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+        return label_report.single_label(self.label_names, predictions)
+
+    def usage(self, model: Any) -> str:
+        given = '{"text": text, "text_pair": pair}' if len(self.text_columns) > 1 else "text"
+        return f"""
+from transformers import pipeline
+
+classify = pipeline("text-classification", model=NAME)
+
+
+def predict({", ".join(["text", "pair"][: len(self.text_columns)])}):
+    return classify([{given}], top_k=None, truncation=True, max_length={self.max_length})[0]
+"""
+
     def _readable_target(self, target: np.ndarray) -> Any:
         return self.label_names[int(target)]
 
@@ -224,6 +236,9 @@ class MultiLabelLoader(TextClassificationLoader):
             row[ids] = 1
         return targets
 
+    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+        return label_report.multi_label(self.label_names, predictions)
+
     def _readable_target(self, target: np.ndarray) -> list[str]:
         return [self.label_names[index] for index in np.flatnonzero(target)]
 
@@ -244,6 +259,9 @@ class TextRegressionLoader(TextClassificationLoader):
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         return np.array(labels.numbers(records, self.label_column), dtype=np.float32)
+
+    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+        return label_report.regression(predictions)
 
     def _readable_target(self, target: np.ndarray) -> float:
         return float(f"{target:.7g}")

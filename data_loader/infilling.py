@@ -1,6 +1,5 @@
 """Sentences for the infilling models, and texts with blanks to fill. One loader serves all three models."""
 
-import contextlib
 import itertools
 import random
 import re
@@ -17,7 +16,7 @@ from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap
 from data_loader.tokenizers import fit_tokenizer
 from utils.arguments import Positive, Share
 from utils.batching import MicroBatch
-from utils.errors import ConfigError, DataError, UserError, shorten
+from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer
 
@@ -96,11 +95,12 @@ class InfillingLoader(TextLoader):
         super().__init__(**options)
         self.text_column, self.max_length, self.blank_share = text_column, max_length, blank_share
         self.join_sentences, self.drop_overlap = join_sentences, drop_overlap
-        texts = {split: self._read(split) for split in self.splits}
-        if drop_overlap and "train" in texts:
+        texts = self.read_splits(self._read)
+        if drop_overlap and "train" in self.splits:
             texts["train"] = self._without_overlap(texts["train"])
         if not drop_overlap:
-            self._warn_about_overlap(texts)
+            warn_about_overlap({split: [(text, repr(shorten(text))) for text in rows] for split, rows in texts.items()})
+        texts = {split: texts[split] for split in self.splits}
         source = texts.get("train") or texts.get("test") or []
         self.tokenizer = tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in source))
 
@@ -116,12 +116,6 @@ class InfillingLoader(TextLoader):
 
     def _read(self, split: str) -> list[str]:
         return [" ".join(text_of(row, self.text_column).split()) for row in self.files.read(split, [self.text_column])]
-
-    def _warn_about_overlap(self, texts: dict[str, list[str]]) -> None:
-        for split in self.files.patterns.keys() - texts.keys():
-            with contextlib.suppress(UserError):  # read only to compare with, so it may be absent or faulty
-                texts = texts | {split: self._read(split)}
-        warn_about_overlap({split: [(text, repr(shorten(text))) for text in rows] for split, rows in texts.items()})
 
     def _without_overlap(self, texts: list[str]) -> list[str]:
         held = {text for split in ("valid", "test") if split in self.files.patterns for text in self._read(split)}
@@ -201,6 +195,24 @@ class InfillingLoader(TextLoader):
                     raise DataError(f"{shorten(text)!r}: a blank's length must be from 1 to {self.max_length}.")
                 row += [_ONE_TOKEN] * int(length)
         return row
+
+    def usage(self, model: Any) -> str:
+        settings = {"max_length": self.max_length, "add_eos": bool(self.ending), "join_sentences": self.join_sentences}
+        return f"""
+# Run this in the project that trained the model: it needs that code.
+from data_loader.infilling import InfillingLoader
+from model.infilling.models import {type(model).__name__}
+
+model = {type(model).__name__}.from_pretrained(NAME)
+settings = {settings}
+loader = InfillingLoader(model.tokenizer, batch_size=1, training=False, **settings)
+
+
+def predict(text):  # such as "the ___ was good ."
+    inputs = loader.for_inputs([text])
+    (batch,) = next(inputs.steps(0))
+    return inputs.readable(model.predict(batch.data), batch)[0]["prediction"]
+"""
 
     def readable(self, output: list[dict[str, Any]], batch: MicroBatch) -> list[dict[str, Any]]:
         rows = []

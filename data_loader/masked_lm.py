@@ -14,7 +14,7 @@ from data_loader.masking import Masker
 from data_loader.readers import Record, read_records
 from data_loader.readers.records import clean
 from data_loader.sample_data import docstrings, split_of
-from data_loader.text_loader import TextLoader, pad, text_of, warn_about_tokens
+from data_loader.text_loader import TextLoader, text_of, warn_about_tokens
 from data_loader.token_cache import TokenRows, cached_rows, cached_tokenizer, count_shared, tokenize_stream
 from utils.arguments import Positive, Share
 from utils.batching import MicroBatch
@@ -155,10 +155,13 @@ class MaskedLMLoader(TextLoader):
 
     def collate(self, examples: list[Example]) -> tuple[dict[str, Tensor], Tensor]:
         shown, labels = zip(*examples, strict=True)
-        target = pad(labels, IGNORE)
-        data = {"input_ids": pad(shown, self.tokenizer.pad_token_id), "positions": target != IGNORE}
-        if len(set(map(len, shown))) > 1:  # attention is faster with no mask
-            data["attention_mask"] = pad([np.ones_like(ids) for ids in shown], 0)
+        target = self.pad(labels, IGNORE, self.max_length)
+        data = {
+            "input_ids": self.pad(shown, self.tokenizer.pad_token_id, self.max_length),
+            "positions": target != IGNORE,
+        }
+        if min(map(len, shown)) < target.shape[1]:  # attention is faster with no mask
+            data["attention_mask"] = self.pad([np.ones_like(ids) for ids in shown], 0, self.max_length)
         return data, target
 
     def describe(self) -> dict[str, Any]:
@@ -208,6 +211,17 @@ class MaskedLMLoader(TextLoader):
                 }
             rows.append(fields | {"candidates": candidates})
         return rows
+
+    def usage(self, model: Any) -> str:
+        return f"""
+from transformers import pipeline
+
+fill = pipeline("fill-mask", model=NAME)
+
+
+def predict(text):
+    return fill(text.replace("[MASK]", fill.tokenizer.mask_token), top_k={self.top_k})
+"""
 
     def _fill(self, text: str, tokens: list[str]) -> str:
         """The user's own text, with each mask replaced. A ##piece joins the word before it."""

@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import toys
 
+import export
 import predict
 import test
 import train
@@ -48,7 +49,7 @@ if __name__ == "__main__":
     multiprocessing.set_start_method(os.environ.get("START_METHOD"))
     for name, *args in json.loads(sys.argv[1]):
         stop_at = int(args.pop(0)) if name == "stop-at" else None
-        script = {"test": test, "predict": predict}.get(name, train)
+        script = {"test": test, "predict": predict, "export": export}.get(name, train)
         status = run_script(lambda: script.main(args))  # noqa: B023
         if status != (143 if stop_at else 0):
             sys.exit(status or 1)

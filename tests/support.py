@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import torch
 import toys
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+import export
 import predict
 import test
 import train
@@ -26,7 +28,7 @@ from utils.config_file import merge
 from utils.errors import run_script
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = {"train": train, "test": test, "predict": predict}
+SCRIPTS = {"train": train, "test": test, "predict": predict, "export": export}
 WORDS = {
     "cats": ["purr", "whisker", "kitten", "meow", "paw"],
     "dogs": ["bark", "leash", "puppy", "fetch", "bone"],
@@ -96,6 +98,32 @@ class Result:
         return [json.loads(line) for line in self.out.splitlines()]
 
 
+class Page(HTMLParser):
+    """A report as a parser sees it: its tags, and by heading the rows of each table and the text of each chart."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.tags, self.sections, self.rows = source, [], {}, [[]]
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        if tag == "tr":
+            self.rows.append([])
+
+    def handle_data(self, data):
+        if self.tags[-1:] == ["h2"]:
+            self.rows = self.sections[data] = []
+        elif self.tags[-1:] in (["td"], ["th"]) and data != "\n":
+            self.rows[-1].append(data)
+        elif self.tags[-2:] == ["g", "title"]:
+            self.rows.append(data)
+
+    def handle_endtag(self, tag):
+        if tag in ("h2", "title", "table"):
+            self.tags.append(f"/{tag}")
+
+
 class Project:
     """A scratch folder to run in. The classes in toys.py can be named in its configs."""
 
@@ -129,6 +157,18 @@ class Project:
     def refused(self, *args, script="train"):
         """The message of a run that must stop with status 2."""
         return self.run(script, *args, status=2).err.partition("error: ")[2]
+
+    def export(self, run, *args):
+        """The exported folder, and the `predict` that the code in its model card defines."""
+        self.run("export", "-r", run, "-o", folder := self.root / f"exported{len([*self.root.iterdir()])}", *args)
+        code = (folder / "README.md").read_text(encoding="utf-8").partition("```python")[2].partition("```")[0]
+        with contextlib.chdir(self.root):
+            exec(code, names := {})
+        return folder, names.get("predict")
+
+    def report(self, run, *args):
+        self.run("test", "-r", run, *args)
+        return Page((run / "test/report.html").read_text(encoding="utf-8"))
 
     def train_until(self, step, *args):
         """Train, with a SIGTERM arriving during `step`."""

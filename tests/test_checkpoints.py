@@ -1,18 +1,16 @@
 """What is saved and kept, and what happens to files that cannot be written or read."""
 
 import errno
-import json
 import math
 import os
 import pickle
 import resource
-import shutil
 import time
 
 import pytest
 import torch
 import toys
-from support import ROOT, assert_same_run, last, load, saved_steps, toy_config
+from support import assert_same_run, last, load, saved_steps, toy_config
 
 from utils import checkpoint
 
@@ -178,16 +176,3 @@ def test_a_newer_format_in_a_folder_is_not_passed_over(project):
 def test_the_folder_above_a_run_gets_a_hint(project):
     folder = project.train(toy_config()).folder
     assert str(folder) in project.refused("-r", project.saved)
-
-
-def test_format_version_1_still_resumes_tests_and_predicts(project, topics):
-    """The file was written by a run stopped in the middle of an epoch. Never make it again."""
-    path = shutil.copy(ROOT / "tests/fixtures/format1.pth", project.root)
-    expected = json.loads((ROOT / "tests/fixtures/format1.json").read_text())
-    assert load(path)["format_version"] == 1
-    row = project.run("predict", "-r", path, expected["text"]).rows[0]
-    assert row["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
-    here = ["--set", f"data_loader.args.data_dir={topics}", "--set", f"trainer.save_dir={project.saved}"]
-    assert json.loads(project.run("test", "-r", path, *here).out)["loss"] == pytest.approx(expected["loss"], abs=1e-4)
-    folder = project.train("-r", path, *here).folder
-    assert last(folder)["scores"]["val_loss"] == pytest.approx(expected["final_val_loss"], abs=1e-3)

@@ -274,3 +274,30 @@ def test_real_tokenizers_see_the_text_as_one(tmp_path, name, args, whole):
     whole = whole or tokenizer.apply_chat_template(turns, tokenize=False).rstrip()
     assert example.context + example.target == tokenizer.encode(whole, add_special_tokens=False)
     assert tokenizer.decode(example.target, skip_special_tokens=True).strip() == "A friend."
+
+
+PLAIN_LM = {
+    "model": {"args": {"generation": {"min_new_tokens": 2}}},
+    "data_loader": {"args": {"input_column": None, "task_prompt": None}},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        *((kind, {}) for kind in ARCHITECTURES),
+        ("t5", {"model": {"args": {"generation": {"num_beams": 3}}}}),
+        ("gpt2", PLAIN_LM),
+    ],
+)
+def test_the_export_gives_the_outputs_of_predict(project, kind, changes):
+    config = tiny(write_pairs(project.root / "pairs"), kind, **changes)
+    run = project.train(config, "--set", "trainer.epochs=3").folder
+    folder, predict = project.export(run)
+    texts = ["my old puppy", "a fin is very near the tank", "purr"]
+    expected = [row["prediction"] for row in project.run("predict", "-r", run, *texts).rows]
+    assert any(expected) and list(map(predict, texts)) == expected
+    named = merge(config, {"model": {"args": {"name": str(folder), "architecture": None}}, "tokenizer": None})
+    assert project.run("test", named).out == project.run("test", "-r", run).out
+    header, *rows = project.report(run).sections["Examples"]
+    assert header == ["text", "references", "prediction"] and len(rows) == 11

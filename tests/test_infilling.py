@@ -355,3 +355,18 @@ def test_the_yelp_config_names_the_right_files_and_trains_on_no_held_out_sentenc
     held = {line for name in files["valid"] + files["test"] for line in (public_data / name).read_text().splitlines()}
     assert loader.n_samples > 120_000
     assert not held & {" ".join(token.text for token in row) for row in loader.dataset.rows}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_export_loads_with_its_own_class_and_as_a_name(project, topics, kind):
+    run = project.train(config := tiny(topics, kind)).folder
+    folder, predict = project.export(run)
+    text = "my <blank_2> is near the <blank_1>" if kind == "LBLM" else "my ___ is near the ___"
+    assert predict(text) == project.run("predict", "-r", run, text).rows[0]["prediction"]
+    named = config | {"model": {"type": kind, "args": {"name": str(folder)}}, "tokenizer": None}
+    again = project.train(named, "--lr", 0).folder
+    assert logged(again, "val_loss") == pytest.approx(logged(run, "val_loss"))
+    other = {"model": {"type": "BLM" if kind == "InsT" else "InsT", "args": {"name": str(folder)}}}
+    assert f"holds a {kind}" in project.refused(named | other)
+    folder.rename(project.root / "gone")
+    assert project.report(again).sections["Examples"][0] == ["original", "text", "prediction"]

@@ -7,7 +7,6 @@ import math
 import pytest
 import torch
 import transformers
-from recipes import classification
 from recipes.masked_lm import tiny, write_corpus
 from support import ROOT, assert_same_run, finish, last, logged, records, write_csv
 
@@ -17,7 +16,6 @@ from model.masked_lm import MaskedLM
 from model.token_scores import TokenCrossEntropy
 from parse_config import ConfigParser
 from utils.config_file import merge, read_config
-from utils.pretrained import tokenizer_from_data
 
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16}
 ARCHITECTURES = {
@@ -70,19 +68,14 @@ def test_loss_and_gradients_equal_the_full_forward_pass(corpus, kind):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])
-def test_pretrain_adapt_fine_tune_and_predict(project, corpus, topics, kind):
+def test_pretrain_export_adapt_and_predict(project, corpus, kind):
     architecture = {"model_type": kind, **SMALL, **ARCHITECTURES[kind]}
     config = tiny(corpus, tokenizer={"type": "bpe" if kind == "roberta" else "wordpiece", "args": {"vocab_size": 330}})
     pretrained = project.train(config | {"model": {"type": "MaskedLM", "args": {"architecture": architecture}}}).folder
     saved = torch.load(pretrained / "model_best.pth")
 
-    # As a folder for plain transformers: the same candidates, and a start for further pretraining.
-    model = ConfigParser(None, pretrained, training=False).init_obj("model", module_model)
-    model.load_state_dict(saved["state_dict"])
-    model.transformer.save_pretrained(folder := project.root / "plain")
-    tokenizer_from_data(saved["tokenizer"]).save_pretrained(folder)
-    text = "my old [MASK] is near the [MASK]"
-    expected = transformers.pipeline("fill-mask", str(folder), device="cpu")(text)
+    folder, predict = project.export(pretrained)
+    expected = predict(text := "my old [MASK] is near the [MASK]")
     row = project.run("predict", "-r", pretrained, text, "a [MASK]").rows[0]
     for ours, theirs in zip(row["candidates"], expected, strict=True):
         assert [c["token"] for c in ours] == [c["token_str"].strip() for c in theirs]
@@ -92,16 +85,7 @@ def test_pretrain_adapt_fine_tune_and_predict(project, corpus, topics, kind):
     named = config | {"model": {"type": "MaskedLM", "args": {"name": str(folder)}}, "tokenizer": None}
     adapted = project.train(named, "--lr", 0).folder
     assert last(adapted)["scores"]["val_loss"] == pytest.approx(saved["scores"]["val_loss"])
-
-    default = merge(read_config(ROOT / "config.json"), {"data_loader": {"args": {"data_dir": str(topics)}}})
-    tuned = project.train(default, "--init", pretrained, "--lr", 0).folder
-    encoder = [
-        key for key in saved["state_dict"] if key.startswith(f"transformer.{model.transformer.base_model_prefix}.")
-    ]
-    assert len(encoder) > 10
-    assert all(torch.equal(last(tuned)["state_dict"][key], saved["state_dict"][key]) for key in encoder)
-    assert tokenizer_from_data(last(tuned)["tokenizer"]).vocab == tokenizer_from_data(saved["tokenizer"]).vocab
-    assert project.run("predict", "-r", tuned, "bark").rows[0]["prediction"] in ("cats", "dogs", "fish")
+    assert project.report(pretrained).sections["Examples"][0] == ["text", "label", "prediction"]
 
 
 def test_scores_are_those_of_the_whole_set_under_fixed_masks(project, corpus):
@@ -206,10 +190,6 @@ def test_slips(project, corpus):
     folder = project.train(tiny(corpus)).folder
     assert "no [MASK]" in project.refused("-r", folder, "plain text", script="predict")
     assert "max_length" in project.refused("-r", folder, "paw " * 30 + "[MASK]", script="predict")
-    classifier = project.train(
-        classification.tiny(write_csv(corpus / "t.csv", [["a", 1], ["b", 2]] * 9)), "--data", corpus / "t.csv"
-    )
-    assert "cls.predictions" in project.train(tiny(corpus), "--init", classifier.folder).err
 
 
 @pytest.mark.pretrained

@@ -2,16 +2,26 @@
 
 import ast
 import dataclasses
+import json
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 
 import pytest
+import recipes
 import torch
-from support import ROOT
+from support import ROOT, SCRIPTS
 
 import data_loader as module_data
 import model as module_model
+from base import BaseDataLoader
+from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
-from utils.config_check import TrainerSettings
+from utils.arguments import Signature
+from utils.config_check import TrainerSettings, _Top
 from utils.config_file import read_config
 
 MAY_IMPORT = {
@@ -22,14 +32,18 @@ MAY_IMPORT = {
 }
 
 
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_run_one_way(part):
     ours = {path.stem for path in ROOT.glob("*.py")} | MAY_IMPORT.keys()
     for file in [ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert {name.partition(".")[0] for name in names} & ours <= MAY_IMPORT[part], file
+        assert {name.partition(".")[0] for name in imports_of(file)} & ours <= MAY_IMPORT[part], file
 
 
 def test_the_docs_list_exactly_the_trainer_keys():
@@ -51,3 +65,56 @@ def test_a_shipped_config_names_only_what_exists(path):
     config = ConfigParser(read_config(path), training=False)
     for key, module in {"data_loader": module_data, "model": module_model, "optimizer": torch.optim}.items():
         assert config.bind(key, module).target.__name__ == config[key]["type"]
+
+
+def test_no_recipe_is_imported_from_outside_it():
+    """A recipe's code is under data_loader/ and model/, in a file or folder of its name."""
+    homes = {f"{package}.{name}": name for package in ("data_loader", "model") for name in recipes.NAMES}
+    homes |= dict.fromkeys(
+        ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report"], "classification"
+    )
+    homes["model.model"] = "classification"
+    scripts = [ROOT / f"{name}.py" for name in SCRIPTS]
+    for file in [*scripts, *ROOT.glob("data_loader/**/*.py"), *ROOT.glob("model/**/*.py")]:
+        own = homes.get(".".join(file.relative_to(ROOT).with_suffix("").parts[:2]))
+        for name in imports_of(file):
+            assert homes.get(".".join(name.split(".")[:2]), own) == own, file
+
+
+def keys_in(page, start, end="\n## "):
+    table = (ROOT / "docs" / page).read_text(encoding="utf-8").partition(start)[2].partition(end)[0]
+    return {key for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for key in re.findall(r"`([\w-]+)`", cell)}
+
+
+def test_the_docs_list_the_other_keys_and_the_flags(capsys):
+    assert keys_in("config.md", "## Top level") == {"extends", *Signature.of(_Top).hints}
+    given = {"dataset", "collate_fn", "seed", "training", "data_files"}  # by the program
+    loader = {*Signature.of(BaseDataLoader).hints, *Signature.of(TextLoader).hints} - given
+    assert keys_in("config.md", "## Batches") | keys_in("data.md", "## Settings") == loader
+    commands = (ROOT / "docs/config.md").read_text(encoding="utf-8").split("```")[1].split("python ")
+    for name, script in SCRIPTS.items():
+        with pytest.raises(SystemExit):
+            script.main(["--help"])
+        flags, shown = re.compile(r"(?<![\w-])--?[a-z][a-z-]*"), " ".join(c for c in commands if c.startswith(name))
+        assert set(flags.findall(capsys.readouterr().out.partition("\n\n")[0].partition("[-h]")[2])) - {"-d"} <= set(
+            flags.findall(shown)
+        )
+
+
+def test_the_worked_example_runs(tmp_path):
+    for part in [*MAY_IMPORT, *(f"{name}.py" for name in SCRIPTS)]:
+        (shutil.copy if part.endswith(".py") else shutil.copytree)(ROOT / part, tmp_path / part)
+    page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
+    for name, code in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(code)
+    outputs = []
+    for command in page.partition("```bash\n")[2].partition("```")[0].splitlines():
+        arguments, env = [sys.executable, *shlex.split(command)[1:]], os.environ | {"OMP_NUM_THREADS": "1"}
+        done = subprocess.run(arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        outputs.append(done.stdout)
+    scores = json.loads(outputs[1])
+    assert 0.5 < scores["accuracy"] < scores["top2"]
+    assert json.loads(outputs[2])["prediction"] == "internet"
+    assert (tmp_path / "exported/model.safetensors").exists()

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -111,6 +112,21 @@ def sha256_of(path: Path) -> str:
         return hashlib.sha256("".join(parts).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_free(path: Path) -> bool:
+    return not any(path.iterdir()) if path.is_dir() else not os.path.lexists(path)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder whose files move into `path`, which is missing or empty, only once all are written."""
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path, prefix=".") as draft:
+            yield Path(draft)
+            for file in sorted(Path(draft).iterdir()):
+                file.rename(path / file.name)
 
 
 def cache_folder(kind: str) -> Path:

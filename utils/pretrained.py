@@ -63,6 +63,16 @@ def from_hub(name: str, path: str) -> Iterator[dict[str, Any]]:
         ) from None
 
 
+def model_folder(name: str) -> Path:
+    """The folder itself, or a download of the Hub's repository."""
+    from huggingface_hub import snapshot_download
+
+    with from_hub(name, "model.args.name"):
+        if local_path(name).exists():
+            return local_path(name)
+        return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+
+
 def is_encoder_decoder(model_args: dict[str, Any]) -> bool | None:
     """From the model's own config: a checkpoint's, the named model's, or the architecture's."""
     from transformers import CONFIG_MAPPING, AutoConfig

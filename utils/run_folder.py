@@ -3,9 +3,7 @@
 import itertools
 import json
 import re
-import shlex
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -20,9 +18,11 @@ from utils.checkpoint import (
     without_training_state,
 )
 from utils.config_check import TrainerSettings
+from utils.config_file import Config
 from utils.errors import UserError
 from utils.files import TEMPORARY, atomic_link, try_lock, write_json, writing
 from utils.log import log
+from utils.provenance import provenance
 from utils.text_files import local_path
 
 LATEST = "ckpt.pth"
@@ -53,7 +53,7 @@ class RunFolder:
             raise UserError(f"{folder.path} already holds other files. Choose another --run-id.")
         folder.lock()
         folder.is_unused = True
-        write_json(folder.path / "run.json", {"id": uuid.uuid4().hex, "command": shlex.join(sys.argv), **info})
+        write_json(folder.path / "run.json", {"id": uuid.uuid4().hex, **info, **provenance()})
         return folder
 
     @property
@@ -63,6 +63,16 @@ class RunFolder:
             return json.loads((self.path / "run.json").read_bytes())
         except (OSError, ValueError):
             return {}
+
+    def record_start(self, config: Config, step: int) -> None:
+        """The config in force, and what a resumed run goes on with where that differs from its first start."""
+        write_json(self.path / "config.json", config)
+        if not self.is_unused:
+            info = self.info
+            changed = {key: value for key, value in provenance().items() if info.get(key) != value}
+            write_json(
+                self.path / "run.json", info | {"resumes": [*info.get("resumes", []), {"step": step, **changed}]}
+            )
 
     def lock(self) -> None:
         with writing(self.path):

@@ -1,4 +1,4 @@
-"""Where a run's numbers go: metrics.jsonl and TensorBoard."""
+"""Where a run's numbers go: metrics.jsonl, TensorBoard and the trackers."""
 
 import contextlib
 import os
@@ -7,7 +7,11 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from utils.config_check import TrainerSettings
+from utils.config_file import Config
 from utils.files import atomic_write, to_json, write_lines, writing
+from utils.processes import is_main
+from utils.trackers import Trackers
 
 _FILES = ("metrics.jsonl", "events.out.tfevents.*")
 
@@ -23,10 +27,11 @@ def _quiet_tensorboard(failure: threading.ExceptHookArgs) -> None:
 
 
 class RunLog:
-    def __init__(self, folder: Path, tensorboard: bool) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, config: Config, info: dict[str, Any]) -> None:
+        settings = TrainerSettings(**config["trainer"]) if is_main() else TrainerSettings(tensorboard=False)
+        self.folder, self.trackers = folder, Trackers(settings, config, folder, info)
         self.tensorboard: Any = None  # the SummaryWriter, for images, text and the like
-        if tensorboard:
+        if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             if threading.excepthook is threading.__excepthook__:
@@ -43,6 +48,7 @@ class RunLog:
             with writing(self.folder):
                 for name, value in values.items():
                     self.tensorboard.add_scalar(name, value, step)
+        self.trackers.write(step, {"epoch": epoch, **values})
 
     def write_predictions(self, split: str, step: int, rows: list[dict[str, Any]]) -> None:
         write_lines(self.folder / "predictions" / f"{split}-step{step}.jsonl", map(to_json, rows))
@@ -58,7 +64,8 @@ class RunLog:
                 self.tensorboard.flush()
         return {path.name: path.stat().st_size for path in _log_files(self.folder)}
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
+        self.trackers.close(failed)
         if self.tensorboard:
             with contextlib.suppress(OSError):  # all that counts was flushed at the last checkpoint
                 self.tensorboard.close()

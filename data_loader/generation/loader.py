@@ -1,4 +1,3 @@
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +12,7 @@ from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap
 from data_loader.tokenizers import fit_tokenizer
 from utils.arguments import Positive
 from utils.batching import MicroBatch, hold_out
-from utils.errors import ConfigError, UserError
+from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, unknown_token_id
 from utils.seeding import generator
 from utils.tensors import IGNORE
@@ -64,18 +63,14 @@ class GenerationLoader(TextLoader):
         if not input_column and (encoder_decoder or chat_template or task_prompt):
             raise ConfigError("data_loader.args: with no input_column, use a decoder-only model and no prompt.")
 
-        def read(split: str) -> list[Pair]:
-            return read_pairs(self.files, split, input_column, target_column, merge_references)
-
-        pairs = {split: read(split) for split in self.splits}
+        pairs = self.read_splits(
+            lambda split: read_pairs(self.files, split, input_column, target_column, merge_references)
+        )
         # Held out by input, so that no input has references on both sides.
         if amount := self.options.pop("validation_split", None):
             parts = hold_out(len(pairs["train"]), amount, generator(self.options.get("seed", 0), "split"))
             pairs["train"], pairs["valid"] = ([pairs["train"][index] for index in part] for part in parts)
             self.splits.append("valid")
-        other = "train" if "test" in pairs else "test"
-        with contextlib.suppress(UserError):  # read only to compare with
-            pairs[other] = read(other) if pairs else []
         warn_about_overlap({s: [(p.text or p.references[0], p.place) for p in found] for s, found in pairs.items()})
 
         source = pairs.get("train") or pairs.get("test") or []
@@ -123,14 +118,16 @@ class GenerationLoader(TextLoader):
 
     def collate(self, examples: list[_Example]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Padding is told apart by length, never by id, as the pad token may be the end token."""
+        limit = self.format.max_input + (0 if self.encoder_decoder else self.format.max_target)
         if self.encoder_decoder:
-            inputs, labels = [e.context for e in examples], pad([e.target for e in examples], IGNORE)
+            inputs = [e.context for e in examples]
+            labels = self.pad([e.target for e in examples], IGNORE, self.format.max_target)
         else:  # each position predicts the next token
             inputs = [e.context + e.target[:-1] for e in examples]
-            labels = pad([[IGNORE] * (len(e.context) - 1) + e.target for e in examples], IGNORE)
+            labels = self.pad([[IGNORE] * (len(e.context) - 1) + e.target for e in examples], IGNORE, limit)
         data = {
-            "input_ids": pad(inputs, self.tokenizer.pad_token_id),
-            "attention_mask": pad([[1] * len(ids) for ids in inputs], 0),
+            "input_ids": self.pad(inputs, self.tokenizer.pad_token_id, limit),
+            "attention_mask": self.pad([[1] * len(ids) for ids in inputs], 0, limit),
             "targets": labels,
         }
         if any(example.prompt for example in examples):
@@ -147,6 +144,23 @@ class GenerationLoader(TextLoader):
 
     def for_inputs(self, inputs: Sequence[str]) -> Self:
         return self.for_evaluation(self._examples([Pair(clean(text), [], "input") for text in inputs], "input", None))
+
+    def usage(self, model: Any) -> str:
+        auto, start = (
+            ("AutoModelForSeq2SeqLM", "1") if self.encoder_decoder else ("AutoModelForCausalLM", "ids.shape[1]")
+        )
+        return f"""
+import torch
+from transformers import {auto}, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), {auto}.from_pretrained(NAME)
+
+
+def predict(text):  # trained on prompts of up to {self.format.max_input} tokens
+    {self.format.as_code(plain=not self.input_column)}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids))[0, {start}:]
+    return tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+"""
 
     def readable(self, output: list[str | None], batch: MicroBatch) -> list[dict[str, Any] | None]:
         rows: list[dict[str, Any] | None] = []

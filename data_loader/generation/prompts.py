@@ -42,6 +42,19 @@ class PromptFormat:
             return self._encode(self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
         return self.opening + self._encode(text + self.task_prompt) or [self.end]
 
+    def as_code(self, plain: bool) -> str:
+        """`_prompt_ids`, or `start` for a plain language model, as two lines for the model card."""
+        before, prompt, after = self.opening, f"text + {self.task_prompt!r}", []
+        if self.encoder_decoder:
+            prompt, after = f"({self.task_prompt + self.gap!r} + text).strip()", self.closing
+        elif self.chat:
+            turn = f'[{{"role": "user", "content": {prompt}}}]'
+            before, prompt = [], f"tokenizer.apply_chat_template({turn}, tokenize=False, add_generation_prompt=True)"
+        elif plain:
+            before, prompt = self.opening or [self.end], "text"
+        ids = " + ".join(map(str, filter(None, [before, "tokenizer.encode(prompt, add_special_tokens=False)", after])))
+        return f"prompt = {prompt}\n    ids = torch.tensor([{ids}])"
+
     def prompt(self, text: str) -> tuple[list[int], bool]:
         """The ids, and whether `text` was cut. Only its end is ever dropped."""
         ids = self._prompt_ids(text)

@@ -34,6 +34,7 @@ class InfillingModel(BaseModel):
         tokenizer: Tokenizer,
         max_length: Positive,
         non_words: list[int],
+        name: str | None = None,
         architecture: dict[str, Any] | None = None,
         n_mc: Count = 1,
         mc_tokens: Positive = 4096,
@@ -45,6 +46,9 @@ class InfillingModel(BaseModel):
         self.tokenizer, self.vocab_size, self.max_length = tokenizer, len(tokenizer), max_length
         self.n_mc, self.mc_tokens = n_mc, mc_tokens
         self.decoding, self.write_unknown, self.show_steps = decoding, write_unknown, show_steps
+        self.source = name  # an exported model, whose weights a subclass loads once it has made its own layers
+        if name:
+            architecture = self.exported_arguments(name)["architecture"] | (architecture or {})
         fields = Signature.of(InfillingArchitecture).check(architecture or {}, "model.args.architecture")
         self.size = size = InfillingArchitecture(**fields)
 
@@ -59,7 +63,7 @@ class InfillingModel(BaseModel):
         self.never[non_words] = -math.inf
 
     def describe(self) -> dict[str, Any]:
-        return {"architecture": dataclasses.asdict(self.size)}
+        return {"name": None, "architecture": dataclasses.asdict(self.size)}
 
     # What a subclass defines.
 

@@ -20,6 +20,8 @@ class BLM(InfillingModel):
         blanks, splits = (self.max_length, self.max_length) if self.reads_lengths else (1, 4)
         self.marks = nn.Embedding(blanks, width)
         self.split = nn.Sequential(nn.Linear(2 * width, 2 * width), nn.ReLU(), nn.Linear(2 * width, splits))
+        if self.source:
+            self.load_exported(self.source)
 
     def gap_states(self, canvas: CanvasBatch) -> Tensor:
         """The encoder reads the words and the blanks. The state of any other gap is never used."""
@@ -75,6 +77,8 @@ class InsT(InfillingModel):
         self.marks = nn.Embedding(2, self.size.width)  # start and end
         self.neighbours = nn.Linear(2 * self.size.width, self.size.width)
         self.stop = nn.Linear(self.size.width, 1)
+        if self.source:
+            self.load_exported(self.source)
 
     def gap_states(self, canvas: CanvasBatch) -> Tensor:
         ids = F.pad(canvas.words, (1, 1), value=self.vocab_size)

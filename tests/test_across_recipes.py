@@ -1,0 +1,50 @@
+"""What needs several recipes at once."""
+
+import re
+
+import pytest
+import recipes
+import torch
+from recipes import classification, masked_lm
+from support import ROOT, finish, last
+from test_masked_lm import ARCHITECTURES, SMALL
+
+from utils.config_file import merge, read_config
+from utils.pretrained import tokenizer_from_data
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])
+def test_a_classifier_starts_from_a_pretrained_encoder(project, topics, kind):
+    config = masked_lm.tiny(
+        masked_lm.write_corpus(project.root / "corpus"),
+        tokenizer={"type": "bpe" if kind == "roberta" else "wordpiece", "args": {"vocab_size": 330}},
+    )
+    config["model"]["args"] = {"architecture": {"model_type": kind, **SMALL, **ARCHITECTURES[kind]}}
+    pretrained = project.train(config).folder
+    saved = torch.load(pretrained / "model_best.pth")
+
+    default = merge(read_config(ROOT / "config.json"), {"data_loader": {"args": {"data_dir": str(topics)}}})
+    tuned = project.train(default, "--init", pretrained, "--lr", 0).folder
+    body = "model" if kind == "modernbert" else kind
+    encoder = [key for key in saved["state_dict"] if key.startswith(f"transformer.{body}.")]
+    assert len(encoder) > 10
+    assert all(torch.equal(last(tuned)["state_dict"][key], saved["state_dict"][key]) for key in encoder)
+    assert tokenizer_from_data(last(tuned)["tokenizer"]).vocab == tokenizer_from_data(saved["tokenizer"]).vocab
+    assert project.run("predict", "-r", tuned, "bark").rows[0]["prediction"] in ("cats", "dogs", "fish")
+
+
+def test_pretraining_from_a_classifier_reports_the_new_head(project, topics):
+    classifier = project.train(classification.tiny(topics)).folder
+    config = masked_lm.tiny(masked_lm.write_corpus(project.root / "corpus"))
+    assert "cls.predictions" in project.train(config, "--init", classifier).err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["classification", "masked_lm", "seq2seq", "causal_lm"])
+def test_the_benchmark_runs_every_trainer(project, name):
+    kind = {"seq2seq": "generation", "causal_lm": "generation"}.get(name, name)
+    config = project.write_config(recipes.configs_of(kind, project.root)[name])
+    output = finish(project.start("-m", "benchmarks.speed", config, "--steps", 2, "--repeats", 1, "--cpu"))
+    assert {"firelighter", "trainer", "lightning"} <= set(
+        re.findall(r"^\| \S+ \| (\w+) \| [1-9]", output, re.MULTILINE)
+    )

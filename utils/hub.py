@@ -1,0 +1,37 @@
+"""Uploading to the Hugging Face Hub. The client finds the token itself, so it never passes through this project."""
+
+import re
+from pathlib import Path
+
+from utils.errors import RunError, UserError, shorten
+from utils.log import log
+
+
+def check_can_push(repo: str, setting: str) -> None:
+    """What can be checked with no network, before any work is done."""
+    from huggingface_hub import get_token
+
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
+        raise UserError(f"{setting}: expected OWNER/NAME, such as me/my-model.")
+    if not get_token():
+        raise UserError(f"{setting} needs a login. Run `hf auth login`, or set HF_TOKEN in the environment.")
+
+
+def push(folder: Path, repo: str, public: bool, retry: str) -> None:
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        address = api.create_repo(repo, private=not public, exist_ok=True)
+        private = api.model_info(repo).private  # one that exists keeps its visibility
+        if not private and not public:
+            raise UserError(f"{repo} exists and is public, so nothing was uploaded. To publish there: {retry} --public")
+        api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload the model")
+    except RunError:
+        raise
+    except Exception as error:  # the client's own classes, and those of its HTTP library
+        cause = shorten(" ".join(str(error).split()), 300)
+        raise RunError(f"Could not upload to {repo}: {cause}\nTry again with: {retry}{' --public' * public}") from None
+    log.info("Uploaded to %s (%s).", address, "private" if private else "public")
+    if private and public:
+        log.warning("%s already existed, and is still private. Change that in its settings on the Hub.", repo)
