@@ -8,10 +8,10 @@ train: .venv/installed
 	$(BIN)/python train.py -c $(CONFIG)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -m "not exhaustive"
+	$(BIN)/python -m pytest -n 2 -m "not exhaustive"
 
 test-all: .venv/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,5 +26,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt ".[data,metrics,dev]"
+	$(BIN)/python -m pip install -c constraints.txt ".[data,metrics,wandb,mlflow,benchmark,dev]"
 	touch $@ .venv/installed

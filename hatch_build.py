@@ -1,0 +1,22 @@
+"""Builds the wheel: new_project.py, and the template as one archive, so that `model` or `utils` is never importable."""
+
+import runpy
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class TemplateHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        script = runpy.run_path(str(Path(self.root) / "new_project.py"))
+        self.scratch = tempfile.TemporaryDirectory()
+        with zipfile.ZipFile(path := Path(self.scratch.name) / script["ARCHIVE"], "w") as archive:
+            for name, content in script["template_files"]().items():
+                archive.writestr(zipfile.ZipInfo(name), content)
+        build_data["force_include"][str(path)] = f"firelighter/{path.name}"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()

@@ -1,0 +1,180 @@
+"""Copy the core and the recipes you choose into a project of your own. Needs only the standard library."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+import tomllib
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+ROOT = Path(__file__).parent
+ARCHIVE = "template.zip"  # holds the files in an installed copy: see hatch_build.py
+FOLDERS = {
+    **dict.fromkeys(["base", "data_loader", "model", "trainer", "utils", "benchmarks"], "**/*.py"),
+    **{"configs": "*.json", "docs": "*.md", "tests": "**/*.py", "tests/fixtures": "*"},
+}
+TOP = ["train.py", "test.py", "predict.py", "export.py", "parse_config.py", "ranking_tools.py", "config.json"]
+TOP += ["pyproject.toml", "constraints.txt", "Makefile", "LICENSE", ".gitignore"]
+# About the template itself, or in need of several recipes.
+NOT_COPIED = ["tests/test_new_project.py", "tests/test_across_recipes.py", "benchmarks/speed/*", "docs/speed.md"]
+NOT_COPIED += ["docs/new_project.md"]
+TEMPLATE_PACKAGES = ["accelerate", "lightning", "build", "hatchling"]
+
+
+@dataclass
+class Recipe:
+    config: str
+    files: str  # patterns. A file that no recipe claims is core.
+    packages: str = ""
+
+
+_CACHE = " data_loader/token_cache.py data_loader/masking.py tests/test_token_cache.py"
+_TOKENS = " model/projection.py model/token_scores.py tests/test_projection.py"
+RECIPES = {
+    "classification": Recipe(
+        "configs/classification.json",
+        "*classification* data_loader/data_loaders.py data_loader/label*.py model/model.py configs/banking77.json "
+        "configs/korean_* tests/fixtures/format1.*",
+    ),
+    "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm* benchmarks/corpus_scaling.py" + _CACHE + _TOKENS),
+    "generation": Recipe(
+        "configs/seq2seq.json",
+        "*generation* configs/seq2seq.json configs/causal_lm.json configs/shakespeare.json configs/e2e_*" + _TOKENS,
+        "sacrebleu rouge-score jiwer nltk bert-score",
+    ),
+    "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
+    "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield*" + _CACHE + _TOKENS),
+}
+
+README = """# {name}
+
+Trains transformers on text with one plain-PyTorch loop. Made from the Firelighter template: the code is yours to edit.
+
+```bash
+python -m venv .venv && source .venv/bin/activate
+pip install -c constraints.txt .
+python train.py -c config.json       # {first}, on sample data; add --data FILE for your own
+python train.py -r saved/ckpt.pth    # continue after Ctrl-C or a crash
+python test.py -r saved/ckpt.pth     # scores, predictions and report.html
+python export.py -r saved/ckpt.pth -o exported
+make test
+```
+
+The step is in `trainer/trainer.py`, models and losses are in `model/`, and loaders are in `data_loader/`.
+
+{pages}
+"""
+BUILD = """[build-system]
+requires = ["setuptools>=77"]
+build-backend = "setuptools.build_meta"
+
+# The code runs from this folder. Installing the project installs only what it depends on.
+[tool.setuptools]
+packages = []
+
+"""
+
+
+def template_files() -> dict[str, bytes]:
+    """By path. Only the listed kinds of file are taken, so runs, data and caches never are."""
+    if (ROOT / ARCHIVE).exists():
+        with zipfile.ZipFile(ROOT / ARCHIVE) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    paths = [ROOT / name for name in TOP] + [
+        path for name, kind in FOLDERS.items() for path in (ROOT / name).glob(kind)
+    ]
+    return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in sorted(paths) if path.is_file()}
+
+
+def owners(path: str) -> set[str]:
+    return {name for name, recipe in RECIPES.items() if any(fnmatch(path, pattern) for pattern in recipe.files.split())}
+
+
+def _without_packages(text: str, unwanted: set[str]) -> str:
+    """pyproject.toml, without those packages and without any extra that this leaves empty."""
+    lines = ["[project.optional-dependencies]"]
+    for extra, wanted in tomllib.loads(text)["project"]["optional-dependencies"].items():
+        if kept := [entry for entry in wanted if re.split(r"[<>=\[]", entry)[0] not in unwanted]:
+            lines.append(f"{extra} = {json.dumps(kept)}")
+    return re.sub(r"\[project\.optional-dependencies].*?\n\n", "\n".join(lines) + "\n\n", text, flags=re.DOTALL)
+
+
+def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
+    files = template_files()
+    files[RECIPES["classification"].config] = files.pop("config.json")
+    files = {
+        path: content
+        for path, content in files.items()
+        if not any(fnmatch(path, pattern) for pattern in NOT_COPIED) and (not owners(path) or owners(path) & {*recipes})
+    }
+    texts = {path: data.decode().replace("\r\n", "\n") for path, data in files.items() if not path.endswith(".pth")}
+
+    # The tests read the recipe's own copy, which leaves config.json free to edit.
+    package = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-") or "project"
+    title = json.dumps(re.sub(r"[^\w-]+", "_", name), ensure_ascii=False)
+    texts["config.json"] = re.sub(r'(?<="name": )"\w+"', title, texts[RECIPES[recipes[0]].config], count=1)
+    for path in (path for path in texts if "classification" in owners(path)):
+        texts[path] = re.sub(r'(ROOT / "|-c |`)config\.json', rf"\1{RECIPES['classification'].config}", texts[path])
+
+    needed = {package for recipe in recipes for package in RECIPES[recipe].packages.split()}
+    unwanted = {*TEMPLATE_PACKAGES, *(package for r in RECIPES.values() for package in r.packages.split())} - needed
+    project = _without_packages(texts["pyproject.toml"], unwanted)
+    project = re.sub(r"\[project\.scripts].*?(?=\[tool\.pytest)", BUILD, project, flags=re.DOTALL)
+    project = re.sub(r"name = .*(\nversion = .*)\ndescription = .*", rf'name = "{package}"\1', project, count=1)
+    extras = ",".join(tomllib.loads(project)["project"]["optional-dependencies"])
+    pins = [line for line in texts["constraints.txt"].splitlines(True) if line.partition("==")[0] not in unwanted]
+    headings = {path: text.partition("\n")[0].lstrip("# ") for path, text in texts.items() if path.startswith("docs/")}
+    pages = [f"- [{headings[path]}]({path})" for path in sorted(headings, key=lambda path: not owners(path))]
+    texts |= {
+        "pyproject.toml": project,
+        "constraints.txt": "".join(pins),
+        "Makefile": re.sub(r"\.\[.*]", f".[{extras}]", texts["Makefile"]),
+        "README.md": README.format(name=name, first=recipes[0], pages="\n".join(pages)),
+        "saved/.gitkeep": "",
+    }
+    return files | {path: text.encode(errors="surrogateescape") for path, text in texts.items()}
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("folder", type=Path, help="a new or empty folder, whose name the project takes")
+    about = "may be repeated; the first gives config.json (default: classification)"
+    parser.add_argument("--recipe", action="append", choices=[*RECIPES, "all"], help=about)
+    return parser
+
+
+def _create(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    folder, asked = args.folder.expanduser(), args.recipe or ["classification"]
+    recipes = list(dict.fromkeys(name for given in asked for name in (RECIPES if given == "all" else [given])))
+    try:
+        if any(entry.name != ".git" for entry in folder.iterdir()) if folder.is_dir() else os.path.lexists(folder):
+            parser.error(f"{folder} already holds something. Give a new or empty folder")
+        for path, content in project_files(folder.resolve().name, recipes).items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / path).open("xb") as file:
+                file.write(content)
+    except OSError as error:
+        sys.exit(f"error: could not write {error.filename or folder}: {error.strerror}.")
+    print(f"Made {folder}, with {', '.join(recipes)}. Its README says how to install. Then:")
+    print(f"  cd {shlex.quote(str(folder))}\n  python train.py -c config.json")
+
+
+def command() -> None:
+    """The installed `firelighter`."""
+    parser = argparse.ArgumentParser("firelighter")
+    new = _add_arguments(parser.add_subparsers(required=True, metavar="new").add_parser("new", help=__doc__))
+    _create(new, parser.parse_args())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _add_arguments(argparse.ArgumentParser(description=__doc__))
+    _create(parser, parser.parse_args(argv))
+
+
+if __name__ == "__main__":
+    main()
