@@ -35,11 +35,12 @@ def export(config: ConfigParser, args: argparse.Namespace) -> None:
                 getattr(type(model), "export", BaseModel.export)(model, folder, config.model_arguments)
                 if hasattr(tokenizer := getattr(loader, "tokenizer", None), "save_pretrained"):
                     tokenizer.save_pretrained(folder)
-                card = model_card(checkpoint, tested, args.push or output.resolve().name, model, loader)
+                card = model_card(checkpoint, config.config, tested, args.push or output.resolve().name, model, loader)
                 (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
             log.info("Exported %s (step %d)%s.", config.resume, checkpoint["step"], f" to {output}" * bool(args.output))
             if args.push:
-                retry = shlex.join(["python", "export.py", "-r", args.resume, "--push", args.push])
+                changes = [f"--set={change}" for change in args.set or []]
+                retry = shlex.join(["python", "export.py", "-r", args.resume, *changes, "--push", args.push])
                 hub.push(output, args.push, args.public, retry)
 
     on_main(write)

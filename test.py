@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import data_loader as module_data
@@ -18,7 +17,7 @@ from utils.devices import autocast
 from utils.errors import UserError, run_script
 from utils.files import to_json, write_json, write_lines
 from utils.log import log
-from utils.model_card import what_was_tested
+from utils.model_card import file_names, what_was_tested
 from utils.processes import is_main
 from utils.report import training_curves, write_report
 from utils.text_files import local_path, locate
@@ -26,7 +25,7 @@ from utils.text_files import local_path, locate
 
 def choose_data(config: ConfigParser, file: str | None) -> tuple[Any, str]:
     """The loader, and what to call its data."""
-    loader, name = config.init_test_loader(module_data, file and locate(file)), Path(file).name if file else "test"
+    loader, name = config.init_test_loader(module_data, file and locate(file)), "test"
     if loader is None:
         loader = config.init_obj("data_loader", module_data)
         loader = loader.split_validation() if hasattr(loader, "split_validation") else None
@@ -35,7 +34,9 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[Any, str]:
         name = "validation (test.py)"
         log.warning("The config has no test data, so these are scores on the validation data.")
         warn_about_changed_data(loader, config.checkpoint, "Rows that were trained on may now be among those scored.")
-    return as_loader(loader, config["seed"]).for_evaluation(), name
+    loader = as_loader(loader, config["seed"]).for_evaluation()
+    files = loader.fingerprints().get("test") if name == "test" else None
+    return loader, file_names(files) if files else name
 
 
 def test(config: ConfigParser, args: argparse.Namespace) -> None:
@@ -63,7 +64,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
         print(to_json(result.scores, indent=2))
         write_json(folder / "metrics.json", result.scores)
         write_lines(folder / "predictions.jsonl", map(to_json, result.predictions))
-        tested = what_was_tested(config.checkpoint or {})
+        tested = what_was_tested(config.checkpoint or {}, config.config)
         write_json(folder / "tested.json", tested | {"data": data})  # for the model card
         curves = training_curves(config.found.home.path) if config.found.home else []
         sections = [*curves, *getattr(model, "report", list)(), *loader.report(result.predictions)]

@@ -1,6 +1,6 @@
 """Faster stand-ins for a few layers of a transformers model. Weights, their names and the mathematics stay the same.
 
-Delete the call in model/transformer.py to train the layers as they come. docs/speed.md says what each one gains.
+Delete the call in model/transformer.py to train the layers as they come.
 """
 
 from typing import Any
@@ -66,15 +66,19 @@ class _TanhGELU(nn.Module):
 
 
 class _Embedding(nn.Embedding):
-    """Adds the rows in use to the gradient of a tied head or an earlier micro-batch, and not a whole table of zeros."""
+    """Adds the rows in use to the gradient of a tied head or an earlier micro-batch, and not a whole table of zeros.
+
+    `weight.grad` is dense as ever, but torch.autograd.grad may return a sparse tensor.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         usual = not (self.sparse or self.max_norm or self.scale_grad_by_freq)
         if not (usual and _eager_on_cpu(weight) and weight.is_leaf and weight.requires_grad):
             return super().forward(input)
-        if not hasattr(weight, "densifies"):  # on first use, as copying or sharding a model makes new parameters
-            weight.densifies = weight.register_post_accumulate_grad_hook(_densify) is not None  # type: ignore[attr-defined]
+        # Hooked on first use, as copying or sharding a model makes new parameters.
+        if _densify not in (weight._post_accumulate_grad_hooks or {}).values():
+            weight.register_post_accumulate_grad_hook(_densify)
         return F.embedding(input, weight, self.padding_idx, sparse=True)
 
 

@@ -54,6 +54,6 @@ class TextClassifier(TransformerModel):
 
     def forward(self, **inputs: Tensor) -> Tensor:
         """input_ids, attention_mask and perhaps token_type_ids, each [batch, length] -> logits [batch, labels]."""
-        if getattr(self.transformer.config, "type_vocab_size", 0) < 2:  # the tokenizer may be another model's
+        if not self.reads_segments:
             inputs.pop("token_type_ids", None)
         return self.transformer(**inputs).logits

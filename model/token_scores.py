@@ -25,7 +25,10 @@ def _labels(target: Target) -> Tensor:
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
-    """F.cross_entropy's value and gradient from one tensor of the logits' size, where it makes three."""
+    """F.cross_entropy's value and gradient from one tensor of the logits' size, where it makes three.
+
+    The backward pass overwrites that tensor, so it runs once. Use F.cross_entropy for anything more.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
@@ -35,6 +38,8 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("For second derivatives, use F.cross_entropy in model/token_scores.py.")
         log_chances, labels = ctx.saved_tensors
         return log_chances.exp_().mul_(scale).scatter_add_(1, labels, -scale.expand(labels.shape)), None
 

@@ -19,6 +19,11 @@ class TransformerModel(BaseModel):
 
     transformer: Any
 
+    @property
+    def reads_segments(self) -> bool:
+        """Whether it takes token_type_ids, which the tokenizer may give all the same."""
+        return getattr(self.transformer.config, "type_vocab_size", 0) > 1
+
     def describe(self) -> dict[str, Any]:
         return {"stored_config": without_unsafe(json.loads(self.transformer.config.to_json_string(use_diff=False)))}
 
@@ -28,6 +33,9 @@ class TransformerModel(BaseModel):
     def export(self, folder: Path, arguments: dict[str, Any]) -> None:
         """In transformers' own format, to be loaded by its Auto classes."""
         self.transformer.save_pretrained(folder)
+        if (tokenizer := arguments.get("tokenizer")) is not None and not self.reads_segments:  # it is saved next
+            names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
+            tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
 
 
 def make_config(

@@ -1,8 +1,11 @@
 """What a classifier hands on: its export against transformers' pipeline, and its report against scikit-learn."""
 
+import contextlib
 import random
+import shutil
 
 import pytest
+from huggingface_hub import ModelCard
 from recipes.classification import tiny
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from support import last, records, topic_rows, write_csv
@@ -64,3 +67,44 @@ def test_a_thousand_classes_show_the_most_confused():
     matrix, *tables = label_report.single_label(names, rows)
     assert len(matrix.labels) == 100 and {names[500], *names[-20:]} <= set(matrix.labels)
     assert max(len(table.rows) for table in tables) == 100
+
+
+@pytest.mark.parametrize("architecture", [{"model_type": "gpt2"}, {"model_type": "roberta", "type_vocab_size": 1}])
+def test_a_model_with_no_segments_is_exported_with_a_tokenizer_that_gives_none(project, architecture):
+    data = write_csv(
+        project.root / "rows.csv", [(t, t, label) for t, label in topic_rows(30, 0)], ("text", "b", "label")
+    )
+    config = tiny(project.root, tokenizer={"type": "wordpiece"}, data_loader={"args": {"pair_column": "b"}})
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "initializer_range": 0.2}
+    config["model"]["args"]["architecture"] = architecture | sizes
+    run = project.train(config, "--data", data).folder
+    (ours,) = project.run("predict", "-r", run, "a puppy", "my fin").rows
+    theirs = {found["label"]: found["score"] for found in project.export(run)[1]("a puppy", "my fin")}
+    assert theirs == pytest.approx(ours["probabilities"], abs=1e-5)
+
+
+def test_the_card_names_the_files_scored_and_only_a_true_base_model(project, topics):
+    def card(run):
+        return ModelCard.load(project.export(run)[0] / "README.md")
+
+    first = project.train(tiny(topics)).folder
+    project.run("test", "-r", first, "--set", "data_loader.data_files.test=train.csv")
+    assert "| train.csv | accuracy |" in card(first).text
+    named = tiny(topics, tokenizer=None, model={"args": {"name": "acme/secret", "architecture": None}})
+    assert "acme" not in card(project.train(named, "--init", first).folder).content
+    with contextlib.chdir(project.root):
+        project.run("export", "-r", first, "-o", "acme/secret")
+        from_folder = project.train(named).folder
+    shutil.rmtree(project.root / "acme")
+    assert "acme" not in card(project.train("-r", from_folder, "--set", "trainer.epochs=2").folder).content
+
+
+@pytest.mark.pretrained
+def test_the_card_of_a_fine_tuned_model_names_its_base(project, topics):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    config = tiny(topics, tokenizer=None, model={"args": {"name": name, "architecture": None}})
+    run = project.train(config, "--lr", 1e-4).folder
+    folder, predict = project.export(run)
+    assert ModelCard.load(folder / "README.md").data.base_model == name
+    theirs = {found["label"]: found["score"] for found in predict("a puppy")}
+    assert theirs == pytest.approx(project.run("predict", "-r", run, "a puppy").rows[0]["probabilities"], abs=1e-5)

@@ -55,6 +55,7 @@ from utils.errors import ConfigError
         ("data_loader.args.validation_split=50", ["cannot hold out 50 of 50"]),
         ('data_loader.data_files={"vaild": "x"}', ["data_loader.data_files.vaild", "'valid'"]),
         ('data_loader.data_files={"train": "x"}', ["ToyLoader has no data_files"]),
+        ("optimizer.type=LBFGS", ["optimizer.type", "LBFGS"]),
         ("optimizer.type=adamw", ["optimizer.type", "'AdamW'"]),
         ("optimizer.args.lr=NaN", ["optimizer.args.lr", "finite"]),
         ("optimizer.args.lr=1e999", ["optimizer.args.lr", "finite"]),

@@ -79,7 +79,8 @@ def test_the_card_gives_only_scores_measured_on_these_weights(project):
     assert f"| test | loss | {scores['loss']:.4g} |" in card.text
     assert str(project.root) not in card.content
     later = (project.export(run / "checkpoint-step7.pth")[0] / "README.md").read_text()
-    assert "None were measured" in later
+    changed = (project.export(run, "--set", "model.args.dropout=0")[0] / "README.md").read_text()
+    assert "None were measured" in later and "None were measured" in changed
 
 
 def test_nothing_is_overwritten_and_slips_are_refused(project, capsys, monkeypatch):
@@ -89,7 +90,8 @@ def test_nothing_is_overwritten_and_slips_are_refused(project, capsys, monkeypat
         with pytest.raises(SystemExit, match="2"):
             project.run("export", "-r", run, *args)
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
-    assert "OWNER/NAME" in project.refused("-r", run, "--push", "just-a-name", script="export")
+    for name in ("just-a-name", "me/a--b", "me/x.git", "a/b/c"):
+        assert "OWNER/NAME" in project.refused("-r", run, "--push", name, script="export")
     assert "hf auth login" in project.refused("-r", run, "--push", "me/x", script="export")
     assert "hf auth login" in project.refused(toy_config(trainer={"push_to_hub": "me/x"}))
     assert "trainer.push_to_hub.token" in project.refused(

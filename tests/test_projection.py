@@ -18,6 +18,8 @@ def test_token_loss_is_torch_s(dtype):
     ours = TokenCrossEntropy()(logits, labels)["tokens"]
     theirs = F.cross_entropy(logits.float(), labels[labels != IGNORE], reduction="sum")
     torch.testing.assert_close(*((loss, torch.autograd.grad(0.3 * loss, logits)) for loss in (ours, theirs)))
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(TokenCrossEntropy()(logits, labels)["tokens"], logits, create_graph=True)
 
 
 def test_choosing_positions_reads_nothing_back_from_the_device():

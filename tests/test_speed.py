@@ -1,7 +1,8 @@
-"""What makes training fast must leave its result alone. Timings are in benchmarks/speed."""
+"""What makes training fast must leave its result alone."""
 
 import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from base import BaseDataLoader
 from model import fast_layers
-from utils.batching import share_out
+from utils.batching import cost_of_a_pass, share_out
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {
@@ -94,6 +95,20 @@ def test_gradient_checkpointing_draws_the_same_masks_again(kind):
         torch.manual_seed(1)
         found.append(gradients(each, [inputs(kind)]))
     torch.testing.assert_close(*found)
+
+
+def test_a_used_model_still_gets_dense_gradients_after_pickling():
+    fast_layers.speed_up(model := stock("bert"))
+    gradients(model, [inputs("bert")])
+    model.zero_grad()
+    assert not any(grad.is_sparse for grad in gradients(pickle.loads(pickle.dumps(model)), [inputs("bert")]).values())
+
+
+@pytest.mark.parametrize(("layer", "cuts"), [(torch.nn.BatchNorm1d, False), (torch.nn.LayerNorm, True)])
+def test_only_batch_norm_keeps_a_batch_whole(layer, cuts):
+    model = torch.nn.Sequential(layer(2))
+    model.register_buffer("as_in_bart", torch.zeros(2))
+    assert bool(cost_of_a_pass(model, torch.device("cpu"))) == cuts
 
 
 def padded_size(parts, lengths):

@@ -10,7 +10,7 @@ from base import BaseDataLoader, BaseTrainer
 from base.plain_loader import as_loader
 from trainer.evaluation import evaluate, metric_name
 from utils import processes
-from utils.batching import MicroBatch
+from utils.batching import MicroBatch, cost_of_a_pass
 from utils.devices import autocast, keep_freed_memory, precision_of, set_deterministic
 from utils.errors import ConfigError, RunError
 from utils.losses import add, loss_counts, loss_sums
@@ -19,7 +19,6 @@ from utils.seeding import derive_seed, seed_everything
 from utils.tensors import call, to_device
 
 MAX_BAD_STEPS = 5  # non-finite steps in a row before the run gives up
-PASS_COST = {"cpu": 128, "cuda": 4096}  # one more micro-batch takes about as long as this many tokens
 
 
 class Trainer(BaseTrainer):
@@ -65,12 +64,10 @@ class Trainer(BaseTrainer):
         names = ["loss", *(f"val_{name}" for name in validated)]
         super().__init__(model, criterion, metrics, optimizer, config, device, data_loader, lr_scheduler, scaler, names)
         data_loader.fill_up = self.parallel.needs_equal_micro_batches
+        usual = None if data_loader.fill_up else cost_of_a_pass(self.model, device)  # FSDP communicates in each pass
+        data_loader.micro_padding = usual if settings.micro_batch_padding == "auto" else settings.micro_batch_padding
         saved = self.model.state_dict().keys()
         self.statistics = [buffer for name, buffer in self.model.named_buffers() if name in saved]
-        data_loader.micro_padding = settings.micro_batch_padding
-        if settings.micro_batch_padding == "auto":  # a cut would change batch norm's result, and FSDP's traffic
-            whole = self.statistics or data_loader.fill_up
-            data_loader.micro_padding = None if whole else PASS_COST.get(device.type, PASS_COST["cuda"])
         self.logger.info(
             f"Training {sum(p.numel() for p in self.model.parameters() if p.requires_grad):,} parameters "
             f"for {self.total_steps} steps ({self.steps_per_epoch} an epoch) on {device.type} "

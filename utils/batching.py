@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from utils.errors import ConfigError
 from utils.tensors import map_tensors
@@ -79,6 +81,13 @@ def group_by_length(
     plan = cut(order, lengths, size, tokens)
     plan.sequence = rng.permutation(len(plan))
     return plan
+
+
+def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
+    """One more micro-batch takes about as long as this many tokens. None where a cut would change the result."""
+    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+        return None
+    return 128 if device.type == "cpu" else 4096
 
 
 def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:

@@ -28,6 +28,7 @@ from utils.pretrained import (
 )
 from utils.schedule import default_interval
 from utils.seeding import derive_seed, seed_everything
+from utils.text_files import local_path
 
 _MUST_HAVE = {"model": "forward", "data_loader": "__iter__", "optimizer": "step", "lr_scheduler": "step"}
 
@@ -145,6 +146,13 @@ class Builder:
     def _model_args(self) -> dict[str, Any]:
         return ((self["model"] or {}).get("args") or {}) | self.origin.get("model", {})
 
+    @property
+    def base_model(self) -> str | None:
+        """The Hub's model that the first weights come from, if any."""
+        name = self._model_args.get("name")
+        on_hub = isinstance(name, str) and not local_path(name).exists()
+        return self.origin.get("base_model") if self.origin else name if on_hub else None
+
     def _offers(self) -> Offers:
         facts = describe(self._loader) or (self.checkpoint or {}).get("data_loader") or {}
         return {
@@ -182,6 +190,8 @@ class Builder:
 
     def _optimizer(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes the model, or parameters. Only the model gives the names that `groups` matches."""
+        if binding.target in (torch.optim.LBFGS, torch.optim.SparseAdam):
+            raise ConfigError(f"optimizer.type: {binding.spec['type']} needs a step of its own kind. Try AdamW.")
         given = args[0] if isinstance(args[0], nn.Module) else list(args[0])
         if isinstance(given, list) and all(isinstance(item, Tensor) for item in given):
             given = nn.ParameterList(given)

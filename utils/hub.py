@@ -1,6 +1,5 @@
 """Uploading to the Hugging Face Hub. The client finds the token itself, so it never passes through this project."""
 
-import re
 from pathlib import Path
 
 from utils.errors import RunError, UserError, shorten
@@ -10,9 +9,12 @@ from utils.log import log
 def check_can_push(repo: str, setting: str) -> None:
     """What can be checked with no network, before any work is done."""
     from huggingface_hub import get_token
+    from huggingface_hub.utils import validate_repo_id
 
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
-        raise UserError(f"{setting}: expected OWNER/NAME, such as me/my-model.")
+    try:
+        validate_repo_id(repo if "/" in repo else "")
+    except ValueError:
+        raise UserError(f"{setting}: expected OWNER/NAME, such as me/my-model, with no .. or -- in it.") from None
     if not get_token():
         raise UserError(f"{setting} needs a login. Run `hf auth login`, or set HF_TOKEN in the environment.")
 

@@ -2,64 +2,63 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path, PurePath
 from typing import Any
 
 from utils.checkpoint import Checkpoint
+from utils.config_file import Config
 from utils.files import to_json
 from utils.log import log
-from utils.text_files import local_path
+
+_NO_EFFECT = re.compile(r"data_dir|sha256|encoding|skip_rows|num_workers|eval_.*")
 
 
-def what_was_tested(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"run": checkpoint.get("run", {}).get("id"), "step": checkpoint.get("step")}
+def what_was_tested(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
+    """The weights, and the settings that decide what they predict."""
+    args = config["data_loader"].get("args") or {}
+    return {
+        "run": checkpoint.get("run", {}).get("id"),
+        "step": checkpoint.get("step"),
+        "model": config["model"],
+        "data_loader": {key: value for key, value in args.items() if not _NO_EFFECT.fullmatch(key)},
+    }
 
 
-def _test_scores(folder: Path, checkpoint: Checkpoint) -> tuple[str, dict[str, float]] | None:
-    """What test.py left in `folder`, if it scored these very weights."""
+def _test_scores(folder: Path, wanted: dict[str, Any]) -> tuple[str, dict[str, float]] | None:
+    """What test.py left in `folder`, if it scored this very model."""
     try:
         tested, scores = (json.loads((folder / name).read_bytes()) for name in ("tested.json", "metrics.json"))
     except (OSError, ValueError):
         log.info("The model card has no test scores. Run test.py on this checkpoint first to add them.")
         return None
-    if not what_was_tested(checkpoint).items() <= tested.items():
-        log.warning("The scores in %s are of another checkpoint, so the model card leaves them out.", folder)
+    if any(tested.get(key) != value for key, value in wanted.items()):
+        log.warning("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
         return None
     return tested["data"], scores
 
 
-def file_names(paths: Any) -> str:
+def file_names(paths: Collection[str]) -> str:
     return ", ".join(PurePath(path).name for path in list(paths)[:5]) + (" and more" if len(paths) > 5 else "")
 
 
-def model_card(checkpoint: Checkpoint, tested: Path, source: str, model: Any, loader: Any) -> str:
+def model_card(checkpoint: Checkpoint, config: Config, tested: Path, source: str, model: Any, loader: Any) -> str:
     """`source` is what a reader will load it by: its name on the Hub, or its folder's."""
-    config = checkpoint["config"]
-    base = (config["model"].get("args") or {}).get("name")
-    on_hub = isinstance(base, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not local_path(base).exists()
-    header = {
-        "tags": ["pytorch"],
-        **getattr(model, "card_metadata", dict)(),
-        **({"base_model": base} if on_hub else {}),
-    }
-    lines = [
-        "---",
-        *(f"{key}: {to_json(value)}" for key, value in header.items()),
-        "---",
-        "",
+    base, data = checkpoint.get("base_model"), file_names(checkpoint.get("data_files", {}).get("train", {}))
+    header = {"tags": ["pytorch"], **getattr(model, "card_metadata", dict)(), "base_model": base}
+    lines = ["---", *(f"{key}: {to_json(value)}" for key, value in header.items() if value), "---", ""]
+    origin = f"A {config['model']['type']}{f' that started from {base}' if base else ''}"
+    lines += [
         f"# {config['name']}",
         "",
+        f"{origin}, trained for {checkpoint['step']:,} steps{f' on {data}' * bool(data)}.",
     ]
-    data = file_names(checkpoint.get("data_files", {}).get("train", {}))
-    lines.append(
-        f"A {config['model']['type']}{f' that started from {base}' if on_hub else ''}, "
-        f"trained for {checkpoint['step']:,} steps{f' on {data}' if data else ''}."
-    )
 
-    scores = checkpoint.get("scores", {}).items()
+    scores, exported = checkpoint.get("scores", {}).items(), what_was_tested(checkpoint, config)
     validation = {name.removeprefix("val_"): value for name, value in scores if name.startswith("val_")}
-    measured = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores
-    found = [("validation", validation) if measured else None, _test_scores(tested, checkpoint)]
+    current = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores
+    unchanged = exported == what_was_tested(checkpoint, checkpoint["config"])
+    found = [("validation", validation) if current and unchanged else None, _test_scores(tested, exported)]
     rows = [
         f"| {data} | {name} | {value:.4g} |"
         for data, values in filter(None, found)
@@ -67,7 +66,7 @@ def model_card(checkpoint: Checkpoint, tested: Path, source: str, model: Any, lo
         if value is not None
     ]
     table = ["| Data | Score | Value |", "| --- | --- | --- |", *rows]
-    lines += ["", "## Scores", "", *(table if rows else ["None were measured at this step."])]
+    lines += ["", "## Scores", "", *(table if rows else ["None were measured at this step, with these settings."])]
     if usage := hasattr(loader, "usage") and loader.usage(model):
         lines += ["", "## Use", "", "```python", f"NAME = {source!r}", "", usage.strip(), "```"]
     settings = {key: config.get(key) for key in ("seed", "optimizer", "lr_scheduler", "loss")}

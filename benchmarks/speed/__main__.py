@@ -52,6 +52,12 @@ def main() -> None:
     if args.repeats < 1 or (args.steps is not None and args.steps < 1):
         parser.error("--repeats and --steps must be at least 1")
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # one device each
+    if any(change.startswith(("optimizer", "lr_scheduler", "trainer.max_grad_norm")) for change in args.set):
+        parser.error("every trainer has the same optimizer, schedule and clipping, which --set cannot change")
+    if args.set:
+        print(
+            f"With {' '.join(args.set)}. Only the model, the data, the batch size and the precision reach the peers.\n"
+        )
     print("| Workload | Trainer | Tokens/s (range) | Firelighter is | Peak MiB | Matrix-multiply share |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name in args.workloads:

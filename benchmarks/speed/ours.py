@@ -72,6 +72,7 @@ def prepare(settings: dict[str, Any], steps: int, folder: Path) -> dict[str, Any
         kind = "seq2seq" if model.encoder_decoder else "causal_lm"
     model.transformer.save_pretrained(folder)
     loader.tokenizer.save_pretrained(folder)
+    loader.pad_multiple = 1  # the peers pad for themselves
     alone = [loader.load(np.array([index]), epoch=1) for index in [*warm_up, *loader.sampler]]
     timed = alone[len(warm_up) :]
     # An example on its own has no padding. A backward pass multiplies twice as much as a forward one.
