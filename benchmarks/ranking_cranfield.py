@@ -87,7 +87,8 @@ def judged_splits(folder: Path) -> dict[str, list[list[Result]]]:
     texts = [(title, text.removeprefix(title).strip()) for title, text in documents]
     judged = []
     for number, scores in enumerate(bm25(queries, [text for _, text in documents])):
-        found = [d for d in np.argsort(-scores, kind="stable") if codes[number].get(d) != SOURCE_PAPER][:CANDIDATES]
+        ranked: list[int] = np.argsort(-scores, kind="stable").tolist()
+        found = [d for d in ranked if codes[number].get(d) != SOURCE_PAPER][:CANDIDATES]
         query = str(number + 1), queries[number]
         judged.append([Result("", 0, *query, *texts[d], grade=grade_of(codes[number].get(d))) for d in found])
     parts = np.split(generator("cranfield").permutation(len(judged)), [140, 165])
@@ -123,7 +124,7 @@ def run_model(run: str, data: Path, split: str, changes: list[str], runs: Path) 
     queries = defaultdict(list)
     for row in map(json.loads, (folder / split / "predictions.jsonl").read_bytes().splitlines()):
         queries[row["query_id"]].append((row["prediction"], row["grade"]))
-    scored = [(pairs[:, 0], pairs[:, 1]) for pairs in map(np.array, queries.values())]
+    scored = [(np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for pairs in queries.values()]
     return scored, json.loads((folder / f"{split}_clicks" / "metrics.json").read_bytes())["click_nll"]
 
 

@@ -59,7 +59,7 @@ def test_every_form_of_a_log_reads_the_same(tmp_path):
     write_csv(tmp_path / "mixed.tsv", [LOG[i] for i in (1, 4, 2, 0, 3)], HEADER, delimiter="\t")
     write_csv(
         tmp_path / "excel.csv",
-        [[*row[:4], f"{row[4]},0", row[5]] for row in LOG],
+        [[*row[:4], f"{row[4]},0", f"{row[5]:E}"] for row in LOG],
         map(str.upper, HEADER),
         delimiter=";",
     )

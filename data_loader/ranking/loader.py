@@ -134,9 +134,9 @@ class RankingLoader(TextLoader):
             fills["token_type_ids"] = 0
         data = {key: self.pad(columns[key], fill, self.max_length) for key, fill in fills.items()}
         target = {"rows": pad(np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1], dtype=int)), -1)}
-        target |= {key: torch.tensor(np.float32(columns[key])) for key in ("click", "grade") if key in columns}
+        target |= {key: torch.tensor(np.array(columns[key])).float() for key in ("click", "grade") if key in columns}
         if "position" in columns:
-            data["position"] = torch.tensor(np.int64(columns["position"]))
+            data["position"] = torch.tensor(np.array(columns["position"]))
             if self.propensities:
                 target["propensity"] = torch.tensor([self.propensities[position] for position in columns["position"]])
         if "labels" in columns:

@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -33,13 +32,14 @@ class Result(NamedTuple):
 
 
 def whole_number(record: Record, column: str, lowest: int, highest: int) -> int:
-    """Spreadsheets and pandas may write 1 as 1.0, 1,0 or TRUE."""
+    """Spreadsheets, pandas and NumPy may write 1 as 1.0, 1,0, 1e+00 or TRUE. 1,000 is not taken for one of those."""
     text = str(record[column])
-    digits = re.fullmatch(r"(\d{1,9})([.,]0{1,2})?", {"true": "1", "false": "0"}.get(text.lower(), text))
-    if not digits or not lowest <= int(digits[1]) <= highest:
-        expected = "0 or 1" if highest == 1 else f"a whole number from {lowest} to {highest}"
-        raise DataError(f"{record.place}: {column!r} should be {expected}, but is {shorten(text)!r}.")
-    return int(digits[1])
+    with contextlib.suppress(ValueError):
+        value = float({"true": 1, "false": 0}.get(text.lower(), text.removesuffix(",0").removesuffix(",00")))
+        if value.is_integer() and lowest <= value <= highest:
+            return int(value)
+    expected = "0 or 1" if highest == 1 else f"a whole number from {lowest} to {highest}"
+    raise DataError(f"{record.place}: {column!r} should be {expected}, but is {shorten(text)!r}.")
 
 
 def read_results(files: DataFiles, split: str, columns: Columns, labelled: bool = True) -> Iterator[Result]:

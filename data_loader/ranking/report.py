@@ -13,7 +13,7 @@ def worst_queries(rows: list[dict[str, Any]], most: int = 50) -> list[Section]:
     queries: dict[str, dict[tuple[str, str], list[Any]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         queries[row["query"]][row["title"], row["abstract"]].append(row)
-    table = []
+    table: list[list[Any]] = []
     for query, documents in queries.items():
         merge = max if label == "grade" else sum  # over the showings of one document
         found = [
