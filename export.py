@@ -33,8 +33,8 @@ def export(config: ConfigParser, args: argparse.Namespace) -> None:
             output = local_path(args.output or f"{scratch}/model")
             with new_folder(output) as folder:
                 getattr(type(model), "export", BaseModel.export)(model, folder, config.model_arguments)
-                if hasattr(tokenizer := getattr(loader, "tokenizer", None), "save_pretrained"):
-                    tokenizer.save_pretrained(folder)
+                if hasattr(getattr(loader, "tokenizer", None), "save_pretrained"):
+                    loader.tokenizer.save_pretrained(folder)
                 card = model_card(checkpoint, config.config, tested, args.push or output.resolve().name, model, loader)
                 (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
             log.info("Exported %s (step %d)%s.", config.resume, checkpoint["step"], f" to {output}" * bool(args.output))

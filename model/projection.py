@@ -17,6 +17,15 @@ _call = threading.local()  # DataParallel runs its replicas in threads, and they
 def allow_narrowing(body: nn.Module) -> None:
     """Call once, on the module whose first output is the hidden states that the head reads."""
     body.register_forward_hook(_narrow)
+    # In these, nothing after the last attention mixes positions, so the last feed-forward block is spared too.
+    if type(body).__name__ in ("BertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel"):
+        layers: Any = body.get_submodule("encoder.layer")
+        if layers and not layers[-1].is_decoder and not layers[-1].chunk_size_feed_forward:
+            layers[-1].attention.register_forward_hook(_narrow_early)
+
+
+def _narrow_early(attention: nn.Module, inputs: Any, output: Any) -> Any:
+    return None if getattr(_call, "recomputes", False) else _narrow(attention, inputs, output)
 
 
 def _narrow(body: nn.Module, inputs: Any, output: Any) -> Any:
@@ -39,6 +48,8 @@ def _take(values: Tensor, positions: Tensor) -> Tensor:
 def logits_at(transformer: nn.Module, positions: Tensor, **inputs: Any) -> Tensor:
     """positions: bool [batch, length] -> logits [chosen, vocabulary], in the order of `tensor[positions]`."""
     _call.positions = positions
+    # A checkpointed layer runs again in the backward pass, when the positions are gone.
+    _call.recomputes = any(getattr(module, "gradient_checkpointing", False) for module in transformer.modules())
     try:
         logits = transformer(**inputs).logits
         narrowed = _call.positions is None

@@ -65,6 +65,11 @@ def test_loss_and_gradients_equal_the_full_forward_pass(corpus, kind):
     gradients = [{name: p.grad for name, p in one.named_parameters()} for one in (model.transformer, stock)]
     torch.testing.assert_close(*gradients)
     assert projected == [(1, (target >= 0).sum(), len(loader.tokenizer))]
+    if kind in ("bert", "roberta", "electra"):
+        feed_forward = model.transformer.base_model.encoder.layer[-1].intermediate
+        feed_forward.register_forward_hook(lambda *call: projected.append(call[2].shape))
+        model(**data)
+        assert projected[1] == (1, (target >= 0).sum(), 32)
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])

@@ -9,7 +9,7 @@ import torch
 from recipes.ranking import OBJECTIVES, TINY, tiny, write_logs
 from sklearn.metrics import log_loss, ndcg_score
 from support import ROOT, last, logged, records, write_csv
-from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 import data_loader as module_data
 import model as module_model
@@ -96,22 +96,19 @@ def test_the_position_table_has_its_own_rate_and_can_be_written_out_for_ips(proj
 
 
 def assert_exports_as_a_cross_encoder(project, config):
-    folder, export = project.train(config).folder, project.root / "export"
+    folder = project.train(config).folder
     inputs = write_csv(project.root / "inputs.csv", INPUTS, ["query", "title", "abstract"])
     rows = project.run("predict", "-r", folder, "--data", inputs).rows
     assert [(row["query"], row["title"]) for row in rows] == [(query.strip(), title) for query, title, _ in INPUTS]
     for row in rows:
         assert row["rank"] == sum(o["query"] == row["query"] and o["prediction"] >= row["prediction"] for o in rows)
 
-    loader, model = restore(folder)
-    model.transformer.save_pretrained(export)
-    loader.tokenizer.save_pretrained(export)
-    tokenizer, plain = AutoTokenizer.from_pretrained(export), AutoModelForSequenceClassification.from_pretrained(export)
-    for row, (query, title, abstract) in zip(rows, INPUTS, strict=True):
-        pair = tokenizer(
-            query, title + tokenizer.sep_token + abstract, truncation=True, max_length=14, return_tensors="pt"
-        )
-        assert plain(**pair).logits.tolist() == [[pytest.approx(row["prediction"], abs=1e-4)]]
+    export, predict = project.export(folder)
+    assert [predict(*given) for given in INPUTS] == pytest.approx([row["prediction"] for row in rows], abs=1e-4)
+    named = config | {"model": {"type": "CrossEncoder", "args": {"name": str(export)}}, "tokenizer": None}
+    again = project.train(named, "--set", "data_loader.args.masked_lm=false", "--set", "optimizer.args.lr=0").folder
+    assert project.run("predict", "-r", again, "--data", inputs).rows == [pytest.approx(row) for row in rows]
+    assert {"Position bias", "Worst queries"} <= project.report(folder).sections.keys()
     return folder
 
 

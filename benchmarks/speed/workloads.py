@@ -11,7 +11,7 @@ from utils.config_file import merge, parse_override, read_config, set_value
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_BERT = {"model_type": "bert", "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
 SHAKESPEARE = ["train.modern.nltktok", "train.original.nltktok"]
-STEPS = {"classifier": 50, "masked_lm": 12, "distilgpt2": 16, "t5": 16}  # of the timed part, on a CPU
+STEPS = {"classifier": 50, "masked_lm": 20, "distilgpt2": 16, "t5": 16}  # of the timed part, on a CPU
 OPTIMIZER = {"lr": 5e-5, "weight_decay": 0.01}
 SHARED = {  # with Trainer's own clipping and schedule
     "optimizer": {"type": "AdamW", "args": {"lr": OPTIMIZER["lr"]}, "weight_decay": OPTIMIZER["weight_decay"]},

@@ -188,5 +188,18 @@ class RankingLoader(TextLoader):
                 rows.append(fields | {"prediction": score, "rank": rank})
         return rows
 
+    def usage(self, model: Any) -> str:
+        return f"""
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSequenceClassification.from_pretrained(NAME)
+
+
+def predict(query, title, abstract=""):
+    document = title + tokenizer.sep_token + abstract
+    pair = tokenizer(query, document, truncation=True, max_length={self.max_length}, return_tensors="pt")
+    return model(**pair).logits.item()
+"""
+
     def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
         return [*worst_queries(predictions), *clicks_by_position(predictions)]

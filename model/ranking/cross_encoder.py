@@ -52,7 +52,7 @@ class CrossEncoder(TransformerModel):
         self, position: Tensor | None = None, masked: Tensor | None = None, **inputs: Tensor
     ) -> dict[str, Tensor]:
         """position [rows], the others [rows, length] -> relevance and examination [rows], tokens [masked, words]."""
-        if getattr(self.transformer.config, "type_vocab_size", 0) < 2:  # the tokenizer may be another model's
+        if not self.reads_segments:
             inputs.pop("token_type_ids", None)
         encoded = self.transformer(**inputs, output_hidden_states=masked is not None)
         output = {"relevance": encoded.logits[:, 0].float()}
