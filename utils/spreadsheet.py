@@ -22,7 +22,7 @@ def _cell(value: Any) -> Any:
 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in row.items():
         flat |= {f"{key}.{name}": value[name] for name in sorted(value)} if isinstance(value, dict) else {key: value}
     return flat
@@ -32,7 +32,7 @@ def write_table(path: Path, predictions: Sequence[dict[str, Any]]) -> None:
     """Text that would run as a formula gets an apostrophe before it. Excel needs the BOM to read UTF-8."""
     columns = list(dict.fromkeys(key for row in predictions for key in _flat(row)))
     with atomic_write(path) as file:
-        text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # type: ignore[type-var]
+        text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")
         writer = csv.writer(text, delimiter=DELIMITERS[path.suffix.lower()], quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
         writer.writerows([_cell(row.get(key)) for key in columns] for row in map(_flat, predictions))

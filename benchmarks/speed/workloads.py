@@ -31,6 +31,7 @@ def _config(model: str, args: dict[str, Any], loader: str, loss: str, **loader_a
 def _workload(name: str, data: Path | None) -> dict[str, Any]:
     """`data` is a folder holding banking77/, wikitext-2/ and shakespeare/. Any other name is a config file."""
     files: str | list[str]
+    model: dict[str, Any]
     if name == "classifier":
         sample, folder, files = ("sample://topics", "train.csv"), "banking77", "train.csv"
         config = _config("TextClassifier", {"name": MINILM}, "TextClassificationLoader", "cross_entropy", batch_size=32)
