@@ -62,6 +62,7 @@ pip install -c constraints.txt .
 python train.py -c config.json       # {first}, on sample data; add --data FILE for your own
 python train.py -r saved/ckpt.pth    # continue after Ctrl-C or a crash
 python test.py -r saved/ckpt.pth     # scores, predictions and report.html
+python predict.py -r saved/ckpt.pth --data new.csv -o out.csv
 python export.py -r saved/ckpt.pth -o exported
 make test
 ```

@@ -39,8 +39,8 @@ def simulate(args: argparse.Namespace) -> None:
     written = [path.resolve() for path in (args.output, args.propensities) if path]
     if len(set(written) - {path.resolve() for path in files.paths("test")}) < len(written):
         raise UserError("The judgments, -o and --propensities must be different files.")
-    if args.output.suffix.lower() != ".csv":
-        raise UserError("-o: the log is written as CSV, so end its name with .csv.")
+    if any(path.suffix.lower() != ".csv" for path in written):
+        raise UserError("-o and --propensities are written as CSV, so end their names with .csv.")
     try:
         judged = list(gather_lists(read_results(files, "test", columns)))
     except DataError as error:

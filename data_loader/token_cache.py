@@ -78,7 +78,9 @@ def cached_rows(
     folder = _folder("tokens", [key, files])
     reused = folder.exists()
     found = TokenRows(build_once(folder, build))
-    log.info(f"{title}: {len(found):,} rows, {len(found.tokens):,} tokens, {'from' if reused else 'now in'} {folder}")
+    log.info(
+        f"{title}: {len(found):,} entries, {len(found.tokens):,} tokens, {'from' if reused else 'now in'} {folder}"
+    )
     return found
 
 

@@ -12,6 +12,8 @@ from utils.tensors import to_device
 
 
 def _check_classes(target: Tensor, loss: str) -> None:
+    if not isinstance(target, Tensor):
+        raise ConfigError(f"loss: {loss} needs one tensor as its target. Use the loss that goes with this loader.")
     if target.is_floating_point():
         raise ConfigError(
             f"loss: {loss} needs one class per row. Use binary_cross_entropy for multi-label data, "

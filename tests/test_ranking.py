@@ -206,3 +206,37 @@ def test_the_worst_queries_come_first_and_ties_do_not_hide_them():
             for title, score in zip("abc", values, strict=True)
         ]
         assert worst_queries(rows)[0].rows == [["tied", 3, "a", 1, "b", 0], ["second", 2, "a", 1, "b", 0]]
+
+
+@pytest.mark.parametrize("key", ["loss.args.objective", "model.args.objective"])
+def test_the_objective_is_set_in_one_place(project, logs, key):
+    assert "data_loader.args.objective" in project.refused(tiny(logs), "--set", f"{key}=dla")
+
+
+def test_another_recipe_s_loss_is_refused(project, logs):
+    assert "goes with this loader" in project.refused(tiny(logs), "--set", "loss=cross_entropy")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["data_loader.data_files.valid=judgments.csv"],
+        ["data_loader.args.grade_column=null", "trainer.monitor=max val_ndcg@10"],
+    ],
+)
+def test_an_undefined_score_neither_chooses_a_best_nor_stops_the_run(project, logs, changes):
+    result = project.train(
+        tiny(logs), *(f"--set={c}" for c in [*changes, "trainer.early_stop=1", "trainer.eval_every=1"])
+    )
+    assert "Change trainer.monitor" in result.err and "Training finished" in result.out
+    assert not (result.folder / "model_best.pth").exists()
+
+
+def test_a_partly_judged_or_shattered_log_is_explained(project, logs):
+    header = ["query_id", "query", "title", "abstract", "position", "click", "grade"]
+    rows = [[1, "hat", f"red {n}", "", 4 - n % 4, n % 2, "" if n == 5 else 1] for n in range(40)]
+    args = [tiny(logs), "--data", write_csv(project.root / "log.csv", rows, header)]
+    assert "grade_column to null" in project.refused(*args, "--set", "data_loader.args.skip_empty=true")
+    result = project.train(*args, "--set", "data_loader.args.grade_column=null")
+    assert "hold one document" in result.err and "no grades" in result.err
+    assert "no column 'grde'" in project.train(tiny(logs, grade_column="grde")).err

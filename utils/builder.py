@@ -67,7 +67,7 @@ class Builder:
         if binding.path == "data_loader":
             return self._data_loader(binding, args, kwargs)
         if binding.path == "model":
-            return self._model(binding, args, kwargs)
+            return self._model(self._agreeing(binding), args, kwargs)
         if binding.path == "optimizer" and args:
             return self._optimizer(binding, args, kwargs)
         if binding.path == "lr_scheduler":
@@ -79,7 +79,13 @@ class Builder:
         return self.bind(key, module).partial(args, kwargs, self._offers(), later=None)
 
     def init_loss(self, module: Modules) -> Any:
-        return Binding(self["loss"], "loss", module, is_scorer).scorer(self._offers())
+        return self._agreeing(Binding(self["loss"], "loss", module, is_scorer)).scorer(self._offers())
+
+    def _agreeing(self, binding: Binding) -> Binding:
+        """A loader lists under `decides` the settings on which the model and the loss must agree with it."""
+        for name in binding.args.keys() & set(getattr(self._loader, "decides", ())):
+            raise ConfigError(f"{binding.path}.args.{name} comes from the loader. Set data_loader.args.{name} instead.")
+        return binding
 
     def init_metrics(self, module: Modules, *keys: str) -> list[Any]:
         """Those listed under `keys`, by default under "metrics"."""

@@ -1,6 +1,7 @@
 """The README.md of an exported model. It is meant to be shared, so it holds no local paths."""
 
 import json
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePath
@@ -63,13 +64,13 @@ def model_card(checkpoint: Checkpoint, config: Config, tested: Path, source: str
         f"| {data} | {name} | {value:.4g} |"
         for data, values in filter(None, found)
         for name, value in values.items()
-        if value is not None
+        if value is not None and math.isfinite(value)
     ]
     table = ["| Data | Score | Value |", "| --- | --- | --- |", *rows]
     lines += ["", "## Scores", "", *(table if rows else ["None were measured at this step, with these settings."])]
     if usage := hasattr(loader, "usage") and loader.usage(model):
         lines += ["", "## Use", "", "```python", f"NAME = {source!r}", "", usage.strip(), "```"]
     settings = {key: config.get(key) for key in ("seed", "optimizer", "lr_scheduler", "loss")}
-    settings["batch_size"] = getattr(loader, "batch_size", None)
+    settings |= {key: getattr(loader, key, None) for key in ("batch_size", *getattr(loader, "decides", ()))}
     rows = [f"| {key} | `{to_json(value)}` |" for key, value in settings.items() if value is not None]
     return "\n".join([*lines, "", "## Training", "", "| Setting | Value |", "| --- | --- |", *rows, ""])

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from utils.errors import ConfigError, suggest
+from utils.log import log
 from utils.losses import add, loss_means
 
 
@@ -64,7 +65,9 @@ class Monitor:
         if self.name is None:
             return
         value, best = state.scores.get(self.name, math.nan), state.best
-        if math.isfinite(value) and (best is None or (value > best if self.mode == "max" else value < best)):
+        if best is None and (math.isnan(value) or (self.name == "val_loss" and value == 0)):  # 0: nothing was counted
+            log.warning("%s is undefined here, so it can choose no best model. Change trainer.monitor.", self.name)
+        elif math.isfinite(value) and (best is None or (value > best if self.mode == "max" else value < best)):
             state.best, state.best_step, state.stale = value, state.step, 0
         else:
             state.stale += 1

@@ -37,6 +37,8 @@ class RankingLoader(TextLoader):
     `objective` is set here because it decides what a batch holds. `describe` hands it to the model and the loss.
     """
 
+    decides = ("objective", "masked_lm")
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -84,7 +86,10 @@ class RankingLoader(TextLoader):
             return dict(stored["table"])
         # A log given by --data is not in data_dir, so the propensities there are another log's.
         own_log = Path(str(self.files.patterns.get("train"))).is_absolute()
-        path = find_files(self.files.data_dir, locate(name) if own_log or local_path(name).is_file() else name)[0]
+        try:
+            path = find_files(self.files.data_dir, locate(name) if own_log or local_path(name).is_file() else name)[0]
+        except DataError as error:
+            raise DataError(f"data_loader.args.propensities: {error}") from None
         log.info("Propensities are from %s", path)
         return read_propensities(path)
 
@@ -116,11 +121,16 @@ class RankingLoader(TextLoader):
             raise DataError(f"{self.files.paths(split)[0]}: the {split} data has no {'clicks' if rows else 'results'}.")
         for position, place in summary.positions.items() if self.propensities else ():
             if int(position) not in self.propensities:
-                raise DataError(f"{place}: position {position} is missing from {self.propensity_file}.")
+                raise DataError(
+                    f"{place}: position {position} is missing from {self.propensity_file}. "
+                    "A checkpoint keeps its own copy of that table, so give a corrected one a new name."
+                )
+        if len(summary.positions) > 1 and summary.rows < 1.5 * len(rows):
+            log.warning("Most lists in the %s data hold one document. Check the query ids and the rows' order.", split)
         if not summary.positions:
             log.info("The %s data has no clicks, so its loss is 0: go by a ranking metric.", split)
-        elif not summary.graded and split != "train":
-            log.info("The %s data has no grades, so its ranking metrics are undefined.", split)
+        elif not summary.graded and (split != "train" or self.options.get("validation_split")):
+            log.info("The %s data has no grades, so ranking metrics on it are undefined.", split)
         summary.warn(split, self.max_length)
         lengths = rows.lengths() - 1 - HEADER * rows.tokens[rows.offsets[:-1]].astype(np.int32)
         return QueryDataset(rows, lengths, summary, source)

@@ -6,10 +6,11 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from data_loader.readers import Record, read_records
+from data_loader.readers import Record, is_empty, read_records
 from data_loader.text_loader import DataFiles, text_of
 from utils.errors import ConfigError, DataError, shorten
 from utils.files import WriteError
+from utils.log import log
 
 MAX_RESULTS = 10_000  # in one list, which must fit in one micro-batch
 MAX_GRADE = 20  # its gain is 2 ** grade
@@ -49,7 +50,10 @@ def read_results(files: DataFiles, split: str, columns: Columns, labelled: bool 
         raise ConfigError("data_loader.args: two of the *_column keys name the same column.")
 
     def has(field: str) -> bool:
-        return field in names and _has_column(files, split, [names["query"], names["title"], names[field]])
+        found = field in names and _has_column(files, split, [names["query"], names["title"], names[field]])
+        if not found and names.get(field, field) != field and split != "train":
+            log.warning("The %s data has no column %r (%s_column), so it goes without.", split, names[field], field)
+        return found
 
     fields = ["query", "title", "abstract", *["query_id"] * (labelled or has("query_id"))]
     if labelled:
@@ -63,21 +67,26 @@ def read_results(files: DataFiles, split: str, columns: Columns, labelled: bool 
     names = {field: names[field] for field in fields if field in names}
     limits = {"position": (1, MAX_RESULTS), "click": (0, 1), "grade": (0, MAX_GRADE)}
     optional = [name for field, name in names.items() if field in ("title", "abstract") or not labelled]
-    for row, record in enumerate(files.read(split, list(names.values()), optional), 1):
+    both = [names["grade"]] if {"grade", "click"} <= names.keys() else []  # skip_empty must not drop a row's click
+    for row, record in enumerate(files.read(split, list(names.values()), optional + both), 1):
+        if both and is_empty(record[both[0]]):
+            raise DataError(
+                f"{record.place}: {both[0]!r} is empty. Set data_loader.args.grade_column to null to use clicks alone."
+            )
         texts = (text_of(record, names[field]) if field in names else "" for field in Result._fields[2:6])
         numbers = (whole_number(record, names[field], *limits[field]) if field in names else None for field in limits)
         yield Result._make((record.place, row, *texts, *numbers))
 
 
 def _has_column(files: DataFiles, split: str, columns: list[str]) -> bool:
-    """Whether the first file has the last of `columns`. The others tell its header from a title above it."""
-    try:
-        next(read_records(files.paths(split)[0], columns=columns, split=split, **files.options))
-    except DataError as error:
-        if f"there is no column {columns[-1]!r}" not in str(error):
-            raise
-        return False
-    return True
+    """Whether any file has the last of `columns`. The others tell its header from a title above it."""
+    for path in files.paths(split):
+        try:
+            return bool(next(read_records(path, columns=columns, split=split, **files.options)))
+        except DataError as error:
+            if f"there is no column {columns[-1]!r}" not in str(error):
+                raise
+    return False
 
 
 def gather_lists(results: Iterable[Result]) -> Iterator[list[Result]]:
