@@ -12,24 +12,28 @@ from torch import Tensor, nn
 from utils.tensors import on_host, to_device
 
 _call = threading.local()  # DataParallel runs its replicas in threads, and they share their hooks
+# In these, nothing after the last attention mixes positions, so the last feed-forward block is spared too.
+_LIKE_BERT = ("BertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel")
 
 
-def allow_narrowing(body: nn.Module) -> None:
+def allow_narrowing(body: Any) -> None:
     """Call once, on the module whose first output is the hidden states that the head reads."""
-    body.register_forward_hook(_narrow)
-    # In these, nothing after the last attention mixes positions, so the last feed-forward block is spared too.
-    if type(body).__name__ in ("BertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel"):
-        layers: Any = body.get_submodule("encoder.layer")
-        if layers and not layers[-1].is_decoder and not layers[-1].chunk_size_feed_forward:
-            layers[-1].attention.register_forward_hook(_narrow_early)
+    body.register_forward_hook(_after_body)
+    if type(body).__name__ in _LIKE_BERT and not body.config.is_decoder and not body.config.chunk_size_feed_forward:
+        for layer in body.encoder.layer[-1:]:
+            layer.attention.register_forward_hook(_after_attention, with_kwargs=True)
 
 
-def _narrow_early(attention: nn.Module, inputs: Any, output: Any) -> Any:
-    return None if getattr(_call, "recomputes", False) else _narrow(attention, inputs, output)
+def _after_body(body: nn.Module, inputs: Any, output: Any) -> Any:
+    return _narrow(output, getattr(_call, "positions", None))
 
 
-def _narrow(body: nn.Module, inputs: Any, output: Any) -> Any:
-    positions = getattr(_call, "positions", None)
+def _after_attention(attention: nn.Module, inputs: Any, keywords: dict[str, Any], output: Any) -> Any:
+    """The positions come as a keyword, which gradient checkpointing gives again when it repeats the layer."""
+    return _narrow(output, keywords.get("narrow_to"))
+
+
+def _narrow(output: Any, positions: Tensor | None) -> Any:
     if positions is None or output[0].shape[:2] != positions.shape:
         return None
     _call.positions, hidden = None, _take(output[0], positions).unsqueeze(0)
@@ -45,11 +49,11 @@ def _take(values: Tensor, positions: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, to_device(indices, values.device))
 
 
-def logits_at(transformer: nn.Module, positions: Tensor, **inputs: Any) -> Tensor:
+def logits_at(transformer: Any, positions: Tensor, **inputs: Any) -> Tensor:
     """positions: bool [batch, length] -> logits [chosen, vocabulary], in the order of `tensor[positions]`."""
     _call.positions = positions
-    # A checkpointed layer runs again in the backward pass, when the positions are gone.
-    _call.recomputes = any(getattr(module, "gradient_checkpointing", False) for module in transformer.modules())
+    if type(transformer.base_model).__name__ in _LIKE_BERT:
+        inputs["narrow_to"] = positions
     try:
         logits = transformer(**inputs).logits
         narrowed = _call.positions is None

@@ -1,6 +1,7 @@
 """What a checkpoint says about its model and data, so that both can be rebuilt from it alone."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from utils.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ def warn_about_changed_data(loader: Any, checkpoint: Checkpoint | None, conseque
         now = loader.fingerprints().get(split, {})
         if list(now.values()) != list(before.values()):
             changed = [name for name, digest in now.items() if digest not in before.values()] or list(before)
-            log.warning(f"The {split} data changed since the checkpoint: {listing(changed)}. {consequence}")
+            log.warning(f"The {split} data changed since the checkpoint: {listing(map(Path, changed))}. {consequence}")
 
 
 def describe_run(model: Any, loader: Any, earlier: Checkpoint | None) -> Checkpoint:

@@ -6,6 +6,7 @@ import io
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import PurePath
 from types import ModuleType
 
 
@@ -60,7 +61,7 @@ def suggest(name: object, valid: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:
-    texts = [shorten(str(name), 80) for name in names]
+    texts = [str(name) if isinstance(name, PurePath) else shorten(str(name), 80) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
