@@ -167,7 +167,7 @@ class ConfigParser(Builder):
     def start_run(self) -> dict[str, Any]:
         """Record the config in force, let go of the loaded checkpoint, and return what names this run in new ones."""
         processes.on_main(lambda: self.run.record_start(self.config, (self.checkpoint or {}).get("step", 0)))
-        base = self.checkpoint.get("base_model") if self.checkpoint else self.base_model
+        base = self.base_model
         self.found, self.checkpoint, self.origin = Found(None, None, None), None, {}
         run = {"id": self.run.info.get("id"), "folder": str(self.save_dir.absolute())}
         return {"config": self.config, "run": run, "base_model": base}

@@ -5,7 +5,7 @@ from typing import Any, Self
 from safetensors.torch import load_model, save_model
 from torch import nn
 
-from utils.errors import ConfigError, shorten
+from utils.errors import ConfigError, one_line
 from utils.files import write_json
 from utils.pretrained import load_tokenizer, model_folder
 from utils.sections import Section
@@ -57,7 +57,7 @@ class BaseModel(nn.Module):
         try:
             load_model(self, model_folder(name) / "model.safetensors")
         except Exception as error:  # safetensors has classes of its own
-            cause = shorten(" ".join(str(error).split()), 300)
+            cause = one_line(error)
             raise ConfigError(f"model.args.name: the weights in {name} do not load into this model. {cause}") from None
 
     @classmethod

@@ -9,7 +9,7 @@ import torch
 from base import BaseModel
 from model.fast_layers import speed_up
 from utils.arguments import conform
-from utils.errors import ConfigError, listing, shorten, suggest
+from utils.errors import ConfigError, listing, one_line, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, from_hub, without_unsafe
 
@@ -102,7 +102,7 @@ def _construct(kind: Any, fields: dict[str, Any]) -> Any:
     try:
         return kind(**{key: value for key, value in fields.items() if key != "model_type"})
     except Exception as error:  # transformers' validators raise classes of their own
-        raise ConfigError(f"model.args.architecture: {shorten(' '.join(str(error).split()), 300)}") from None
+        raise ConfigError(f"model.args.architecture: {one_line(error)}") from None
 
 
 def make_transformer(auto_class: Any, config: Any, name: str | None) -> Any:

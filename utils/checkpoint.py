@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from utils.errors import CheckpointError, ConfigError, listing, shorten
+from utils.errors import CheckpointError, ConfigError, listing, one_line, shorten
 from utils.files import atomic_write
 from utils.log import log
 from utils.tensors import map_tensors
@@ -105,7 +105,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
-        problem = shorten(" ".join(str(error).split()), 400)
+        problem = one_line(error, 400)
         raise CheckpointError(f"The checkpoint does not fit the model. --init takes what fits. {problem}") from None
 
 

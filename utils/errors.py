@@ -69,6 +69,11 @@ def shorten(text: str, most: int = 60) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
+def one_line(error: BaseException, most: int = 300) -> str:
+    """A library's message, to quote in one of ours."""
+    return shorten(" ".join(str(error).split()), most)
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from utils.errors import RunError, UserError, shorten
+from utils.errors import RunError, UserError, one_line
 from utils.log import log
 
 
@@ -32,7 +32,7 @@ def push(folder: Path, repo: str, public: bool, retry: str) -> None:
     except RunError:
         raise
     except Exception as error:  # the client's own classes, and those of its HTTP library
-        cause = shorten(" ".join(str(error).split()), 300)
+        cause = one_line(error)
         raise RunError(f"Could not upload to {repo}: {cause}\nTry again with: {retry}{' --public' * public}") from None
     log.info("Uploaded to %s (%s).", address, "private" if private else "public")
     if private and public:
