@@ -10,13 +10,13 @@ import data_loader as module_data
 import model as module_model
 from base import BaseModel
 from parse_config import ConfigParser
-from utils import hub
-from utils.checkpoint import load_weights
 from utils.errors import run_script
 from utils.files import is_free, new_folder
+from utils.hardware.processes import on_main
 from utils.log import log
-from utils.model_card import model_card
-from utils.processes import on_main
+from utils.publish import hub
+from utils.publish.model_card import model_card
+from utils.run.checkpoint import load_weights
 from utils.text_files import local_path
 
 

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from utils import processes, start
-from utils.builder import Builder
-from utils.config_check import (
+from utils.config.builder import Builder
+from utils.config.check import (
     TrainerSettings,
     check_config,
     check_inference_changes,
@@ -18,20 +17,22 @@ from utils.config_check import (
     check_resume_changes,
     warn_about_misplaced,
 )
-from utils.config_file import Config, merge, parse_override, read_config, set_value, with_model_key
+from utils.config.read import Config, merge, parse_override, read_config, set_value, with_model_key
 from utils.errors import UserError, listing
+from utils.hardware import processes
 from utils.log import LEVELS, handler, log, start_logging
-from utils.resume import Found, find_for_inference
-from utils.run_folder import RunFolder
+from utils.run import start
+from utils.run.folder import RunFolder
+from utils.run.resume import Found, find_for_inference
+from utils.run.trackers import wanted_trackers
 from utils.seeding import seed_everything
 from utils.text_files import local_path, locate
-from utils.trackers import wanted_trackers
 
 _DEBUG = {"trainer.max_steps": 4, "trainer.eval_every": 2, "trainer.log_every": 1, "trainer.early_stop": None}
 
 
 class ConfigParser(Builder):
-    """A run's config, folder and checkpoint. `init_obj` and its kin are in utils/builder.py."""
+    """A run's config, folder and checkpoint. `init_obj` and its kin are in utils/config/builder.py."""
 
     def __init__(
         self,

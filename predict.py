@@ -9,14 +9,13 @@ import model as module_model
 from base.plain_loader import as_loader
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
-from utils import prepare_device
-from utils.checkpoint import load_weights
-from utils.devices import autocast
 from utils.errors import DataError, run_script
 from utils.files import to_json, write_lines
+from utils.hardware.devices import autocast, prepare_device
+from utils.hardware.processes import is_main
 from utils.log import log
-from utils.processes import is_main
-from utils.spreadsheet import DELIMITERS, write_table
+from utils.publish.spreadsheet import DELIMITERS, write_table
+from utils.run.checkpoint import load_weights
 from utils.text_files import local_path, locate
 
 

@@ -10,10 +10,10 @@ from data_loader.ranking.propensities import write_propensities
 from data_loader.ranking.simulation import ClickSimulator, write_results
 from data_loader.text_loader import DataFiles
 from model.ranking.cross_encoder import LEARNS_EXAMINATION, examination_curve
-from utils.arguments import Positive, conform
+from utils.config.arguments import Positive, conform
 from utils.errors import DataError, UserError, run_script, suggest
 from utils.log import log, start_logging
-from utils.resume import find_for_inference
+from utils.run.resume import find_for_inference
 from utils.text_files import local_path
 
 SETTINGS = {

@@ -10,16 +10,15 @@ import model as module_model
 from base.plain_loader import as_loader
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
-from utils import prepare_device
-from utils.checkpoint import load_weights
-from utils.description import warn_about_changed_data
-from utils.devices import autocast
 from utils.errors import UserError, run_script
 from utils.files import to_json, write_json, write_lines
+from utils.hardware.devices import autocast, prepare_device
+from utils.hardware.processes import is_main
 from utils.log import log
-from utils.model_card import file_names, what_was_tested
-from utils.processes import is_main
-from utils.report import training_curves, write_report
+from utils.publish.model_card import file_names, what_was_tested
+from utils.publish.report import training_curves, write_report
+from utils.run.checkpoint import load_weights
+from utils.run.description import warn_about_changed_data
 from utils.text_files import local_path, locate
 
 

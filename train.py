@@ -12,8 +12,9 @@ import export
 import model as module_model
 from parse_config import ConfigParser
 from trainer import Trainer
-from utils import hub, prepare_device
 from utils.errors import ConfigError, run_script
+from utils.hardware.devices import prepare_device
+from utils.publish import hub
 
 Option = namedtuple("Option", "flags type target")
 OPTIONS = [

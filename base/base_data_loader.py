@@ -2,25 +2,28 @@ import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from utils import batching
-from utils.arguments import Amount, Count, Positive, conform
-from utils.batching import MicroBatch, Plan
+from base import batching
+from base.batching import MicroBatch, Plan
+from utils.config.arguments import Amount, Count, Positive, conform
 from utils.errors import ConfigError, DataError, shorten
-from utils.processes import rank, world_size
-from utils.sections import Section, examples
+from utils.hardware.processes import rank, world_size
+from utils.publish.sections import Section, examples
+from utils.run.signals import exit_with_parent, iterate_shielded
 from utils.seeding import derive_seed, generator, seed_cpu
-from utils.signals import exit_with_parent, iterate_shielded
 from utils.tensors import count_rows, map_tensors, take_rows
 from utils.text_files import TextFile
 
+Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
+Output = TypeVar("Output")  # what the model's `predict` returns for a batch
 
-class BaseDataLoader:
+
+class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else.
 
     A data set needs `__len__` and `__getitem__`. It may also have these arrays, with one entry per example:
@@ -165,11 +168,11 @@ class BaseDataLoader:
         """The sha256 of each file of each split, to notice a change on resume."""
         return {}
 
-    def read_inputs(self, path: str) -> Sequence[Any]:
+    def read_inputs(self, path: str) -> Sequence[Input | str]:
         """The inputs in an unlabelled file."""
         return [line.strip() for _, line in TextFile(Path(path), remedy="").lines() if line.strip()]
 
-    def for_inputs(self, inputs: Sequence[Any]) -> Self:
+    def for_inputs(self, inputs: Sequence[Input | str]) -> Self:
         """A loader over strings from the command line, or over what `read_inputs` gave."""
         try:
             rows = [(torch.tensor(json.loads(text), dtype=torch.float32), 0) for text in inputs]
@@ -182,7 +185,7 @@ class BaseDataLoader:
         loader.collate_fn = default_collate
         return loader
 
-    def readable(self, output: Any, batch: MicroBatch) -> Sequence[dict[str, Any] | None]:
+    def readable(self, output: Output, batch: MicroBatch) -> Sequence[dict[str, Any] | None]:
         """One JSON object per example, with its result under "prediction". None leaves an example out."""
         rows = (take_rows(output, [row]) for row in range(count_rows(output)))
         return [{"prediction": map_tensors(lambda tensor: tensor[0].tolist(), row)} for row in rows]

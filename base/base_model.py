@@ -8,7 +8,7 @@ from torch import nn
 from utils.errors import ConfigError, one_line
 from utils.files import write_json
 from utils.pretrained import load_tokenizer, model_folder
-from utils.sections import Section
+from utils.publish.sections import Section
 from utils.tensors import call
 
 

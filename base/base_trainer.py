@@ -9,22 +9,22 @@ import torch
 from torch import nn
 
 from base.base_data_loader import BaseDataLoader
-from utils import processes
-from utils.arguments import is_share
-from utils.checkpoint import load_weights
-from utils.description import describe_run
-from utils.devices import gpus_in_use
+from utils.config.arguments import is_share
 from utils.errors import DataError, Interrupted, RunError
 from utils.files import WriteError
+from utils.hardware import processes
+from utils.hardware.devices import gpus_in_use
+from utils.hardware.parallel import parallel_class
 from utils.log import log
-from utils.losses import loss_means
-from utils.monitor import Monitor, RunState
-from utils.parallel import parallel_class
-from utils.progress import Progress, format_scores, print_summary
-from utils.resume import prepare_folder
-from utils.run_log import RunLog
-from utils.schedule import Schedule
-from utils.signals import StopRequest
+from utils.run.checkpoint import load_weights
+from utils.run.description import describe_run
+from utils.run.logs import RunLog
+from utils.run.losses import loss_means
+from utils.run.monitor import Monitor, RunState
+from utils.run.progress import Progress, format_scores, print_summary
+from utils.run.resume import prepare_folder
+from utils.run.schedule import Schedule
+from utils.run.signals import StopRequest
 
 
 class BaseTrainer:

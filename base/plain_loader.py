@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from base.base_data_loader import BaseDataLoader
-from utils.batching import MicroBatch
+from base.batching import MicroBatch
 from utils.errors import ConfigError, DataError
-from utils.processes import world_size
+from utils.hardware.processes import world_size
+from utils.run.signals import iterate_shielded
 from utils.seeding import derive_seed, seed_cpu
-from utils.signals import iterate_shielded
 from utils.tensors import count_rows
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import data_loader as module_data
 import model as module_model
 from parse_config import ConfigParser
-from utils.checkpoint import load_weights
+from utils.run.checkpoint import load_weights
 
 
 @torch.no_grad()

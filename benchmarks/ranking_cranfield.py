@@ -24,7 +24,7 @@ from data_loader.ranking.logs import Result
 from data_loader.ranking.propensities import write_propensities
 from data_loader.ranking.simulation import ClickSimulator, write_results
 from model.ranking.metrics import dcg, mrr, ndcg
-from utils.config_file import read_config
+from utils.config.read import read_config
 from utils.errors import DataError, run_script
 from utils.seeding import generator
 

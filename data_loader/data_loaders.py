@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from base.batching import MicroBatch
 from data_loader import label_report, labels
 from data_loader.readers import Record
 from data_loader.readers.records import clean
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
-from utils.arguments import Count, Positive
-from utils.batching import MicroBatch
+from utils.config.arguments import Count, Positive
 from utils.errors import ConfigError, DataError, listing, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
-from utils.sections import Section
+from utils.publish.sections import Section
 
 
 class TextDataset:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from base.batching import MicroBatch
 from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
 from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
-from utils.arguments import Positive, Share
-from utils.batching import MicroBatch
+from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer

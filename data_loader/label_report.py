@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from utils.sections import Confusion, Section, Table
+from utils.publish.sections import Confusion, Section, Table
 
 Row = dict[str, Any]
 MOST_ROWS, MOST_CLASSES = 50, 100

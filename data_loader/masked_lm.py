@@ -10,14 +10,14 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from base.batching import MicroBatch
 from data_loader.masking import Masker
 from data_loader.readers import Record, read_records
 from data_loader.readers.records import clean
 from data_loader.sample_data import docstrings, split_of
 from data_loader.text_loader import TextLoader, text_of, warn_about_tokens
 from data_loader.token_cache import TokenRows, cached_rows, cached_tokenizer, count_shared, tokenize_stream
-from utils.arguments import Positive, Share
-from utils.batching import MicroBatch
+from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of

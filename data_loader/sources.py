@@ -8,10 +8,10 @@ from pathlib import Path
 from data_loader import downloads
 from data_loader.readers import EXTENSIONS, extension
 from data_loader.readers.binary import is_datasets_folder
+from utils.config.lookup import definitions
 from utils.errors import DataError, listing, suggest
 from utils.files import build_once, cache_folder, sha256_of
 from utils.log import log
-from utils.lookup import definitions
 from utils.text_files import local_path
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from base import BaseDataLoader
+from base.base_data_loader import BaseDataLoader, Input, Output
 from data_loader.readers import Format, Record, holds_splits, is_empty, read_records
 from data_loader.sources import find_files
-from utils.arguments import Count, Positive
+from utils.config.arguments import Count, Positive
 from utils.errors import DataError, MissingSplit, UserError, shorten
 from utils.files import sha256_of
 from utils.log import log
@@ -82,7 +82,7 @@ class DataFiles:
             log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
 
 
-class TextLoader(BaseDataLoader):
+class TextLoader(BaseDataLoader[Input, Output]):
     """A subclass calls this constructor, builds its data sets from `self.files`, and then calls `start`."""
 
     tokenizer: Tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
-from utils.arguments import Positive, Signature
+from utils.config.arguments import Positive, Signature
 from utils.errors import ConfigError
 from utils.log import log, show_bars
 from utils.pretrained import Tokenizer, UntrainedTokenizer

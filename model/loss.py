@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.arguments import Amount, Share
+from utils.config.arguments import Amount, Share
 from utils.errors import ConfigError, listing
 from utils.tensors import to_device
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from utils.arguments import Positive, Share, StepsOrShare, is_share
+from utils.config.arguments import Positive, Share, StepsOrShare, is_share
 
 
 class _Curve(LRScheduler):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.arguments import Positive
+from utils.config.arguments import Positive
 from utils.errors import ConfigError
 
 Average = Literal["macro", "micro", "weighted", "binary"]

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.arguments import Share
+from utils.config.arguments import Share
 from utils.tensors import IGNORE, on_host, to_device
 
 Target = Tensor | dict[str, Any]

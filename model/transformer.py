@@ -8,7 +8,7 @@ import torch
 
 from base import BaseModel
 from model.fast_layers import speed_up
-from utils.arguments import conform
+from utils.config.arguments import conform
 from utils.errors import ConfigError, listing, one_line, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, from_hub, without_unsafe

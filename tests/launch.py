@@ -22,8 +22,8 @@ import predict
 import test
 import train
 from trainer import Trainer
-from utils import processes
 from utils.errors import run_script
+from utils.hardware import processes
 
 take_step = Trainer._train_step
 stop_at = None

@@ -24,7 +24,7 @@ import predict
 import test
 import train
 from trainer import Trainer
-from utils.config_file import merge
+from utils.config.read import merge
 from utils.errors import run_script
 
 ROOT = Path(__file__).parents[1]

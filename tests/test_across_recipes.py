@@ -9,7 +9,7 @@ from recipes import classification, masked_lm
 from support import ROOT, finish, last
 from test_masked_lm import ARCHITECTURES, SMALL
 
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 from utils.pretrained import tokenizer_from_data
 
 

@@ -7,8 +7,7 @@ import pytest
 import torch
 import toys
 
-from base import BaseDataLoader
-from utils import batching
+from base import BaseDataLoader, batching
 
 
 class Rows(list):

@@ -12,7 +12,7 @@ import torch
 import toys
 from support import assert_same_run, last, load, saved_steps, toy_config
 
-from utils import checkpoint
+from utils.run import checkpoint
 
 SCRIPTED = {"metrics": ["toy_scripted"]}
 WATCH = {"monitor": "max val_toy_scripted"}

@@ -12,7 +12,7 @@ from support import ROOT, WORDS, assert_same_run, finish, last, load, records, t
 
 import data_loader as module_data
 from parse_config import ConfigParser
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 from utils.pretrained import tokenizer_from_data
 
 LONG = {"epochs": 12, "early_stop": None}

@@ -10,7 +10,7 @@ from support import last, toy_config
 
 import model as module_model
 from parse_config import ConfigParser
-from utils.config_file import read_config
+from utils.config.read import read_config
 from utils.errors import ConfigError
 
 

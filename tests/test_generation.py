@@ -11,7 +11,7 @@ from support import curves, logged, records, topic_rows, write_csv
 import data_loader as module_data
 import model as module_model
 from parse_config import ConfigParser
-from utils.config_file import merge
+from utils.config.read import merge
 
 LONG = {"epochs": 20, "eval_every": 1000, "save_period": None}
 SAID = [text for text, _ in topic_rows(9, 5)]

@@ -14,7 +14,7 @@ from support import ROOT, last, logged, records, write_csv
 from data_loader.infilling import InfillingLoader
 from model.infilling import models
 from model.infilling.scores import InfillingBLEU
-from utils.config_file import read_config
+from utils.config.read import read_config
 from utils.errors import ConfigError, DataError
 from utils.log import start_logging
 from utils.pretrained import UntrainedTokenizer

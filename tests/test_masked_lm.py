@@ -15,7 +15,7 @@ import model as module_model
 from model.masked_lm import MaskedLM
 from model.token_scores import TokenCrossEntropy
 from parse_config import ConfigParser
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16}
 ARCHITECTURES = {

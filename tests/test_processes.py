@@ -19,7 +19,7 @@ from support import (
     wait_for,
 )
 
-from utils.config_file import merge
+from utils.config.read import merge
 
 STRATEGIES = {
     "ddp": {"strategy": "ddp"},

@@ -20,9 +20,9 @@ import model as module_model
 from base import BaseDataLoader
 from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
-from utils.arguments import Signature
-from utils.config_check import TrainerSettings, _Top
-from utils.config_file import read_config
+from utils.config.arguments import Signature
+from utils.config.check import TrainerSettings, _Top
+from utils.config.read import read_config
 
 MAY_IMPORT = {
     "utils": {"utils"},

@@ -18,8 +18,8 @@ from data_loader.ranking.propensities import read_propensities
 from data_loader.ranking.report import worst_queries
 from model.ranking.cross_encoder import CrossEncoder
 from parse_config import ConfigParser
-from utils.checkpoint import load_weights
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
+from utils.run.checkpoint import load_weights
 
 INPUTS = [
     ("red hat", "Wool hat", "warm and soft"),

@@ -11,7 +11,7 @@ from support import records
 import ranking_tools
 from data_loader.ranking.logs import Result
 from data_loader.ranking.simulation import write_results
-from utils.config_file import merge
+from utils.config.read import merge
 
 pytestmark = pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 6))])
 

@@ -15,7 +15,7 @@ from benchmarks.ranking_memory import baidu_line
 from data_loader.ranking.baidu import BaiduULTRLoader
 from data_loader.ranking.loader import RankingLoader
 from data_loader.ranking.propensities import read_propensities
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 from utils.errors import DataError, run_script
 from utils.pretrained import UntrainedTokenizer
 

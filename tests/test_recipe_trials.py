@@ -5,7 +5,7 @@ import recipes
 import torch
 from support import assert_same_run, finish, records
 
-from utils.config_file import merge
+from utils.config.read import merge
 
 # Adam would magnify rounding in gradients that are nearly zero.
 SGD = {"optimizer": {"type": "SGD", "args": {"lr": 0.05, "momentum": 0.5}}}

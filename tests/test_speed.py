@@ -13,8 +13,8 @@ from support import assert_same_run, token_config
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from base import BaseDataLoader
+from base.batching import cost_of_a_pass, share_out
 from model import fast_layers
-from utils.batching import cost_of_a_pass, share_out
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {

@@ -16,9 +16,9 @@ from model.loss import cross_entropy
 from model.metric import accuracy
 from parse_config import ConfigParser
 from trainer import Trainer
-from utils import prepare_device
-from utils.config_file import merge
+from utils.config.read import merge
 from utils.errors import ConfigError, Interrupted
+from utils.hardware.devices import prepare_device
 
 EXACT = {"model": {"args": {"dropout": 0}}, "optimizer": {"type": "SGD", "args": {"lr": 0.3}, "weight_decay": None}}
 WEIGHTS = [1.0, 5.0, 0.2]

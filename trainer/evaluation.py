@@ -12,13 +12,13 @@ from torch import nn
 from tqdm import tqdm
 
 from base import BaseDataLoader, BaseModel
-from utils import processes
-from utils.batching import MicroBatch
+from base.batching import MicroBatch
 from utils.errors import ConfigError, Interrupted
+from utils.hardware import processes
 from utils.log import show_bars
-from utils.losses import add, loss_counts, loss_means, loss_sums
+from utils.run.losses import add, loss_counts, loss_means, loss_sums
+from utils.run.signals import StopRequest
 from utils.seeding import derive_seed, seed_everything
-from utils.signals import StopRequest
 from utils.tensors import IGNORE, call, concatenate, for_scoring, has_rows, take_rows, to_device
 
 

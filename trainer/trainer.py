@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from base import BaseDataLoader, BaseTrainer
+from base.batching import MicroBatch, cost_of_a_pass
 from base.plain_loader import as_loader
 from trainer.evaluation import evaluate, metric_name
-from utils import processes
-from utils.batching import MicroBatch, cost_of_a_pass
-from utils.devices import autocast, keep_freed_memory, precision_of, set_deterministic
+from utils.config.optimizer import clip_gradients
 from utils.errors import ConfigError, RunError
-from utils.losses import add, loss_counts, loss_sums
-from utils.optimizer import clip_gradients
+from utils.hardware import processes
+from utils.hardware.devices import autocast, keep_freed_memory, precision_of, set_deterministic
+from utils.run.losses import add, loss_counts, loss_sums
 from utils.seeding import derive_seed, seed_everything
 from utils.tensors import call, to_device
 

@@ -1,3 +1,5 @@
-from utils.devices import prepare_device
+"""Support for the loop. Nothing here knows of a recipe, a loader or the trainer."""
 
-__all__ = ["prepare_device"]
+from utils import compat
+
+compat.install()

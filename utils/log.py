@@ -44,5 +44,9 @@ def start_logging(main_process: bool) -> None:
     tqdm.set_lock(threading.RLock())  # its own lock starts a helper process, which SIGUSR1 would kill
 
 
+def progress_bar(description: str, total: int | None, unit: str, **options: object) -> tqdm:
+    return tqdm(desc=description, total=total, unit=unit, leave=False, disable=not show_bars(), **options)
+
+
 def show_bars() -> bool:
     return sys.stderr.isatty() and handler.verbosity > 0 and log.isEnabledFor(logging.INFO)

@@ -7,14 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from utils.arguments import Signature
+from utils.config.arguments import Signature
 from utils.errors import CheckpointError, ConfigError, RunError, shorten
 from utils.log import show_bars
 from utils.text_files import local_path
 
-Tokenizer = Any  # one of transformers' tokenizers
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig as PretrainedConfig
+    from transformers import PreTrainedModel as PretrainedModel
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+else:  # importing transformers takes seconds, so it waits until a model or a tokenizer is built
+    PretrainedModel = PretrainedConfig = Tokenizer = object
 
 TRAINED_TOKENIZERS = ("wordpiece", "bpe", "word")
 # Settings through which transformers would fetch or run code, or read other files.

@@ -1,25 +1,41 @@
 """A batch or an output is a tensor, or a dict or list of them. These helpers take any of those."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from utils.errors import ConfigError, listing
+from utils.types import Nested
+
 IGNORE = -100  # the target of a position that has none, as in torch's cross_entropy
 
+T = TypeVar("T")
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+
+def map_tensors(function: Callable[[Tensor], object], value: T) -> T:
+    """The same structure, with `function` applied to each tensor in it."""
+    mapped: object = value
     if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return value
+        mapped = function(value)
+    elif isinstance(value, Mapping):
+        mapped = {key: map_tensors(function, item) for key, item in value.items()}
+    elif type(value) is list:
+        mapped = [map_tensors(function, item) for item in value]
+    elif type(value) is tuple:
+        mapped = tuple(map_tensors(function, item) for item in value)
+    return cast(T, mapped)
 
 
-def to_device(value: Any, device: torch.device) -> Any:
+def tensors_in(value: object) -> list[Tensor]:
+    """Every tensor in a structure, in the order in which `map_tensors` meets them."""
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def to_device(value: T, device: torch.device) -> T:
     def move(tensor: Tensor) -> Tensor:
         moved = tensor.to(device, non_blocking=device.type == "cuda")
         if moved is not tensor:
@@ -34,54 +50,122 @@ def on_host(tensor: Tensor) -> Tensor:
     return getattr(tensor, "original", tensor)
 
 
-def for_scoring(value: Any) -> Any:
+def full_precision(tensor: Tensor) -> Tensor:
+    if tensor.dtype in (torch.float16, torch.bfloat16):
+        return tensor.float()
+    return tensor
+
+
+def for_scoring(value: T) -> T:
     """On the CPU and out of half precision, which NumPy and scikit-learn cannot take."""
-    value = map_tensors(torch.atleast_1d, value)  # .squeeze() leaves a batch of one with no dimension
-    return map_tensors(lambda t: t.float().cpu() if t.dtype in (torch.float16, torch.bfloat16) else t.cpu(), value)
+
+    def convert(tensor: Tensor) -> Tensor:
+        tensor = torch.atleast_1d(tensor)  # .squeeze() leaves a batch of one with no dimension
+        return full_precision(tensor).cpu()
+
+    return map_tensors(convert, value)
 
 
-def call(model: Callable[..., Any], data: Any) -> Any:
-    return model(**data) if isinstance(data, Mapping) else model(data)
+def call(model: Callable[..., T], data: object) -> T:
+    """The forward pass: `model(**data)` for a dict, and `model(data)` for anything else."""
+    if isinstance(data, Mapping):
+        return model(**data)
+    return model(data)
 
 
-def _columns(value: Any) -> bool:
+def logits_of(output: Nested) -> Tensor:
+    """A model returns its logits, or a dict that has them under "logits"."""
+    return _entry(output, "logits", "The model's output")
+
+
+def labels_of(target: Nested) -> Tensor:
+    """A target is the labels, or a dict that has them under "labels"."""
+    return _entry(target, "labels", "The loader's target")
+
+
+def _entry(value: Nested, key: str, subject: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, Mapping):
+        found = f"is a {type(value).__name__}"
+    elif isinstance(entry := value.get(key), Tensor):
+        return entry
+    else:
+        found = f"has {listing(value)}"
+    raise ConfigError(
+        f'{subject} must be a tensor, or a dict with one under "{key}", but it {found}. '
+        "Use a model, loader, loss and metrics that go together."
+    )
+
+
+def _is_columns(value: object) -> TypeGuard[Sequence[Tensor]]:
+    """A list of tensors holds columns. Any other list holds rows."""
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
 
 
-def count_rows(value: Any) -> int:
+def count_rows(value: Nested) -> int:
     if isinstance(value, Mapping):
         return count_rows(next(iter(value.values())))
-    return len(value[0] if _columns(value) else value)
+    if _is_columns(value):
+        return len(value[0])
+    return len(value)
 
 
-def concatenate(batches: Sequence[Any], fill: float = 0) -> Any:
+def has_rows(value: object, count: int) -> bool:
+    """Whether every part of `value` has exactly `count` rows."""
+    if isinstance(value, Mapping):
+        return all(has_rows(part, count) for part in value.values())
+    if _is_columns(value):
+        return all(has_rows(part, count) for part in value)
+    if isinstance(value, Tensor):
+        return value.shape[:1] == (count,)
+    return hasattr(value, "__len__") and len(value) == count
+
+
+def take_rows(value: T, rows: list[int]) -> T:
+    taken: object
+    if isinstance(value, Mapping):
+        taken = {key: take_rows(item, rows) for key, item in value.items()}
+    elif _is_columns(value):
+        taken = tuple(take_rows(column, rows) for column in value)
+    elif isinstance(value, Tensor):
+        taken = value[rows]
+    else:
+        taken = [cast(Sequence[object], value)[row] for row in rows]
+    return cast(T, taken)
+
+
+def concatenate(batches: Sequence[T], fill: float = 0) -> T:
     """Join batches by rows, padding tensors of unequal width with `fill`."""
     first = batches[0]
-    if isinstance(first, Mapping):
-        return {key: concatenate([batch[key] for batch in batches], fill) for key in first}
-    if _columns(first):
-        return tuple(concatenate(column, fill) for column in zip(*batches, strict=True))
-    if not isinstance(first, Tensor):
-        return [row for batch in batches for row in batch]
+    joined: object
+    if isinstance(first, Tensor):
+        joined = _concatenate_padded(cast(Sequence[Tensor], batches), fill)
+    elif isinstance(first, Mapping):
+        dicts = cast(Sequence[Mapping[str, object]], batches)
+        joined = {key: concatenate([batch[key] for batch in dicts], fill) for key in first}
+    elif _is_columns(first):
+        columns = zip(*cast(Sequence[Sequence[Tensor]], batches), strict=True)
+        joined = tuple(concatenate(column, fill) for column in columns)
+    elif hasattr(first, "__len__"):
+        joined = [row for batch in cast(Sequence[Sequence[object]], batches) for row in batch]
+    else:  # one value for a whole batch, such as a number or None
+        joined = list(batches)
+    return cast(T, joined)
+
+
+def _concatenate_padded(batches: Sequence[Tensor], fill: float) -> Tensor:
     tensors = [torch.atleast_1d(batch) for batch in batches]
-    width = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-    signed = first.dtype.is_signed
-    joined = tensors[0].new_full((sum(map(len, tensors)), *width), fill if signed else 0)
-    for rows, tensor in zip(joined.split([len(tensor) for tensor in tensors]), tensors, strict=True):
-        rows[tuple(slice(size) for size in tensor.shape)] = tensor
-    return joined
-
-
-def take_rows(value: Any, rows: list[int]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: take_rows(item, rows) for key, item in value.items()}
-    if _columns(value):
-        return tuple(take_rows(column, rows) for column in value)
-    return value[rows] if isinstance(value, Tensor) else [value[row] for row in rows]
-
-
-def has_rows(value: Any, count: int) -> bool:
-    """Whether every part of `value` has exactly `count` rows."""
-    if isinstance(value, Mapping) or _columns(value):
-        return all(has_rows(part, count) for part in (value.values() if isinstance(value, Mapping) else value))
-    return value.shape[:1] == (count,) if isinstance(value, Tensor) else len(value) == count
+    shapes = [tensor.shape[1:] for tensor in tensors]
+    if len(set(shapes)) == 1:
+        return torch.cat(tensors)
+    if not tensors[0].dtype.is_signed:
+        fill = 0
+    widest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    padded = []
+    for tensor in tensors:
+        rows = tensor.new_full((len(tensor), *widest), fill)
+        corner = tuple(slice(size) for size in tensor.shape)
+        rows[corner] = tensor
+        padded.append(rows)
+    return torch.cat(padded)

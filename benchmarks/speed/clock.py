@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from utils.devices import peak_memory
+from utils.hardware.devices import peak_memory
 
 WARM_UP = 2  # steps before the clock starts, in which the optimizer's state is allocated
 

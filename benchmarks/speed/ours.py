@@ -9,13 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import data_loader as module_data
 import model as module_model
+from base.batching import Plan
 from benchmarks.speed.clock import WARM_UP, matmul_rate, time_steps
 from parse_config import ConfigParser
 from trainer import Trainer
-from utils import prepare_device
-from utils.batching import Plan
-from utils.devices import autocast, precision_of
 from utils.errors import UserError
+from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.tensors import IGNORE, call
 
 KINDS = {"TextClassifier": "classifier", "MaskedLM": "masked_lm", "TextGenerator": "generator"}

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from utils.config_file import merge, parse_override, read_config, set_value
+from utils.config.read import merge, parse_override, read_config, set_value
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_BERT = {"model_type": "bert", "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}

@@ -5,13 +5,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from base.batching import MicroBatch, hold_out
 from data_loader.generation.pairs import Pair, read_pairs
 from data_loader.generation.prompts import PromptFormat
 from data_loader.readers.records import clean
 from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
-from utils.arguments import Positive
-from utils.batching import MicroBatch, hold_out
+from utils.config.arguments import Positive
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, unknown_token_id
 from utils.seeding import generator

@@ -12,7 +12,7 @@ from data_loader.ranking.logs import MAX_RESULTS, Result, append_result, gather_
 from data_loader.readers import Record
 from data_loader.text_loader import DataFiles
 from data_loader.tokenizers import SPECIAL
-from utils.arguments import Positive, conform
+from utils.config.arguments import Positive, conform
 from utils.errors import ConfigError, DataError, shorten
 from utils.pretrained import Tokenizer, UntrainedTokenizer
 from utils.text_files import TextFile

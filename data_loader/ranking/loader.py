@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from base.batching import MicroBatch
 from data_loader.masking import Masker
 from data_loader.ranking.dataset import HEADER, QueryDataset, Summary, encode_lists
 from data_loader.ranking.logs import Result, gather_lists, read_results
@@ -19,12 +20,11 @@ from data_loader.readers.records import clean
 from data_loader.sources import find_files
 from data_loader.text_loader import DataFiles, TextLoader, pad
 from data_loader.token_cache import cached_rows, cached_tokenizer
-from utils.arguments import Positive, Share
-from utils.batching import MicroBatch
+from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
-from utils.sections import Section
+from utils.publish.sections import Section
 from utils.tensors import IGNORE
 from utils.text_files import local_path, locate
 

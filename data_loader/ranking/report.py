@@ -4,7 +4,7 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from utils.sections import Curves, Section, Table
+from utils.publish.sections import Curves, Section, Table
 
 
 def worst_queries(rows: list[dict[str, Any]], most: int = 50) -> list[Section]:

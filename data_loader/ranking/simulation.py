@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from data_loader.ranking.logs import Result
-from utils.arguments import Amount, Positive, Share
+from utils.config.arguments import Amount, Positive, Share
 from utils.files import atomic_write
 from utils.seeding import generator
 

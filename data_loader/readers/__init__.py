@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from data_loader.readers import binary, json_files, tables
 from data_loader.readers.records import Record, clean, is_empty, select
-from utils.arguments import Count
+from utils.config.arguments import Count
 from utils.errors import DataError
 from utils.text_files import TextFile, local_path
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from model.projection import allow_narrowing, logits_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
-from utils.arguments import Amount, Count, Positive, Share, Signature
+from utils.config.arguments import Amount, Count, Positive, Share, Signature
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, end_token_id
 from utils.tensors import IGNORE, on_host

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from utils.arguments import Positive
+from utils.config.arguments import Positive
 from utils.errors import ConfigError, UserError, require
 from utils.pretrained import from_hub
 

@@ -16,7 +16,7 @@ from base import BaseModel
 from model.infilling.canvas import CanvasBatch
 from model.infilling.decoding import fill_canvases
 from model.infilling.encoder import InfillingArchitecture, InfillingEncoder
-from utils.arguments import Count, Positive, Signature
+from utils.config.arguments import Count, Positive, Signature
 from utils.pretrained import Tokenizer
 
 TERMS = ("location", "word", "blank")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from utils.arguments import Positive, Share
+from utils.config.arguments import Positive, Share
 
 
 @dataclass

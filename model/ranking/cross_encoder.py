@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from model.projection import allow_narrowing, logits_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.pretrained import Tokenizer
-from utils.sections import Curves, Section
+from utils.publish.sections import Curves, Section
 
 LEARNS_EXAMINATION = ("two_tower", "dla")
 

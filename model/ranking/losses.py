@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.token_scores import TokenCrossEntropy
-from utils.arguments import Within
+from utils.config.arguments import Within
 
 POINTWISE = ("naive_pointwise", "two_tower", "ips_pointwise")
 

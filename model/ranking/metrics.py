@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.arguments import Positive
+from utils.config.arguments import Positive
 
 Tensors = dict[str, Tensor]
 

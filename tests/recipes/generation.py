@@ -2,7 +2,7 @@ import json
 
 from support import ROOT, topic_rows
 
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 
 SMALL = {"num_attention_heads": 2, "hidden_size": 32}
 ARCHITECTURES = {

@@ -1,6 +1,6 @@
 from support import ROOT, write_topics
 
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 
 KINDS = ["BLM", "LBLM", "InsT"]
 

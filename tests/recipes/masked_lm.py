@@ -1,6 +1,6 @@
 from support import ROOT, topic_rows
 
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 
 TINY = {"num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 32, "initializer_range": 0.15}
 

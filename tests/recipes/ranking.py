@@ -6,7 +6,7 @@ from support import ROOT
 from data_loader.ranking.logs import Result
 from data_loader.ranking.propensities import write_propensities
 from data_loader.ranking.simulation import ClickSimulator, write_results
-from utils.config_file import merge, read_config
+from utils.config.read import merge, read_config
 
 OBJECTIVES = ["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
 TINY = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 32}

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from utils.config_check import TrainerSettings
-from utils.config_file import Config
+from utils.config.check import TrainerSettings
+from utils.config.read import Config
 from utils.errors import require, shorten
 from utils.files import to_json
 from utils.log import log

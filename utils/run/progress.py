@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from utils.devices import peak_memory
+from utils.hardware.devices import peak_memory
+from utils.hardware.processes import is_main
 from utils.log import log, show_bars
-from utils.processes import is_main
 
 
 def format_scores(scores: dict[str, float]) -> str:

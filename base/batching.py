@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +14,16 @@ from utils.tensors import map_tensors
 POOL = 50  # batches sorted together: enough to remove most padding, and few enough to stay random
 
 
+Data = TypeVar("Data")
+Target = TypeVar("Target")
+
+
 @dataclass
-class MicroBatch:
+class MicroBatch(Generic[Data, Target]):
     """Unpacks as (data, target)."""
 
-    data: Any
-    target: Any
+    data: Data
+    target: Target
     indices: list[int]  # of its examples in the data set
     tokens: int = 0  # unpadded; 0 where the loader knows no lengths
     weight: float = 1.0  # 0 for a filler, run only to keep the processes in step

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from utils.arguments import Amount, Count, Positive, Signature, StepsOrShare, Within, check_finite, conform
-from utils.config_file import Config, differences
+from utils.config.arguments import Amount, Count, Positive, Signature, StepsOrShare, Within, check_finite, conform
+from utils.config.read import Config, differences
 from utils.errors import ConfigError, listing, nearest, suggest
 from utils.log import log
 

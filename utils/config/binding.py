@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from utils.arguments import Signature
+from utils.config.arguments import Signature
+from utils.config.lookup import Modules, find_type
 from utils.errors import ConfigError
-from utils.lookup import Modules, find_type
 
 Offers = Mapping[str, Callable[[], Any]]  # each is worked out only if the target names it and nothing else sets it
 

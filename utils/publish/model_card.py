@@ -7,10 +7,10 @@ from collections.abc import Collection
 from pathlib import Path, PurePath
 from typing import Any
 
-from utils.checkpoint import Checkpoint
-from utils.config_file import Config
+from utils.config.read import Config
 from utils.files import to_json
 from utils.log import log
+from utils.run.checkpoint import Checkpoint
 
 _NO_EFFECT = re.compile(r"data_dir|sha256|encoding|skip_rows|num_workers|eval_.*")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from utils.errors import shorten
 from utils.files import write_lines
-from utils.sections import Confusion, Curves, Section, Table
+from utils.publish.sections import Confusion, Curves, Section, Table
 
 COLOURS = ("#1d64c2", "#d9580d", "#1c8a4d", "#8a42b8", "#6b7280")
 MOST_POINTS = 300

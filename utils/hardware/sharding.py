@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from utils.parallel import Parallel
-from utils.processes import is_main, rank, world_size
+from utils.hardware.parallel import Parallel
+from utils.hardware.processes import is_main, rank, world_size
 from utils.tensors import map_tensors
 
 

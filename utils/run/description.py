@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from utils.checkpoint import Checkpoint
 from utils.errors import ConfigError, listing
 from utils.log import log
 from utils.pretrained import tokenizer_to_data
+from utils.run.checkpoint import Checkpoint
 
 
 def describe(thing: Any) -> dict[str, Any]:

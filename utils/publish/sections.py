@@ -1,4 +1,4 @@
-"""The parts that a loader's or a model's `report` may return. They hold plain values: utils/report.py escapes them."""
+"""The parts that a loader's or a model's `report` may return. They hold plain values, which report.py escapes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

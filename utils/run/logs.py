@@ -7,11 +7,11 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from utils.config_check import TrainerSettings
-from utils.config_file import Config
+from utils.config.check import TrainerSettings
+from utils.config.read import Config
 from utils.files import atomic_write, to_json, write_lines, writing
-from utils.processes import is_main
-from utils.trackers import Trackers
+from utils.hardware.processes import is_main
+from utils.run.trackers import Trackers
 
 _FILES = ("metrics.jsonl", "events.out.tfevents.*")
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from utils.checkpoint import load_checkpoint
-from utils.config_check import check_folder_name
-from utils.config_file import Config, differences, read_config
+from utils.config.check import check_folder_name
+from utils.config.read import Config, differences, read_config
 from utils.errors import UserError, listing
 from utils.files import write_json
-from utils.processes import is_main, on_main
-from utils.resume import Found, find_for_training
-from utils.run_folder import RunFolder
+from utils.hardware.processes import is_main, on_main
+from utils.run.checkpoint import load_checkpoint
+from utils.run.folder import RunFolder
+from utils.run.resume import Found, find_for_training
 from utils.text_files import local_path
 
 

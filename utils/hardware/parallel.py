@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from utils.config_check import TrainerSettings
+from utils.config.check import TrainerSettings
 from utils.errors import ConfigError
+from utils.hardware.processes import world_size
 from utils.log import log
-from utils.processes import world_size
 
 
 class Parallel:
@@ -69,7 +69,7 @@ def parallel_class(strategy: str) -> type[Parallel]:
     if world_size() == 1:
         log.info("trainer.strategy %s needs torchrun and several processes: nothing is sharded.", strategy)
         return Parallel
-    from utils.sharding import FullySharded, ShardedOptimizer
+    from utils.hardware.sharding import FullySharded, ShardedOptimizer
 
     return ShardedOptimizer if strategy == "zero" else FullySharded
 

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from utils.binding import Binding, Offers, is_scorer
-from utils.checkpoint import Checkpoint, carry_over_weights
-from utils.config_check import TrainerSettings
-from utils.config_file import Config
-from utils.description import describe
+from utils.config.binding import Binding, Offers, is_scorer
+from utils.config.check import TrainerSettings
+from utils.config.lookup import Modules, makes
+from utils.config.optimizer import parameter_groups
+from utils.config.read import Config
 from utils.errors import ConfigError, listing, nearest
 from utils.log import log
-from utils.lookup import Modules, makes
-from utils.optimizer import parameter_groups
 from utils.pretrained import (
     TRAINED_TOKENIZERS,
     UntrainedTokenizer,
@@ -26,7 +24,9 @@ from utils.pretrained import (
     load_tokenizer,
     tokenizer_from_data,
 )
-from utils.schedule import default_interval
+from utils.run.checkpoint import Checkpoint, carry_over_weights
+from utils.run.description import describe
+from utils.run.schedule import default_interval
 from utils.seeding import derive_seed, seed_everything
 from utils.text_files import local_path
 

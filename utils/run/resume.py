@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from utils.checkpoint import Checkpoint, DamagedCheckpoint, can_resume, load_checkpoint
-from utils.config_check import TrainerSettings
+from utils.config.check import TrainerSettings
 from utils.errors import CheckpointError
 from utils.files import atomic_link
 from utils.log import log
-from utils.run_folder import LATEST, RunFolder
-from utils.run_log import rewind_logs
+from utils.run.checkpoint import Checkpoint, DamagedCheckpoint, can_resume, load_checkpoint
+from utils.run.folder import LATEST, RunFolder
+from utils.run.logs import rewind_logs
 from utils.text_files import local_path
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from utils.errors import ConfigError, suggest
 from utils.log import log
-from utils.losses import add, loss_means
+from utils.run.losses import add, loss_means
 
 
 @dataclass

@@ -10,19 +10,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from utils.checkpoint import (
+from utils.config.check import TrainerSettings
+from utils.config.read import Config
+from utils.errors import UserError
+from utils.files import TEMPORARY, atomic_link, try_lock, write_json, writing
+from utils.log import log
+from utils.run.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
     load_checkpoint,
     save_checkpoint,
     without_training_state,
 )
-from utils.config_check import TrainerSettings
-from utils.config_file import Config
-from utils.errors import UserError
-from utils.files import TEMPORARY, atomic_link, try_lock, write_json, writing
-from utils.log import log
-from utils.provenance import provenance
+from utils.run.provenance import provenance
 from utils.text_files import local_path
 
 LATEST = "ckpt.pth"

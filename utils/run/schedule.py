@@ -7,8 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from utils.checkpoint import plain
 from utils.errors import ConfigError
+from utils.run.checkpoint import plain
 
 
 def default_interval(kind: type) -> str:

@@ -94,7 +94,7 @@ def _conform(value: Any, hint: Any, path: str) -> Any:
         return False  # null switches a thing off
     if hint in (int, float) and type(value) in (int, float) and (hint is float or value == int(value)):
         return int(value) if hint is int else value
-    if hint is Any or isinstance(hint, TypeVar) or not inspect.isclass(origin):
+    if hint in (Any, object) or isinstance(hint, TypeVar) or not inspect.isclass(origin):
         return value
     if issubclass(origin, os.PathLike) and isinstance(value, str):
         return value

@@ -8,8 +8,8 @@ import sys
 import torch
 
 from utils.errors import ConfigError
+from utils.hardware.processes import world_size
 from utils.log import log
-from utils.processes import world_size
 
 
 def prepare_device(n_gpu: int) -> tuple[torch.device, list[int]]:

@@ -1,0 +1,1 @@
+"""Reading a config, checking it, and building what it names."""

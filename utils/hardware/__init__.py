@@ -1,0 +1,1 @@
+"""Devices, processes, DDP and sharding."""

@@ -1,0 +1,1 @@
+"""What leaves the project: reports, model cards, tables and uploads."""

@@ -1,0 +1,1 @@
+"""A run on disk: checkpoints, its folder, resuming, monitoring, logs and signals."""

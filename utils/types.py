@@ -1,0 +1,43 @@
+"""The shapes of the data that passes between the parts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from torch import Tensor
+
+# Raw JSON from a config or a data file, before it has been checked.
+Json: TypeAlias = Any
+JsonObject: TypeAlias = dict[str, Json]
+Config: TypeAlias = JsonObject
+
+# A batch's data or target, or a model's output. Lists may hold other things too, such as strings.
+Nested: TypeAlias = Tensor | Mapping[str, "Nested"] | Sequence[object]
+
+# What a `state_dict` method gives: JSON data with tensors in it.
+State: TypeAlias = dict[str, Json]
+
+
+class Checkpoint(TypedDict, total=False):
+    """The contents of a checkpoint file. docs/checkpoints.md explains each key."""
+
+    format_version: int
+    step: int
+    epoch: int
+    config: Config
+    state_dict: dict[str, Tensor]
+    model: JsonObject
+    data_loader: JsonObject
+    tokenizer: dict[str, str] | None
+    scores: dict[str, float]
+    scores_step: int | None
+    data_files: dict[str, dict[str, str]]
+    base_model: str | None
+    run: JsonObject
+    loss: State
+    stateful: dict[str, State]
+    # Needed only to resume.
+    optimizer: State
+    lr_scheduler: State
+    scaler: State
+    progress: State
+    logs: dict[str, int]
