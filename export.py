@@ -5,45 +5,64 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import data_loader as module_data
 import model as module_model
 from base import BaseModel
 from parse_config import ConfigParser
+from utils.config.lookup import Definition
+from utils.config.weights import load_weights
 from utils.errors import run_script
 from utils.files import is_free, new_folder
-from utils.hardware.processes import on_main
+from utils.hardware.processes import run_on_rank_zero
+from utils.isolation import isolated
 from utils.log import log
 from utils.publish import hub
 from utils.publish.model_card import model_card
-from utils.run.checkpoint import load_weights
 from utils.text_files import local_path
 
 
-def export(config: ConfigParser, args: argparse.Namespace) -> None:
+def write_export(config: ConfigParser, output: Path, name: str) -> None:
+    """The model, its tokenizer and its card. `name` is what the card tells readers to load."""
     checkpoint = config.checkpoint
-    assert checkpoint and config.resume
+    assert checkpoint
     loader = config.init_input_loader(module_data)
     model = config.init_obj("model", module_model)
     load_weights(model, checkpoint)
-    tested = (config.found.home.path if config.found.home else config.resume.parent) / "test"
+    with new_folder(output) as folder:
+        export_model = getattr(type(model), "export", BaseModel.export)  # a plain nn.Module has none
+        export_model(model, folder, config.model_arguments)
+        tokenizer = getattr(loader, "tokenizer", None)
+        if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
+            tokenizer.save_pretrained(folder)
+        card = model_card(checkpoint, config.config, config.test_dir, name, model, loader)
+        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
 
-    def write() -> None:
+
+def export(config: ConfigParser, args: argparse.Namespace) -> None:
+    def write_and_push() -> None:
+        assert config.checkpoint
         with tempfile.TemporaryDirectory() as scratch:
             output = local_path(args.output or f"{scratch}/model")
-            with new_folder(output) as folder:
-                getattr(type(model), "export", BaseModel.export)(model, folder, config.model_arguments)
-                if hasattr(getattr(loader, "tokenizer", None), "save_pretrained"):
-                    loader.tokenizer.save_pretrained(folder)
-                card = model_card(checkpoint, config.config, tested, args.push or output.resolve().name, model, loader)
-                (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
-            log.info("Exported %s (step %d)%s.", config.resume, checkpoint["step"], f" to {output}" * bool(args.output))
+            write_export(config, output, args.push or output.resolve().name)
+            message = f"Exported {config.resume} (step {config.checkpoint['step']})"
+            if args.output:
+                message += f" to {output}"
+            log.info("%s.", message)
             if args.push:
                 changes = [f"--set={change}" for change in args.set or []]
                 retry = shlex.join(["python", "export.py", "-r", args.resume, *changes, "--push", args.push])
                 hub.push(output, args.push, args.public, retry)
 
-    on_main(write)
+    run_on_rank_zero(write_and_push)
+
+
+def push_to_hub(checkpoint: Path, repo: str, public: bool, extra: Sequence[Definition]) -> None:
+    """For trainer.push_to_hub: export.py -r `checkpoint` --push `repo`."""
+    args = argparse.Namespace(resume=str(checkpoint), output=None, push=repo, public=public, set=None)
+    with ConfigParser(None, checkpoint, training=False, extra=extra) as config:
+        export(config, args)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -56,13 +75,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--public", action="store_true", help="let --push publish the model")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_args(argv)
-    if not args.push and (args.public or not args.output):
-        parser.error("--public needs --push" if args.public else "give -o DIR, --push OWNER/NAME, or both")
+    if args.public and not args.push:
+        parser.error("--public needs --push")
+    if not args.output and not args.push:
+        parser.error("give -o DIR, --push OWNER/NAME, or both")
     if args.output and not is_free(local_path(args.output)):
         parser.error(f"{args.output} already holds something. Give -o a new or empty folder")
     if args.push:
         hub.check_can_push(args.push, "--push")
-    with ConfigParser.from_args(args, training=False) as config:
+    with isolated(), ConfigParser.from_args(args, training=False) as config:
         export(config, args)
 
 

@@ -1,45 +1,97 @@
 """Run a checkpoint on texts or on an unlabelled file. Gives one JSON object per input, in order."""
 
 import argparse
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import data_loader as module_data
 import model as module_model
 from base.plain_loader import as_loader
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
-from utils.errors import DataError, run_script
+from utils.config.lookup import Definition
+from utils.config.weights import load_weights
+from utils.errors import DataError, run_script, shorten
 from utils.files import to_json, write_lines
-from utils.hardware.devices import autocast, prepare_device
+from utils.hardware.devices import autocast, kernel_settings, prepare_device
 from utils.hardware.processes import is_main
+from utils.isolation import isolated
 from utils.log import log
 from utils.publish.spreadsheet import DELIMITERS, write_table
-from utils.run.checkpoint import load_weights
 from utils.text_files import local_path, locate
+from utils.types import JsonObject
+
+
+class Predictor:
+    """A checkpoint that is ready to predict. `model` is in eval mode, and `tokenizer` is None if there is none."""
+
+    def __init__(self, config: ConfigParser) -> None:
+        assert config.checkpoint
+        self.settings = config.settings
+        self.device, _ = prepare_device(config["n_gpu"])
+        self.loader = as_loader(config.init_input_loader(module_data), config["seed"])
+        self.loader.micro_limits = self.settings.micro_limits
+        self.model = config.init_obj("model", module_model)
+        load_weights(self.model, config.checkpoint)
+        self.model.to(self.device).eval()
+        self.tokenizer = getattr(self.loader, "tokenizer", None) or getattr(self.model, "tokenizer", None)
+
+    def predict(self, texts: str | Sequence[str]) -> list[JsonObject]:
+        """The rows that predict.py gives for these texts."""
+        if isinstance(texts, str):
+            texts = [texts]
+        inputs = list(texts)
+        for text in inputs:
+            if self.tokenizer and not isinstance(text, str):
+                problem = f"predict takes strings, not {shorten(repr(text))}"
+                raise DataError(f"{problem}. List the texts of a pair one after the other, or use predict_file.")
+        if not inputs:
+            return []
+        return self._run(inputs)
+
+    def predict_file(self, path: str | Path) -> list[JsonObject]:
+        """The rows that predict.py --data gives."""
+        inputs = self.loader.read_inputs(locate(str(path)))
+        if not inputs:
+            raise DataError(f"{path} has no rows.")
+        return self._run(inputs)
+
+    def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
+        precision = autocast(self.device, self.settings.precision)
+        with isolated(), kernel_settings(precision, self.settings.deterministic):
+            result = evaluate(self.model, self.loader.for_inputs(inputs), self.device, precision, predict=True)
+        return [json.loads(to_json(row)) for row in result.predictions]
+
+
+def load(
+    path: str | Path, changes: Mapping[str, object] | None = None, *, extra: Sequence[Definition] = ()
+) -> Predictor:
+    """A checkpoint, or a run folder's best one. `extra` lists a model or loader class from outside the project."""
+    with isolated():
+        config = ConfigParser(None, path, changes, training=False, extra=extra)
+        config.log_destination.verbosity = 0
+        return Predictor(config)
 
 
 def predict(config: ConfigParser, args: argparse.Namespace) -> None:
-    assert config.checkpoint
-    device, _ = prepare_device(config["n_gpu"])
-    loader = as_loader(config.init_input_loader(module_data), config["seed"])
-    inputs = args.texts or loader.read_inputs(locate(args.data))
-    if not inputs:
-        raise DataError(f"{args.data} has no rows.")
-    loader = loader.for_inputs(inputs)
-    loader.micro_limits = config.settings.micro_limits
-    model = config.init_obj("model", module_model)
-    load_weights(model, config.checkpoint)
-
-    result = evaluate(model.to(device), loader, device, autocast(device, config.settings.precision), predict=True)
-
-    lines = map(to_json, result.predictions)
-    if is_main() and args.output:
-        path = local_path(args.output)
-        write_table(path, result.predictions) if path.suffix.lower() in DELIMITERS else write_lines(path, lines)
-        log.info("Wrote %d predictions to %s", len(result.predictions), args.output)
-    elif is_main():
-        print(*lines, sep="\n")
+    predictor = Predictor(config)
+    if args.texts:
+        rows = predictor.predict(args.texts)
+    else:
+        rows = predictor.predict_file(args.data)
+    if not is_main():
+        return
+    if not args.output:
+        print(*map(to_json, rows), sep="\n")
+        return
+    path = local_path(args.output)
+    if path.suffix.lower() in DELIMITERS:
+        write_table(path, rows)
+    else:
+        write_lines(path, map(to_json, rows))
+    log.info("Wrote %d predictions to %s", len(rows), args.output)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -53,15 +105,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
     if bool(args.texts) == bool(args.data):
         parser.error("give either texts or --data FILE")
-    if args.output and args.data and local_path(args.output).resolve() == local_path(args.data).resolve():
-        parser.error("-o would overwrite the --data file")
-    if args.output and local_path(args.output).is_dir():
-        parser.error(f"-o takes a file, and {args.output} is a folder")
-    if args.output and args.output.lower().endswith((".xlsx", ".xls", ".parquet", ".pth")):
-        parser.error("-o writes JSON Lines, .csv or .tsv. A spreadsheet opens the last two")
+    if args.output:
+        output = local_path(args.output)
+        if args.data and output.resolve() == local_path(args.data).resolve():
+            parser.error("-o would overwrite the --data file")
+        if output.is_dir():
+            parser.error(f"-o takes a file, and {args.output} is a folder")
+        if output.suffix.lower() in (".xlsx", ".xls", ".parquet", ".pth"):
+            parser.error("-o writes JSON Lines, .csv or .tsv. A spreadsheet opens the last two")
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
-    with ConfigParser.from_args(args, training=False) as config:
+    with isolated(), ConfigParser.from_args(args, training=False) as config:
         predict(config, args)
 
 

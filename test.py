@@ -3,74 +3,101 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+
+from torch import nn
 
 import data_loader as module_data
 import model as module_model
+from base import BaseDataLoader
 from base.plain_loader import as_loader
 from parse_config import ConfigParser
-from trainer.evaluation import evaluate
+from trainer.evaluation import Evaluation, evaluate
+from trainer.losses import LossFunction
+from utils.config.weights import load_weights
 from utils.errors import UserError, run_script
 from utils.files import to_json, write_json, write_lines
-from utils.hardware.devices import autocast, prepare_device
+from utils.hardware.devices import autocast, kernel_settings, prepare_device
 from utils.hardware.processes import is_main
+from utils.isolation import isolated
 from utils.log import log
 from utils.publish.model_card import file_names, what_was_tested
 from utils.publish.report import training_curves, write_report
-from utils.run.checkpoint import load_weights
+from utils.publish.sections import Section
+from utils.run.checkpoint import with_arrays
 from utils.run.description import warn_about_changed_data
 from utils.text_files import local_path, locate
 
 
-def choose_data(config: ConfigParser, file: str | None) -> tuple[Any, str]:
-    """The loader, and what to call its data."""
-    loader, name = config.init_test_loader(module_data, file and locate(file)), "test"
+def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader, str]:
+    """The loader of `file`, or else of the test split, or else of the validation split; and what to call its data."""
+    loader = config.init_test_loader(module_data, file and locate(file))
+    if loader is not None:
+        loader = as_loader(loader, config["seed"]).for_evaluation()
+        return loader, file_names(loader.fingerprints().get("test", [])) or "test"
+
+    training_loader = config.init_obj("data_loader", module_data)
+    if hasattr(training_loader, "split_validation"):
+        loader = training_loader.split_validation()
     if loader is None:
-        loader = config.init_obj("data_loader", module_data)
-        loader = loader.split_validation() if hasattr(loader, "split_validation") else None
-        if loader is None:
-            raise UserError("The config has no test or validation data. Give a labelled file with --data.")
-        name = "validation (test.py)"
-        log.warning("The config has no test data, so these are scores on the validation data.")
-        warn_about_changed_data(loader, config.checkpoint, "Rows that were trained on may now be among those scored.")
+        raise UserError("The config has no test or validation data. Give a labelled file with --data.")
+    log.warning("The config has no test data, so these are scores on the validation data.")
     loader = as_loader(loader, config["seed"]).for_evaluation()
-    files = loader.fingerprints().get("test") if name == "test" else None
-    return loader, file_names(files) if files else name
+    warn_about_changed_data(loader, config.checkpoint, "Rows that were trained on may now be among those scored.")
+    return loader, "validation (test.py)"
+
+
+def build_loss(config: ConfigParser) -> LossFunction | None:
+    """With what it learnt in training, unless --set names another."""
+    if "loss" not in config:
+        return None
+    loss_fn = LossFunction(config.init_loss(module_model))
+    if config.checkpoint and config.checkpoint["config"].get("loss") == config["loss"]:
+        loss_fn.load_state_dict(with_arrays(config.checkpoint.get("loss") or loss_fn.state_dict()))
+    return loss_fn
 
 
 def test(config: ConfigParser, args: argparse.Namespace) -> None:
     device, _ = prepare_device(config["n_gpu"])
-    loader, data = choose_data(config, args.data)
+    loader, data_name = choose_data(config, args.data)
     loader.micro_limits = config.settings.micro_limits
-    criterion = config.init_loss(module_model) if "loss" in config else None
+    loss_fn = build_loss(config)
     metrics = config.init_metrics(module_model, "metrics", "test_metrics")
     model = config.init_obj("model", module_model)
     if config.checkpoint:
         load_weights(model, config.checkpoint)
         log.info("Testing %s (step %d).", config.resume, config.checkpoint["step"])
+    if loss_fn and isinstance(loss_fn.criterion, nn.Module):
+        loss_fn.criterion.to(device)
 
     precision = autocast(device, config.settings.precision)
-    result = evaluate(model.to(device), loader, device, precision, criterion, metrics, predict=True)
+    with kernel_settings(precision, config.settings.deterministic):
+        result = evaluate(model.to(device), loader, device, precision, loss_fn, metrics, predict=True)
 
     if args.output:
         folder = local_path(args.output)
-    elif config.resume and not config.found.home:
-        folder = config.resume.parent / "test"
     else:
-        folder = config.save_dir / "test"
-        config.run.is_unused = False
+        folder = config.test_dir
     if is_main():
         print(to_json(result.scores, indent=2))
-        write_json(folder / "metrics.json", result.scores)
-        write_lines(folder / "predictions.jsonl", map(to_json, result.predictions))
-        tested = what_was_tested(config.checkpoint or {}, config.config)
-        write_json(folder / "tested.json", tested | {"data": data})  # for the model card
-        curves = training_curves(config.found.home.path) if config.found.home else []
-        sections = [*curves, *getattr(model, "report", list)(), *loader.report(result.predictions)]
-        weights = f"Step {tested['step']:,}" if config.checkpoint else "With no training"
-        about = f"{weights}, on {len(result.predictions):,} rows. Data: {data}."
-        write_report(folder / "report.html", config["name"], about, result.scores, sections)
-        log.info("Wrote metrics.json, predictions.jsonl and report.html to %s", folder)
+        sections = [*getattr(model, "report", list)(), *loader.report(result.predictions)]
+        write_results(folder, config, result, data_name, sections)
+
+
+def write_results(folder: Path, config: ConfigParser, result: Evaluation, data: str, sections: list[Section]) -> None:
+    write_json(folder / "metrics.json", result.scores)
+    write_lines(folder / "predictions.jsonl", map(to_json, result.predictions))
+    tested = what_was_tested(config.checkpoint or {}, config.config)
+    write_json(folder / "tested.json", tested | {"data": data})  # for the model card
+
+    if run_dir := config.found.run_dir:
+        sections = [*training_curves(run_dir.path), *sections]
+    weights = "With no training"
+    if config.checkpoint:
+        weights = f"Step {tested['step']:,}"
+    about = f"{weights}, on {len(result.predictions):,} rows. Data: {data}."
+    write_report(folder / "report.html", config["name"], about, result.scores, sections)
+    log.info("Wrote metrics.json, predictions.jsonl and report.html to %s", folder)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -84,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.output and local_path(args.output).is_file():
         parser.error(f"-o takes a folder, and {args.output} is a file")
-    with ConfigParser.from_args(args, training=False) as config:
+    with isolated(), ConfigParser.from_args(args, training=False) as config:
         test(config, args)
 
 

@@ -2,46 +2,57 @@
 
 import argparse
 import sys
-from collections import namedtuple
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 
 import data_loader as module_data
-import export
 import model as module_model
+from export import push_to_hub
 from parse_config import ConfigParser
 from trainer import Trainer
+from utils.config.command_line import Option
+from utils.config.lookup import Definition
 from utils.errors import ConfigError, run_script
 from utils.hardware.devices import prepare_device
-from utils.publish import hub
+from utils.hardware.tuning import tune_process
+from utils.isolation import isolated
+from utils.publish.hub import check_can_push
+from utils.run.result import TrainResult, read_result
 
-Option = namedtuple("Option", "flags type target")
+# Flags of your own, each short for --set TARGET=VALUE.
 OPTIONS = [
     Option(["--lr", "--learning_rate"], float, "optimizer.args.lr"),
     Option(["--bs", "--batch_size"], int, "data_loader.args.batch_size"),
 ]
 
 
-def train(config: ConfigParser) -> None:
+def build_trainer(config: ConfigParser) -> Trainer:
+    """Each init_obj builds the class that the config names under that key, with its args."""
     schedulers = [module_model, torch.optim.lr_scheduler]
     config.check_types(data_loader=module_data, model=module_model, optimizer=torch.optim, lr_scheduler=schedulers)
     device, _ = prepare_device(config["n_gpu"])
 
+    # The loader comes first, as the rest are given what it learns from the data, such as the label names.
     data_loader = config.init_obj("data_loader", module_data)
-    valid_data_loader = data_loader.split_validation() if hasattr(data_loader, "split_validation") else None
-    test_data_loader = config.init_test_loader(module_data) if config.settings.test_period or config.debug else None
+    valid_data_loader = None
+    if hasattr(data_loader, "split_validation"):
+        valid_data_loader = data_loader.split_validation()
+    test_data_loader = None
+    if config.settings.test_period or config.debug:
+        test_data_loader = config.init_test_loader(module_data)
     if config.settings.test_period and test_data_loader is None:
         raise ConfigError("trainer.test_period needs test data: add data_loader.data_files.test.")
 
     criterion = config.init_loss(module_model)
     metrics = config.init_metrics(module_model)
-    config.init_metrics(module_model, "metrics", "test_metrics")  # a slip in these should not wait for test.py
+    config.init_metrics(module_model, "metrics", "test_metrics")  # a mistake in these should not wait for test.py
     model = config.init_obj("model", module_model)
     optimizer = config.init_obj("optimizer", torch.optim, model)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
 
-    trainer = Trainer(
+    return Trainer(
         model,
         criterion,
         metrics,
@@ -53,7 +64,33 @@ def train(config: ConfigParser) -> None:
         test_data_loader=test_data_loader,
         lr_scheduler=lr_scheduler,
     )
-    trainer.train()
+
+
+def train(
+    config: str | Path | Mapping[str, object] | ConfigParser | None = None,
+    changes: Mapping[str, object] | None = None,
+    *,
+    run_id: str | None = None,
+    extra: Sequence[Definition] = (),
+    resume: str | Path | None = None,
+    init: str | Path | None = None,
+    debug: bool = False,
+) -> TrainResult:
+    """Train from Python: train("config.json", {"optimizer.args.lr": 1e-4}, extra=[my_loss]).
+
+    `extra` lists classes and functions of your own that the config names. The rest are train.py's flags.
+    """
+    with isolated():
+        parser = ConfigParser.for_training(config, changes, run_id, extra, resume=resume, init=init, debug=debug)
+        with parser:
+            push = None if parser.debug else parser.settings.push
+            if push:
+                check_can_push(push.repo, "trainer.push_to_hub")
+            build_trainer(parser).train()
+        result = read_result(parser.run, parser.resume)
+        if push:
+            push_to_hub(result.best, push.repo, push.public, parser.extra)
+    return result
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -67,14 +104,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--init", metavar="CKPT", help="start a new run from this checkpoint's weights")
     parser.add_argument("--debug", action="store_true", help="run every stage on a few batches")
     with ConfigParser.from_args(parser, OPTIONS, argv) as config:
-        push = None if config.debug else config.settings.push_to_hub
-        push = {"repo": push} if isinstance(push, str) else push
-        if push:
-            hub.check_can_push(push["repo"], "trainer.push_to_hub")
+        tune_process(config["n_gpu"])
         train(config)
-    if push:
-        source = config.save_dir if config.save_dir.exists() else config.resume
-        export.main(["-r", str(source), "--push", push["repo"], *["--public"] * push.get("public", False)])
 
 
 if __name__ == "__main__":

@@ -1,76 +1,93 @@
 import copy
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from base import batching
 from base.batching import MicroBatch, Plan
+from base.contracts import Batch, Dataset
+from utils.compat import keeps_old_names
 from utils.config.arguments import Amount, Count, Positive, conform
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
 from utils.publish.sections import Section, examples
 from utils.run.signals import exit_with_parent, iterate_shielded
-from utils.seeding import derive_seed, generator, seed_cpu
-from utils.tensors import count_rows, map_tensors, take_rows
+from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
+from utils.tensors import count_rows, has_rows, map_tensors, take_rows
 from utils.text_files import TextFile
+from utils.types import JsonObject, Nested
 
 Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
 Output = TypeVar("Output")  # what the model's `predict` returns for a batch
 
+EVAL_BATCH_SIZE = 128  # the most, unless the config says otherwise
 
+
+@keeps_old_names
 class BaseDataLoader(Generic[Input, Output]):
-    """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else.
-
-    A data set needs `__len__` and `__getitem__`. It may also have these arrays, with one entry per example:
-    `lengths` (tokens; for grouping and token budgets), `strata` (class numbers, for a stratified split) and
-    `sampling_weights` (for sampling with replacement).
-    """
+    """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: Positive | None = None,
         shuffle: bool = True,
         validation_split: Amount | None = 0.0,
         num_workers: Count | None = 0,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Callable[..., object] | None = None,
         *,
         max_tokens: Positive | None = None,
         group_by_length: bool = True,
+        drop_last: bool = False,
         eval_batch_size: Positive | None = None,
         eval_max_tokens: Positive | None = None,
         seed: int | None = None,
     ) -> None:
-        # A subclass with no annotations passes these on unchecked.
-        batch_size = conform(batch_size, Positive | None, "data_loader.args.batch_size")
-        num_workers = conform(num_workers, Count | None, "data_loader.args.num_workers")
+        # A subclass with no annotations passes its arguments on unchecked.
+        self.batch_size = conform(batch_size, Positive | None, "data_loader.args.batch_size")
+        self.num_workers = conform(num_workers, Count | None, "data_loader.args.num_workers") or 0
         validation_split = conform(validation_split, Amount | None, "data_loader.args.validation_split")
-        self.dataset, self.collate_fn = dataset, collate_fn or default_collate
-        self.batch_size, self.max_tokens = batch_size, max_tokens
-        self.eval_batch_size, self.eval_max_tokens = eval_batch_size, eval_max_tokens
-        self.shuffle, self.group_by_length, self.num_workers = shuffle, group_by_length, num_workers or 0
+        self.dataset = dataset
+        self.collate_fn = collate_fn or default_collate
+        self.shuffle = shuffle
+        self.max_tokens = max_tokens
+        self.group_by_length = group_by_length
+        self.drop_last = drop_last
+        self.eval_batch_size = eval_batch_size
+        self.eval_max_tokens = eval_max_tokens
         self.seed = torch.initial_seed() if seed is None else seed  # ConfigParser sets that to the config's
-        self.evaluating, self._passes = False, 0
-        self.micro_limits: tuple[int | None, int | None] = (None, None)
-        self.micro_padding: int | None = None
-        self.fill_up = self.pin_memory = False
-        if not batch_size and not max_tokens:
-            raise ConfigError("data_loader.args needs batch_size or max_tokens.")
-        if (max_tokens or eval_max_tokens) and self.lengths is None:
-            raise ConfigError("data_loader.args: a token budget needs a data set with `lengths`.")
-        if max_tokens and shuffle and (not group_by_length or self._array("sampling_weights") is not None):
-            raise ConfigError("data_loader.args.max_tokens needs group_by_length, and no balanced sampling.")
+        self._check_settings()
 
-        self.sampler: Any = range(len(dataset))  # the indices of this split
+        # The trainer sets these, to suit the hardware.
+        self.micro_limits: tuple[int | None, int | None] = (None, None)  # examples and tokens in one pass
+        self.micro_padding: int | None = None
+        self.pad_micro_batches = False  # whether every process must run the same number of them
+        self.pin_memory = False
+
+        self.evaluating = False
+        self._passes = 0
+        self.sampler: range | np.ndarray = range(len(dataset))  # the indices of this split
         self.held_out: np.ndarray | None = None
         if validation_split and len(dataset):
-            rng, classes = generator(self.seed, "split"), self._array("strata")
-            self.sampler, self.held_out = batching.hold_out(len(dataset), validation_split, rng, classes)
+            rng = generator(self.seed, "split")
+            self.sampler, self.held_out = batching.hold_out(len(dataset), validation_split, rng, self._array("strata"))
+
+    def _check_settings(self) -> None:
+        if not self.batch_size and not self.max_tokens:
+            raise ConfigError("data_loader.args needs batch_size or max_tokens.")
+        if (self.max_tokens or self.eval_max_tokens) and self.lengths is None:
+            raise ConfigError("data_loader.args: a token budget needs a data set with `lengths`.")
+        is_balanced = self._array("sampling_weights") is not None
+        if self.max_tokens and self.shuffle and (is_balanced or not self.group_by_length):
+            raise ConfigError("data_loader.args.max_tokens needs group_by_length, and no balanced sampling.")
+        if self.drop_last and self.max_tokens:
+            raise ConfigError("data_loader.args.drop_last needs batches of one size, so set max_tokens to null.")
 
     @property
     def n_samples(self) -> int:
@@ -81,40 +98,59 @@ class BaseDataLoader(Generic[Input, Output]):
         return self._array("lengths")
 
     def _array(self, name: str) -> np.ndarray | None:
-        """Anything else under that name is the data set's own business."""
+        """One of the data set's optional arrays. Anything else under that name is its own business."""
         value = getattr(self.dataset, name, None)
-        return value if isinstance(value, np.ndarray) and value.shape == (len(self.dataset),) else None
+        if isinstance(value, np.ndarray) and value.shape == (len(self.dataset),):
+            return value
+        return None
 
     def split_validation(self) -> Self | None:
-        return None if self.held_out is None else self.for_evaluation(self.dataset, self.held_out)
+        if self.held_out is None:
+            return None
+        return self.for_evaluation(self.dataset, self.held_out)
 
-    def for_evaluation(self, dataset: Any = None, indices: np.ndarray | None = None) -> Self:
+    def for_evaluation(self, dataset: Dataset | None = None, indices: np.ndarray | None = None) -> Self:
         """This loader over `dataset` (by default its own split): each example once, the same way every time."""
         loader = copy.copy(self)
-        loader.evaluating, loader.held_out = True, None
+        loader.evaluating = True
+        loader.held_out = None
         if dataset is not None:
-            loader.dataset, loader.sampler = dataset, range(len(dataset)) if indices is None else indices
+            loader.dataset = dataset
+            loader.sampler = range(len(dataset)) if indices is None else indices
         return loader
+
+    # Which examples form each batch
 
     def plan(self, epoch: int) -> Plan:
         """The indices of each step's batch, over all devices together."""
-        whole = isinstance(self.sampler, range)  # then 4 bytes an example is all that a large corpus costs
-        order = np.arange(self.n_samples, dtype=np.uint32) if whole else np.array(self.sampler)
-        lengths = self.lengths
+        if isinstance(self.sampler, range):  # 4 bytes an example is all that a large corpus costs
+            order = np.arange(self.n_samples, dtype=np.uint32)
+        else:
+            order = np.array(self.sampler)
         if self.evaluating:
-            size, tokens = self.eval_batch_size, self.eval_max_tokens
-            if not size and not tokens:  # one process takes a whole batch, so stay within what fits in training
-                size = min(self.micro_limits[0] or 128, self.batch_size or 128)
-                tokens = self.micro_limits[1] or self.max_tokens
-            return batching.cut(self.evaluation_order(order), lengths, size, tokens)
+            return self._evaluation_plan(order)
+
         rng = generator(self.seed, "order", epoch)
-        if (weights := self._array("sampling_weights")) is not None:
+        weights = self._array("sampling_weights")
+        if weights is not None:
             order = rng.choice(order, len(order), p=weights[order] / weights[order].sum())
         elif self.shuffle:
             rng.shuffle(order)
+        if self.drop_last:  # before grouping, so that the dropped examples are random ones and not the shortest
+            order = order[: len(order) - len(order) % self.batch_size]
+        lengths = self.lengths
         if self.shuffle and self.group_by_length and lengths is not None:
             return batching.group_by_length(order, lengths, self.batch_size, self.max_tokens, rng)
         return batching.cut(order, lengths, self.batch_size, self.max_tokens)
+
+    def _evaluation_plan(self, order: np.ndarray) -> Plan:
+        size = self.eval_batch_size
+        tokens = self.eval_max_tokens
+        if not size and not tokens:  # one process takes a whole batch, so stay within what fits in training
+            micro_size, micro_tokens = self.micro_limits
+            size = min(micro_size or EVAL_BATCH_SIZE, self.batch_size or EVAL_BATCH_SIZE)
+            tokens = micro_tokens or self.max_tokens
+        return batching.cut(self.evaluation_order(order), self.lengths, size, tokens)
 
     def evaluation_order(self, indices: np.ndarray) -> np.ndarray:
         return batching.longest_first(indices, self.lengths)
@@ -123,7 +159,9 @@ class BaseDataLoader(Generic[Input, Output]):
         """Steps in an epoch."""
         return len(self.plan(1))
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+    # Loading them
+
+    def __iter__(self) -> Iterator[Batch]:
         """Whole batches, for a loop of your own. Each pass is the next epoch."""
         self._passes += 1
         for indices in self.plan(self._passes):
@@ -133,10 +171,11 @@ class BaseDataLoader(Generic[Input, Output]):
     def steps(self, epoch: int, start: int = 0) -> Iterator[list[MicroBatch]]:
         """This process's micro-batches for each step from `start` on. In evaluation, whole batches in turn."""
         steps = _Steps(self, epoch)
-        first, stride = (start + rank(), world_size()) if self.evaluating else (start, 1)
-        numbers = range(first, len(steps.plan), stride)
-        loader: DataLoader[Any] = DataLoader(
-            steps,  # type: ignore[arg-type]
+        numbers = range(start, len(steps.plan))
+        if self.evaluating:
+            numbers = numbers[rank() :: world_size()]
+        loader = DataLoader(
+            steps,
             batch_size=None,
             sampler=numbers,
             collate_fn=list,
@@ -148,19 +187,25 @@ class BaseDataLoader(Generic[Input, Output]):
         return iterate_shielded(loader)
 
     def load(self, indices: np.ndarray, epoch: int, weight: float = 1.0) -> MicroBatch:
-        rows = []
-        for index in indices.tolist():
-            seed_cpu(derive_seed(self.seed, "example", 0 if self.evaluating else epoch, index))
-            rows.append(self.dataset[index])
-        batch, lengths = self.collate_fn(rows), self.lengths
+        """Read and collate these examples. Each has a seed of its own, so the rest of the batch cannot change it."""
+        if self.evaluating:
+            epoch = 0
+        with preserve_cpu_generators():
+            rows = []
+            for index in indices.tolist():
+                seed_cpu(derive_seed(self.seed, "example", epoch, index))
+                rows.append(self.dataset[index])
+            batch = self.collate_fn(rows)
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             raise ConfigError("data_loader: a batch must be a pair, (data, target), each a tensor or a dict.")
-        tokens = int(lengths[indices].sum()) if lengths is not None and weight else 0
+        tokens = 0
+        if self.lengths is not None and weight:
+            tokens = int(self.lengths[indices].sum())
         return MicroBatch(batch[0], batch[1], indices.tolist(), tokens, weight)
 
     # Hooks for checkpoints and the scripts. The defaults suit rows of numbers.
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """What was learnt from the data, as JSON data. Kept in checkpoints, and given to constructors that name it."""
         return {}
 
@@ -170,12 +215,13 @@ class BaseDataLoader(Generic[Input, Output]):
 
     def read_inputs(self, path: str) -> Sequence[Input | str]:
         """The inputs in an unlabelled file."""
-        return [line.strip() for _, line in TextFile(Path(path), remedy="").lines() if line.strip()]
+        lines = (line.strip() for _, line in TextFile(Path(path), remedy="").lines())
+        return [line for line in lines if line]
 
     def for_inputs(self, inputs: Sequence[Input | str]) -> Self:
         """A loader over strings from the command line, or over what `read_inputs` gave."""
         try:
-            rows = [(torch.tensor(json.loads(text), dtype=torch.float32), 0) for text in inputs]
+            rows = [(torch.tensor(json.loads(str(text)), dtype=torch.float32), 0) for text in inputs]
         except (ValueError, TypeError, RuntimeError):
             raise DataError(
                 f"{type(self).__name__} takes JSON lists of numbers, not {shorten(str(inputs))}. "
@@ -185,33 +231,47 @@ class BaseDataLoader(Generic[Input, Output]):
         loader.collate_fn = default_collate
         return loader
 
-    def readable(self, output: Output, batch: MicroBatch) -> Sequence[dict[str, Any] | None]:
+    def readable(self, output: Output, batch: MicroBatch) -> Sequence[JsonObject | None]:
         """One JSON object per example, with its result under "prediction". None leaves an example out."""
-        rows = (take_rows(output, [row]) for row in range(count_rows(output)))
+        values = cast(Nested, output)
+        if isinstance(values, Mapping):  # without entries for the batch as a whole, such as an auxiliary loss
+            values = {key: value for key, value in values.items() if has_rows(value, len(batch.indices))} or values
+        rows = [take_rows(values, [row]) for row in range(count_rows(values))]
         return [{"prediction": map_tensors(lambda tensor: tensor[0].tolist(), row)} for row in rows]
 
-    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+    def report(self, predictions: list[JsonObject]) -> list[Section]:
         """This recipe's part of report.html, from the rows that `readable` gave."""
         return [examples(predictions)]
 
-    def usage(self, model: Any) -> str:
+    def usage(self, model: nn.Module) -> str:
         """For the model card: Python code that loads the exported model NAME, and defines `predict`."""
         return ""
 
 
-class _Steps:
+class _Steps(torch.utils.data.Dataset[list[MicroBatch]]):
     """A data set whose items are whole steps, so that a worker prepares one in a single call."""
 
     def __init__(self, loader: BaseDataLoader, epoch: int) -> None:
-        self.loader, self.epoch, self.plan = loader, epoch, loader.plan(epoch)
-        self.rank, self.processes = rank(), world_size()  # a spawned worker cannot ask
+        self.loader = loader
+        self.epoch = epoch
+        self.plan = loader.plan(epoch)
+        # A spawned worker cannot ask for these.
+        self.rank = rank()
+        self.world_size = world_size()
 
     def __getitem__(self, step: int) -> list[MicroBatch]:
-        loader, batch = self.loader, self.plan[step]
+        loader = self.loader
+        batch = self.plan[step]
         if loader.evaluating:
             return [loader.load(batch, self.epoch)]
-        shares = batching.share_out(batch, loader.lengths, self.processes, *loader.micro_limits, loader.micro_padding)
-        mine = [loader.load(indices, self.epoch) for indices in shares[self.rank]]
+        size, tokens = loader.micro_limits
+        shards = batching.shard_batch(batch, loader.lengths, self.world_size, size, tokens, loader.micro_padding)
+        micro_batches = [loader.load(indices, self.epoch) for indices in shards[self.rank]]
+
         # Every process must take part in the step's last backward pass, and under FSDP in every one.
-        missing = (max(map(len, shares)) if loader.fill_up else 1) - len(mine)
-        return mine + [loader.load(batch[-1:], self.epoch, weight=0.0) for _ in range(missing)]
+        needed = 1
+        if loader.pad_micro_batches:
+            needed = max(map(len, shards))
+        while len(micro_batches) < needed:
+            micro_batches.append(loader.load(batch[-1:], self.epoch, weight=0.0))
+        return micro_batches

@@ -1,6 +1,6 @@
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from safetensors.torch import load_model, save_model
 from torch import nn
@@ -10,19 +10,20 @@ from utils.files import write_json
 from utils.pretrained import load_tokenizer, model_folder
 from utils.publish.sections import Section
 from utils.tensors import call
+from utils.types import Json, JsonObject, Nested
 
 
 class BaseModel(nn.Module):
     """Called as `model(data)` for a tensor and `model(**data)` for a dict. It returns its output, never the loss."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """Constructor arguments, as JSON data, that rebuild this architecture from a checkpoint alone."""
         return {}
 
     def adapt_weights(self) -> None:
         """Called once --init has loaded another run's weights."""
 
-    def predict(self, data: Any) -> Any:
+    def predict(self, data: dict) -> Nested:
         """What the loader's `readable` turns into predictions. Override it to decode or sample."""
         return call(self, data)
 
@@ -30,28 +31,34 @@ class BaseModel(nn.Module):
         """What report.html should show of the model itself."""
         return []
 
-    def card_metadata(self) -> dict[str, Any]:
+    def card_metadata(self) -> JsonObject:
         """For the head of the exported model's card."""
         return {}
 
-    def export(self, folder: Path, arguments: dict[str, Any]) -> None:
+    def export(self, folder: Path, arguments: JsonObject) -> None:
         """Write what `from_pretrained` reads. `arguments` are those that this model was built with."""
         save_model(self, str(folder / "model.safetensors"))
-        plain = {name: value for name, value in arguments.items() if name != "tokenizer"}
-        described = {"class": type(self).__name__, "args": plain, "takes_tokenizer": "tokenizer" in arguments}
-        write_json(folder / "config.json", described)
+        description = {
+            "class": type(self).__name__,
+            "args": {name: value for name, value in arguments.items() if name != "tokenizer"},
+            "takes_tokenizer": "tokenizer" in arguments,
+        }
+        write_json(folder / "config.json", description)
 
     @classmethod
-    def exported_arguments(cls, name: str) -> dict[str, Any]:
+    def exported_arguments(cls, name: str) -> JsonObject:
         """The constructor arguments of the export in a folder or on the Hub."""
         try:
             saved = json.loads((model_folder(name) / "config.json").read_bytes())
-            kind, arguments = saved["class"], dict(saved["args"])
+            class_name = saved["class"]
+            arguments = dict(saved["args"])
         except (OSError, ValueError, KeyError, TypeError):
             raise ConfigError(f"model.args.name: {name} is not a {cls.__name__} written by export.py.") from None
-        if kind != cls.__name__:
-            raise ConfigError(f"model.args.name: {name} holds a {kind}, not a {cls.__name__}.")
-        return arguments | ({"tokenizer": load_tokenizer(name, "model.args.name")} if saved["takes_tokenizer"] else {})
+        if class_name != cls.__name__:
+            raise ConfigError(f"model.args.name: {name} holds a {class_name}, not a {cls.__name__}.")
+        if saved["takes_tokenizer"]:
+            arguments["tokenizer"] = load_tokenizer(name, "model.args.name")
+        return arguments
 
     def load_exported(self, name: str) -> None:
         try:
@@ -61,8 +68,9 @@ class BaseModel(nn.Module):
             raise ConfigError(f"model.args.name: the weights in {name} do not load into this model. {cause}") from None
 
     @classmethod
-    def from_pretrained(cls, name: str | Path, **changes: Any) -> Self:
-        model = cls(**cls.exported_arguments(str(name)) | changes)
+    def from_pretrained(cls, name: str | Path, **changes: Json) -> Self:
+        arguments = cls.exported_arguments(str(name)) | changes
+        model = cls(**arguments)
         model.load_exported(str(name))
         return model.eval()
 

@@ -1,230 +1,459 @@
-import dataclasses
+import contextlib
+import copy
 import math
 import shlex
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import SupportsFloat
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from base.base_data_loader import BaseDataLoader
-from utils.config.arguments import is_share
-from utils.errors import DataError, Interrupted, RunError
+from base.batching import cost_of_a_pass
+from base.buffers import BufferBackup
+from base.contracts import Batch, Loss, Metric, metric_name
+from base.parameters import TrainedParameters
+from base.plain_loader import as_loader
+from base.stateful import StatefulParts, UnsavedStateCheck
+from utils.compat import keeps_old_names
+from utils.config.read import differences
+from utils.config.weights import load_weights
+from utils.errors import ConfigError, DataError, Interrupted, RunError, UserError, listing
 from utils.files import WriteError
-from utils.hardware import processes
-from utils.hardware.devices import gpus_in_use
-from utils.hardware.parallel import parallel_class
+from utils.hardware.devices import autocast, gpus_in_use, kernel_settings, precision_of
+from utils.hardware.processes import all_reduce_max, rank, run_on_rank_zero, world_size
+from utils.hardware.strategy import parallel_class
+from utils.isolation import isolated
 from utils.log import log
-from utils.run.checkpoint import load_weights
 from utils.run.description import describe_run
-from utils.run.logs import RunLog
-from utils.run.losses import loss_means
-from utils.run.monitor import Monitor, RunState
-from utils.run.progress import Progress, format_scores, print_summary
+from utils.run.experiment import Experiment
+from utils.run.logs import RunLog, as_numbers
+from utils.run.monitor import Monitor
+from utils.run.progress import Progress, format_scores, print_result
 from utils.run.resume import prepare_folder
 from utils.run.schedule import Schedule
 from utils.run.signals import StopRequest
+from utils.run.state import EmptyMean, RunState, StepLoss
+from utils.run.timetable import Timetable
+from utils.seeding import derive_seed, seed_everything
+
+MAX_BAD_STEPS = 5  # non-finite steps in a row before the run gives up
 
 
+@keeps_old_names
 class BaseTrainer:
-    """Owns the run: when to validate, save and stop, and how to carry on. A subclass owns the step."""
+    """The bookkeeping that a training loop calls on. The loop itself is in trainer/trainer.py."""
+
+    eval_loaders: Mapping[str, BaseDataLoader] = {}  # under "val" and "test"
+    writer: RunLog  # once training has started
+    progress: Progress
 
     def __init__(
         self,
         model: nn.Module,
-        criterion: Callable[..., Any],
-        metric_ftns: list[Any],
-        optimizer: torch.optim.Optimizer,
-        config: Any,
+        criterion: Loss,
+        metric_ftns: Sequence[Metric],
+        optimizer: Optimizer,
+        config: Experiment,
         device: torch.device | None = None,
-        data_loader: BaseDataLoader | None = None,
-        lr_scheduler: Any = None,
+        data_loader: Iterable[Batch] | None = None,
+        lr_scheduler: LRScheduler | None = None,
         scaler: torch.amp.GradScaler | None = None,
         score_names: list[str] | None = None,
     ) -> None:
-        self.config, self.settings, self.logger = config, config.settings, config.get_logger("trainer")
-        self.criterion, self.metric_ftns, self.optimizer = criterion, list(metric_ftns), optimizer
-        self.data_loader, self.lr_scheduler = data_loader, lr_scheduler
+        config.open_run()
+        self.config = config
+        self.settings = config.settings
+        self.logger = config.get_logger("trainer")
+        self.criterion = criterion
+        self.metric_ftns = list(metric_ftns)
+        self.score_names = score_names  # those that trainer.monitor may watch
+        self.optimizer = optimizer
+        self.optimizers = [optimizer]
+        self.lr_scheduler = lr_scheduler
+
         self.device = torch.device(device or next(model.parameters()).device)
-        self.scaler = scaler or torch.amp.GradScaler(enabled=False)
-        self.own_loop = data_loader is None  # see _train_epoch
-        self.steps_per_epoch = 1 if data_loader is None else len(data_loader)
-        if not self.steps_per_epoch:
-            raise DataError("There are no training examples.")
+        self.autocast = autocast(self.device, self.settings.precision)
+        self.scaler = scaler or torch.amp.GradScaler(self.device.type, enabled=precision_of(self.autocast) == "fp16")
+
+        # With no loader, a subclass runs whole epochs, and each counts as one step.
+        self.own_loop = data_loader is None
+        self.steps_per_epoch = 1
+        if data_loader is not None:
+            self.data_loader = as_loader(data_loader, config["seed"])
+            self.steps_per_epoch = self._count_steps()
         self.total_steps = self.settings.total_steps(self.steps_per_epoch)
-        self.monitor = Monitor(self.settings.monitor, score_names)
+        self.state = RunState()
+        self.timetable = Timetable(self.settings, self.state, self.steps_per_epoch)
         self.schedule = Schedule(lr_scheduler, optimizer, config["lr_scheduler"], self.total_steps)
-        self.plateau_score = self.monitor.score_for(self.schedule.watches)
+        self.monitor = Monitor(self.settings.monitor, score_names)
+        self.stop = StopRequest()
 
-        gpus = model.device_ids if isinstance(model, nn.DataParallel) else gpus_in_use(config["n_gpu"], self.device)
-        self.model = model.module if isinstance(model, nn.DataParallel) else model
-        self.descriptions = describe_run(self.model, data_loader, config.checkpoint)
-        checkpoint = config.checkpoint
-        if checkpoint:
-            load_weights(self.model, checkpoint)
-        self.parallel = parallel_class(self.settings.strategy)(self.model, optimizer, self.device, gpus, self.settings)
-        self.state, self.stop = RunState(), StopRequest()
-        self.validated_at = checkpoint.get("scores_step") if checkpoint else None
-        if checkpoint:
-            self.state = RunState(**checkpoint["progress"])
-            self.parallel.load_optimizer_state(checkpoint["optimizer"])
-            self.schedule.load_state_dict(checkpoint["lr_scheduler"], "optimizer.args.lr" in config.changes)
-            if checkpoint["scaler"]:
-                self.scaler.load_state_dict(checkpoint["scaler"])
+        gpus = gpus_in_use(config["n_gpu"], self.device)
+        if isinstance(model, nn.DataParallel):
+            gpus = model.device_ids
+            model = model.module
+        self.model = model
+        self._descriptions = describe_run(model, getattr(self, "data_loader", None), config.checkpoint)
+        self._validated_at: int | None = None
+        if config.checkpoint:  # the other parts are restored when training starts
+            load_weights(model, config.checkpoint)
+            self.state.load_state_dict(config.checkpoint["progress"])
+            self._validated_at = config.checkpoint.get("scores_step")
+        self.parallel = parallel_class(self.settings.strategy)(model, optimizer, self.device, gpus, self.settings)
+        if not self.own_loop:
+            self._fit_to_hardware(self.data_loader)
 
-    def _train_epoch(self, epoch: int) -> dict[str, float] | None:
-        """Take the epoch's remaining steps, calling `_end_step` after each.
+        self.stateful = StatefulParts(self.parallel)
+        rules = config.group_rules.get(optimizer)
+        self.parameters = TrainedParameters(self.parallel, self.optimizers, self.schedule, rules, self.stateful)
+        self.stateful["model"] = self.model
+        self.stateful["progress"] = self.state
+        self.stateful["parameters"] = self.parameters
+        self.stateful["optimizer"] = self.optimizer
+        self.stateful["lr_scheduler"] = self.schedule
+        self.stateful["scaler"] = self.scaler
 
-        A subclass that passes no data loader instead returns the epoch's scores: each epoch then counts as a step.
-        """
-        raise NotImplementedError
+        self._run = config.run
+        self._built_with = copy.deepcopy(config.config)
+        self._known_steps = run_on_rank_zero(self._run.steps)  # of the checkpoints in the folder
+        self._buffers = BufferBackup(model)
+        self._has_started = False
+        self._save_is_overdue = False
+        self._signal = 0
+        self._saved_at = self._step_started = time.monotonic()
+        self._saved: tuple[int, bool] | None = None  # the step of the last save, and whether it had been validated
+        self._unsaved_state = UnsavedStateCheck(vars(self), self.stateful)
 
-    def _evaluate(self, split: str) -> dict[str, float]:
-        """The scores on "val" or "test", with that prefix."""
-        return self.state.scores if self.own_loop else {}
+    def _count_steps(self) -> int:
+        loader = self.data_loader
+        steps = len(loader)
+        if not steps and loader.n_samples:
+            problem = f"the {loader.n_samples} training examples do not fill one batch of {loader.batch_size}"
+            raise ConfigError(f"data_loader.args.drop_last leaves nothing: {problem}.")
+        if not steps:
+            raise DataError("There are no training examples.")
+        return steps
+
+    def _fit_to_hardware(self, loader: BaseDataLoader) -> None:
+        if self.settings.micro_batch_tokens and self.data_loader.lengths is None:
+            raise ConfigError("trainer.micro_batch_tokens needs a data set with `lengths`. Use micro_batch_size.")
+        loader.micro_limits = self.settings.micro_limits
+        loader.pin_memory = self.device.type == "cuda"
+        loader.pad_micro_batches = self.parallel.needs_equal_micro_batches
+        if self.settings.micro_batch_padding != "auto":
+            loader.micro_padding = self.settings.micro_batch_padding
+        elif loader.pad_micro_batches or getattr(self.criterion, "whole_batch", False):
+            loader.micro_padding = None  # FSDP communicates in each pass, and a whole-batch loss repeats each
+        else:
+            loader.micro_padding = cost_of_a_pass(self.model, self.device)
+
+    def set_eval_loaders(self, **loaders: Iterable[Batch] | None) -> None:
+        """`val` and `test`, either of which may be None."""
+        self.eval_loaders = {
+            split: as_loader(loader, self.config["seed"]).for_evaluation()
+            for split, loader in loaders.items()
+            if loader is not None
+        }
+        for loader in self.eval_loaders.values():
+            self._fit_to_hardware(loader)
+        self.score_names = ["loss"]
+        if "val" in self.eval_loaders:
+            self.score_names += ["val_loss", *(f"val_{metric_name(metric)}" for metric in self.metric_ftns)]
+
+    # Starting and ending
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the loop. It restores `stateful`, opens the logs, and saves when a signal stops the run."""
+        with isolated(), self.config, self.stop, kernel_settings(self.autocast, self.settings.deterministic):
+            self._check_setup()
+            if not self._has_started:
+                self._restore()
+            already_finished = self.finished and self.state.validated
+            self._prepare_folder(already_finished)
+            if already_finished:
+                yield
+            else:
+                with self._logging():
+                    yield
+            print_result(self.timetable, self.monitor.name, self._run, self.config.resume, already_finished)
+
+    def _check_setup(self) -> None:
+        if changed := differences(self._built_with, self.config.config):
+            raise ConfigError(f"{listing(changed)} changed after the trainer was built. Build it again.")
+        run_on_rank_zero(self._claim_folder)
+        self.monitor = Monitor(self.settings.monitor, self.score_names)
+        self.monitor.score_for(self.schedule.plateau_mode)  # which refuses a mode that it cannot serve
+        self.stateful.check()
+        for optimizer in self.optimizers:
+            if not any(optimizer is part for part in self.stateful.values()):
+                raise ConfigError('An optimizer in self.optimizers must be saved too: self.stateful["name"] = it.')
+        for name, part in self.stateful.items():
+            if isinstance(part, Optimizer) and part not in self.optimizers:
+                log.warning(
+                    'stateful["%s"] is not in self.optimizers, so the loop neither unscales nor steps it.', name
+                )
+
+    def _claim_folder(self) -> None:
+        """A notebook may hold several trainers, of which only the latest knows what is in the folder."""
+        if self.config.run is not self._run or self._run.steps() != self._known_steps or not self._run.info:
+            raise UserError(f"{self._run.path} is no longer as this trainer left it. Build the trainer again.")
+        self._run.lock()
+
+    def _restore(self) -> None:
+        self.parameters.start()
+        if checkpoint := self.config.checkpoint:
+            if "optimizer.args.lr" in self.config.changes:
+                self.schedule.check_lr_has_effect(checkpoint["lr_scheduler"])
+            self.stateful.restore(checkpoint, done=("model", "progress"))
+            if checkpoint["lr_scheduler"].get("owes_epoch_step") and self.timetable.epoch_ended:
+                self.schedule.step("epoch")
+        self._unsaved_state.start()
+        self._has_started = True
+
+    def _prepare_folder(self, finished: bool) -> None:
+        if not run_on_rank_zero(lambda: prepare_folder(self._run, self.config.found, self.settings, finished)):
+            self.state.forget_best()
+        self._known_steps = run_on_rank_zero(self._run.steps)
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        self._descriptions |= self.config.start_run(self.state.step)
+        trainable = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        log.info(
+            f"Training {trainable:,} parameters for {self.total_steps} steps ({self.steps_per_epoch} an epoch) "
+            f"on {self.device.type} in {precision_of(self.autocast)}, with {world_size()} process(es)."
+        )
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()  # an earlier call may have ended in the middle of a step
+        self.writer = RunLog(self._run.path, self.config.config, self._run.info)
+        self.progress = Progress(self.state.step, self.total_steps)
+        self._unsaved_state.ignored |= {"writer", "progress"}
+        self._saved_at = time.monotonic()
+        self._signal = 0
+        try:
+            try:
+                yield
+            except Interrupted:
+                self._save_before_stopping()
+                raise
+        except WriteError as error:
+            raise WriteError(f"{error} {self.last_good_checkpoint()}") from None
+        finally:
+            self.progress.close(self.device)
+            self.writer.close(failed=not self.finished)
+
+    def _save_before_stopping(self) -> None:
+        if self._saved != (self.state.step, self.state.validated):
+            self.save_checkpoint()
+        command = f"python train.py -r {shlex.quote(str(self._run.path))}"
+        log.warning("Stopped by a signal, with step %d saved. Continue with:\n  %s", self.state.step, command)
+        all_reduce_max(0)  # torchrun ends the others as soon as one exits, so let that line get out
 
     @property
     def finished(self) -> bool:
-        state, settings = self.state, self.settings
-        last_epoch = settings.epochs and (state.epoch, state.epoch_step) >= (settings.epochs, self.steps_per_epoch)
-        return bool(last_epoch or state.step >= (settings.max_steps or math.inf) or self.out_of_patience)
+        return self.timetable.finished
 
-    @property
-    def out_of_patience(self) -> bool:
-        return 0 < (self.settings.early_stop or 0) <= self.state.stale
+    def epochs(self) -> Iterator[int]:
+        """From 1. A resumed run gets the epoch that it was in again, even if that has no steps left."""
+        while not self.finished:
+            seed_everything(derive_seed(self.config["seed"], "epoch", self.state.epoch))
+            self._step_started = time.monotonic()
+            yield self.state.epoch
+            if not self.finished:
+                self.state.epoch += 1
+                self.state.epoch_step = 0
+
+    # Around a step
+
+    def start_step(self) -> None:
+        """Seed the global generators from the step and the process, which is why none needs saving."""
+        seed_everything(derive_seed(self.config["seed"], "step", self.state.step, rank()))
+        self._buffers.save()
+
+    def step_is_finite(self, loss: SupportsFloat, grad_norm: SupportsFloat) -> bool:
+        """Whether to update the weights. If not, the step is reported, and leaves no trace."""
+        loss_is_finite = math.isfinite(loss)
+        if loss_is_finite and math.isfinite(grad_norm):
+            self.state.bad_steps = 0
+            return True
+        if loss_is_finite and self.scaler.get_scale() > 1:  # fp16 overflowed, and the scale will drop
+            return False
+        self._buffers.restore()  # batch norm has already taken the bad values in
+        self.state.bad_steps += 1
+        culprit = "gradient" if loss_is_finite else "loss"
+        log.warning("Step %d was skipped: its %s is not finite.", self.state.step + 1, culprit)
+        if self.state.bad_steps >= MAX_BAD_STEPS:
+            raise RunError(
+                f"The {culprit} was not finite for {self.state.bad_steps} steps in a row. Lower the learning rate "
+                "(--lr), set trainer.max_grad_norm, use trainer.precision bf16 or fp32, or look for NaN in the data. "
+                + self.last_good_checkpoint()
+            )
+        return False
+
+    def record(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Count a step, and log it if that is due: the loss as a mean since the last time, and the rest as it is."""
+        numbers = as_numbers(values)
+        if clashes := numbers.keys() & {"step", "epoch"}:
+            raise ConfigError(f"Cannot log a value called {listing(clashes)}: every line of the log has its own.")
+        self._run.is_unused = False
+        self.state.step += 1
+        self.state.epoch_step += 1
+        self.state.validated = False
+        if self.timetable.epoch_ended:
+            self.schedule.step("epoch")
+
+        mean_loss = numbers.pop("loss", math.nan)
+        loss = values.get("loss")
+        if not isinstance(loss, StepLoss):
+            loss = StepLoss({"loss": mean_loss}, {"loss": 1})
+        if math.isfinite(mean_loss):
+            self.state.add_loss(loss.sums, loss.counts)
+        self.state.unlogged |= numbers
+        if not math.isfinite(numbers.get("grad_norm", 0)):  # the step was skipped, and has been reported
+            del self.state.unlogged["grad_norm"]
+        self.progress.advance(self.state.epoch, mean_loss, loss.tokens, time.monotonic() - self._step_started)
+
+        if self.timetable.log_is_due() and (losses := self.state.take_loss("log")):
+            self.writer.write(self.state.step, self.state.epoch, losses | self.state.unlogged)
+            self.progress.line(self.state.epoch, losses | self.state.unlogged)
+            self.state.unlogged = {}
+
+        # Signals and clocks differ between processes, which must all act together.
+        minutes = (time.monotonic() - self._saved_at) / 60
+        self._signal, overdue = all_reduce_max(self.stop.number, minutes >= (self.settings.save_minutes or math.inf))
+        self._save_is_overdue = bool(overdue)
+
+    def stop_if_signalled(self) -> None:
+        """Ctrl-C and SIGTERM take effect here, between two steps."""
+        if self._signal:
+            raise Interrupted(self._signal)
+        self._step_started = time.monotonic()
+
+    # Validating
+
+    def _splits_on_timetable(self) -> list[str]:
+        splits = []
+        if self.timetable.validation_is_due():
+            splits.append("val")
+        if self.timetable.test_is_due() or (self.config.debug and self.finished):
+            splits.append("test")
+        return splits
+
+    def validation_is_due(self) -> bool:
+        return not self.state.validated and bool(self._splits_on_timetable())
+
+    def splits_due(self) -> list[str]:
+        """Those that there is data for."""
+        return [split for split in self._splits_on_timetable() if split in self.eval_loaders]
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Surrounds a validation. If it fails or is stopped, the step is saved, and a resumed run validates again."""
+        if self._save_is_overdue:
+            self.save_checkpoint()
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception:
+            if world_size() == 1:  # the others may have gone on, and saving needs them all
+                self.save_checkpoint()
+                log.warning("Evaluation failed. %s", self.last_good_checkpoint())
+            raise
+
+    def record_scores(self, scores: Mapping[str, SupportsFloat]) -> None:
+        """Log a validation, and let it choose the best, count towards early_stop and step a plateau scheduler."""
+        numbers = as_numbers(scores)
+        if self.timetable.validation_is_due():
+            validation = {name: value for name, value in numbers.items() if not name.startswith("test_")}
+            self.state.scores = self.state.take_loss("validation") | validation
+            self._validated_at = self.state.step
+            self.monitor.update(self.state, has_val_loss=not isinstance(scores.get("val_loss"), EmptyMean))
+            if name := self.monitor.score_for(self.schedule.plateau_mode):
+                self.schedule.step("validation", self.state.scores.get(name, math.nan))
+        self.state.validated = True
+        if numbers:
+            self.writer.write(self.state.step, self.state.epoch, numbers)
+            line = f"epoch {self.state.epoch}  step {self.state.step}  {format_scores(numbers)}"
+            if self.state.best_step == self.state.step:
+                line += "  (best so far)"
+            log.info(line)
+
+    # Saving
+
+    def checkpoint_is_due(self) -> bool:
+        return self._save_is_overdue or self.timetable.checkpoint_is_due()
+
+    def save_checkpoint(self) -> None:
+        """Write everything in `stateful`. Every process must call it."""
+        checkpoint = self.stateful.collect() | self._descriptions
+        checkpoint |= {
+            "step": self.state.step,
+            "epoch": self.state.epoch,
+            "scores": self.state.scores,
+            "scores_step": self._validated_at,
+        }
+        for name, parameter in self.model.named_parameters():
+            weight = checkpoint["state_dict"].get(name)
+            if parameter.requires_grad and weight is not None and not weight.isfinite().all():
+                advice = f"Lower --lr. {self.last_good_checkpoint()}"
+                raise RunError(f"The weights have overflowed, so they were not saved. {advice}")
+
+        def write() -> list[int]:
+            checkpoint["logs"] = self.writer.sizes()
+            self._run.save(checkpoint, self.state.best_step == self.state.step, self.settings)
+            return self._run.steps()
+
+        self._known_steps = run_on_rank_zero(write)
+        self._saved = self.state.step, self.state.validated
+        self._saved_at = time.monotonic()
+        self._save_is_overdue = False
+        self._unsaved_state.warn()
+
+    def last_good_checkpoint(self) -> str:
+        """A sentence for an error message."""
+        for path in [*self._run.checkpoints(), self.config.resume]:
+            if path:
+                return f"The last good checkpoint is {path}."
+        return "There is no checkpoint yet."
+
+    # For a subclass in the style of victoresque/pytorch-template. Trainer uses none of this.
 
     def train(self) -> None:
-        state = self.state
-        with self.config, self.stop:
-            done = state.settled and self.finished
-            if not processes.on_main(lambda: prepare_folder(self.config.run, self.config.found, self.settings, done)):
-                state.best, state.best_step, state.stale = None, None, 0
-            if done:
-                return print_summary(self, already=True)
-            self.descriptions |= self.config.start_run()
-            self.writer = RunLog(self.config.save_dir, self.config.config, self.config.run.info)
-            self.progress = Progress(state.step, self.total_steps)
-            self.saved_at = self.step_started = time.monotonic()
-            try:
-                if not state.settled:
-                    self._settle()
-                while not self.finished:
-                    if state.epoch_step >= self.steps_per_epoch:
-                        state.epoch, state.epoch_step = state.epoch + 1, 0
-                    scores = self._train_epoch(state.epoch)
-                    if self.own_loop:
-                        state.scores = {name: float(value) for name, value in (scores or {}).items()}
-                        self.monitor = Monitor(self.settings.monitor, list(state.scores))
-                        self._end_step({}, {})
-            except WriteError as error:
-                raise WriteError(f"{error} {self._last_good()}") from None
-            finally:
-                self.progress.close(self.device)
-                self.writer.close(failed=not self.finished)
-            print_summary(self)
+        with self.running():
+            if self.validation_is_due():
+                self._validate_and_save()
+            for epoch in self.epochs():
+                if self.timetable.epoch_ended:
+                    continue
+                scores = self._train_epoch(epoch)
+                if self.own_loop:
+                    self.state.scores = as_numbers(scores or {})
+                    self.monitor = Monitor(self.settings.monitor, list(self.state.scores))
+                    self.record({})
+                    self._validate_and_save()
 
-    def _end_step(self, sums: dict[str, float], counts: dict[str, float], tokens: float = 0, **logged: float) -> None:
-        """Record a step, with no `sums` if it was skipped, and do whatever is due after it."""
-        state, settings = self.state, self.settings
-        self.config.run.is_unused = False
-        state.step, state.epoch_step, state.settled = state.step + 1, state.epoch_step + 1, False
-        if sums:
-            state.add_loss(sums, counts)
-        loss = loss_means(sums, counts)["loss"] if sums else math.nan
-        self.progress.advance(state.epoch, loss, tokens, time.monotonic() - self.step_started)
-        due = self._due(settings.log_every) or self._due(1.0) or self.finished
-        if due and (losses := state.take_loss("log")):
-            self._write(losses | logged)
-            self.progress.line(state.epoch, losses | logged)
-        overdue = time.monotonic() - self.saved_at >= 60 * (settings.save_minutes or math.inf)
-        signal, save_now = processes.largest(self.stop.number, overdue)
-        if signal:
-            self._save_and_stop(signal)
-        if save_now:
-            self._save_checkpoint()
-        self._settle()
-        self.step_started = time.monotonic()
+    def _train_epoch(self, epoch: int) -> Mapping[str, SupportsFloat] | None:
+        """Train for a whole epoch, and return its scores."""
+        raise NotImplementedError
 
-    def _due(self, every: float | None) -> bool:
-        """Whether this step completes `every` steps, or that fraction of an epoch."""
-        if not every:
-            return False
-        if not is_share(every):
-            return self.state.step % every == 0
-        done, span = self.state.epoch_step + 1e-6, every * self.steps_per_epoch  # 1e-6 absorbs rounding in `span`
-        return done // span > (done - 1) // span or done > self.steps_per_epoch
+    def _evaluate(self, split: str) -> dict[str, float]:
+        if self.own_loop:
+            return self.state.scores
+        return {}
 
-    def _epochs_due(self, period: int | None) -> bool:
-        return bool(period and self._due(1.0) and self.state.epoch % period == 0)
-
-    def _settle(self) -> None:
-        """Validate, test and save, as due. Nothing changes until the scores are in, so it can be done again."""
-        state, settings = self.state, self.settings
-        validating = self._due(settings.eval_every or 1.0) or self.finished
-        testing = self._epochs_due(settings.test_period) or (self.config.debug and self.finished)
-        try:
-            scores = self._evaluate("val") if validating else {}
-            test_scores = self._evaluate("test") if testing else {}
-        except Interrupted as stop:
-            self._save_and_stop(stop.args[0])
-        except Exception:
-            if processes.world_size() == 1:  # a faulty metric must not cost the epoch
-                self._save_checkpoint()
-                log.warning("Evaluation failed. %s", self._last_good())
-            raise
-        if validating:
-            state.scores = state.take_loss("validation") | scores
-            self.validated_at = state.step
-            self.monitor.update(state)
-            if self.plateau_score:
-                self.schedule.step("validation", state.scores.get(self.plateau_score, math.nan))
-        if self._due(1.0):
-            self.schedule.step("epoch")
-        is_best = state.best_step == state.step
-        if scores or test_scores:
-            self._write(scores | test_scores)
-            summary = format_scores(scores | test_scores)
-            log.info(f"epoch {state.epoch}  step {state.step}  {summary}{'  (best so far)' if is_best else ''}")
-        state.settled = True
-        if is_best or self.finished or self._due(settings.save_every) or self._epochs_due(settings.save_period):
-            self._save_checkpoint()
-
-    def _write(self, values: dict[str, float]) -> None:
-        if processes.is_main():
-            self.writer.write(self.state.step, self.state.epoch, values)
-
-    def _save_checkpoint(self) -> None:
-        state, weights = self.state, self.parallel.model_state()
-        trained = (weights[name] for name, p in self.model.named_parameters() if p.requires_grad and name in weights)
-        if not all(weight.isfinite().all() for weight in trained):
-            raise RunError(f"The weights have overflowed, so they were not saved. Lower --lr. {self._last_good()}")
-        checkpoint = {
-            "step": state.step,
-            "epoch": state.epoch,
-            "state_dict": weights,
-            **self.descriptions,
-            "scores": state.scores,
-            "scores_step": self.validated_at,
-            "optimizer": self.parallel.optimizer_state(),
-            "lr_scheduler": self.schedule.state_dict(),
-            "scaler": self.scaler.state_dict(),
-            "progress": dataclasses.asdict(state),
-        }
-        is_best = state.best_step == state.step
-        processes.on_main(
-            lambda: self.config.run.save(checkpoint | {"logs": self.writer.sizes()}, is_best, self.settings)
-        )
-        self.saved_at = time.monotonic()
-
-    def _save_and_stop(self, signal: int) -> None:
-        self._save_checkpoint()
-        resume = f"python train.py -r {shlex.quote(str(self.config.save_dir))}"
-        log.warning("Stopped by a signal, with step %d saved. Continue with:\n  %s", self.state.step, resume)
-        processes.largest(0)  # torchrun ends the others as soon as one exits, so let that line get out
-        raise Interrupted(signal)
-
-    def _last_good(self) -> str:
-        steps = self.config.run.steps()
-        path = self.config.run.checkpoint_path(steps[0]) if steps else self.config.resume
-        return f"The last good checkpoint is {path}." if path else "There is no checkpoint yet."
+    def _validate_and_save(self) -> None:
+        if self.validation_is_due():
+            scores: dict[str, float] = {}
+            with self.evaluating():
+                for split in self._splits_on_timetable():
+                    scores |= self._evaluate(split)
+            self.record_scores(scores)
+        if self.checkpoint_is_due():
+            self.save_checkpoint()
+        self.stop_if_signalled()

@@ -1,21 +1,30 @@
 """Faster stand-ins for a few layers of a transformers model. Weights, their names and the mathematics stay the same.
 
-Delete the call in model/transformer.py to train the layers as they come.
+They change only the model that is given to `speed_up`. Delete its call in model/transformer.py to do without them.
 """
-
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+
+from utils.types import Json
+
+ATTENTION = "firelighter_sdpa"  # the name under which transformers knows `_attention`
 
 
 def speed_up(transformer: nn.Module) -> None:
-    from transformers import AttentionInterface
+    from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.activations import NewGELUActivation
+    from transformers.masking_utils import sdpa_mask
 
-    AttentionInterface.register("sdpa", _attention)
+    AttentionInterface.register(ATTENTION, _attention)
+    AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+    config = getattr(transformer, "config", None)
+    if getattr(config, "_attn_implementation", None) == "sdpa" and not getattr(config, "sub_configs", None):
+        transformer.set_attn_implementation(ATTENTION)  # type: ignore[operator]
+
     faster = {nn.Dropout: _Dropout, nn.Embedding: _Embedding, NewGELUActivation: _TanhGELU}
     for module in transformer.modules():
         module.__class__ = faster.get(type(module), type(module))
@@ -27,35 +36,48 @@ def _eager_on_cpu(tensor: Tensor) -> bool:
 
 def dropout(values: Tensor, p: float) -> Tensor:
     """On a CPU, torch draws 64 random bits for each element, on one thread. 16 give the rate to within 1e-5."""
-    dropped = round(p * 2**16)
-    if not _eager_on_cpu(values) or not 0 < dropped < 2**16:
+    threshold = round(p * 2**16)
+    if not _eager_on_cpu(values) or not 0 < threshold < 2**16:
         return F.dropout(values, p)
     seed = int(torch.randint(2**62, ()))  # from torch, whose generator gradient checkpointing rewinds
-    draws = np.random.SFC64(seed).random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
-    kept = torch.from_numpy((draws >= dropped).view(np.uint8)).view(values.shape)
-    return torch.addcmul(values.new_zeros(()), values, kept, value=2**16 / (2**16 - dropped))
+    raw = np.random.SFC64(seed).random_raw(values.numel() // 4 + 1)
+    draws = raw.view(np.uint16)[: values.numel()]
+    kept = torch.from_numpy((draws >= threshold).view(np.uint8)).view(values.shape)
+    scale = 2**16 / (2**16 - threshold)
+    return torch.addcmul(values.new_zeros(()), values, kept, value=scale)
 
 
 class _Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p) if self.training and self.p else input
+        if self.training and self.p:
+            return dropout(input, self.p)
+        return input
 
 
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Json
+) -> tuple[Tensor, None]:
     """The CPU's fused attention has no dropout, so the plain cases are written out here, with the dropout above."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    mask, p = args[0] if args else options.get("attention_mask"), options.get("dropout")
-    causal = options["is_causal"] if options.get("is_causal") is not None else getattr(module, "is_causal", True)
-    plain = key.shape[1] == query.shape[1] and (mask.dtype == torch.bool if mask is not None else not causal)
-    if not (p and plain and _eager_on_cpu(query)) or options.get("softcap") or options.get("s_aux") is not None:
-        return sdpa_attention_forward(module, query, key, value, *args, **options)
-    scores = (query * (options.get("scaling") or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
+    if attention_mask is not None:
+        has_plain_mask = attention_mask.dtype == torch.bool
+    elif options.get("is_causal") is not None:
+        has_plain_mask = not options["is_causal"]
+    else:
+        has_plain_mask = not getattr(module, "is_causal", True)
+    has_extras = key.shape[1] != query.shape[1] or options.get("softcap") or options.get("s_aux") is not None
+    if has_extras or not (options.get("dropout") and has_plain_mask and _eager_on_cpu(query)):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+    scaling = options.get("scaling") or query.shape[-1] ** -0.5
+    scores = (query * scaling) @ key.transpose(2, 3)
     if options.get("position_bias") is not None:
         scores = scores + options["position_bias"]
-    if mask is not None:
-        scores = scores.masked_fill_(~mask, torch.finfo(scores.dtype).min)
-    return (dropout(scores.softmax(-1), p) @ value).transpose(1, 2).contiguous(), None
+    if attention_mask is not None:
+        scores = scores.masked_fill_(~attention_mask, torch.finfo(scores.dtype).min)
+    weights = dropout(scores.softmax(-1), options["dropout"])
+    return (weights @ value).transpose(1, 2).contiguous(), None
 
 
 class _TanhGELU(nn.Module):
@@ -68,18 +90,43 @@ class _TanhGELU(nn.Module):
 class _Embedding(nn.Embedding):
     """Adds the rows in use to the gradient of a tied head or an earlier micro-batch, and not a whole table of zeros.
 
-    `weight.grad` is dense as ever, but torch.autograd.grad may return a sparse tensor.
+    The sparse form never shows: `weight.grad`, hooks and torch.autograd.grad all get a dense gradient.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        usual = not (self.sparse or self.max_norm or self.scale_grad_by_freq)
-        if not (usual and _eager_on_cpu(weight) and weight.is_leaf and weight.requires_grad):
+        has_options = self.sparse or self.max_norm or self.scale_grad_by_freq
+        if has_options or not (_eager_on_cpu(weight) and weight.is_leaf and weight.requires_grad):
             return super().forward(input)
         # Hooked on first use, as copying or sharding a model makes new parameters.
         if _densify not in (weight._post_accumulate_grad_hooks or {}).values():
             weight.register_post_accumulate_grad_hook(_densify)
-        return F.embedding(input, weight, self.padding_idx, sparse=True)
+        return _Lookup.apply(weight, input, self.padding_idx)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        vars(ctx).update(weight=weight, padding_idx=-1 if padding_idx is None else padding_idx)
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        (ids,) = ctx.saved_tensors  # type: ignore[attr-defined]
+        weight, padding_idx = vars(ctx)["weight"], vars(ctx)["padding_idx"]
+        sparse = _goes_only_to_grad(weight)
+        return torch.ops.aten.embedding_backward(gradient, ids, len(weight), padding_idx, False, sparse), None, None
+
+
+def _goes_only_to_grad(weight: Tensor) -> bool:
+    """During a backward pass: whether nothing will see the gradient before it is added to `weight.grad`."""
+    if weight._backward_hooks or torch.is_grad_enabled():
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
+    except RuntimeError:  # which is how torch says that this is torch.autograd.grad
+        return False
 
 
 def _densify(weight: Tensor) -> None:

@@ -1,33 +1,34 @@
 """Schedules that step with the optimizer. Each is a function of the step, so a run can be lengthened on resume."""
 
 import math
-from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from utils.config.arguments import Positive, Share, StepsOrShare, is_share
+from utils.types import State
 
 
 class _Curve(LRScheduler):
     interval = "step"
 
     def factor(self, step: int) -> float:
-        """The share of the configured rate to use after `step` steps."""
+        """The share of the configured lr to use after `step` steps."""
         raise NotImplementedError
 
-    def get_lr(self) -> list[Any]:
-        return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
+    def get_lr(self) -> list[float | Tensor]:
+        return [lr * self.factor(self.last_epoch) for lr in self.base_lrs]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"last_epoch": self.last_epoch}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         self.last_epoch = state_dict["last_epoch"]
         self._last_lr = self.get_lr()
         if self.last_epoch >= 0:  # else it is still waiting its turn in a SequentialLR
-            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-                group["lr"] = rate
+            for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+                group["lr"] = lr
 
 
 class WarmupConstant(_Curve):
@@ -35,13 +36,16 @@ class WarmupConstant(_Curve):
 
     def __init__(self, optimizer: Optimizer, total_steps: Positive, warmup: StepsOrShare | None = 0) -> None:
         self.total_steps = total_steps
-        self.warmup = math.ceil(round(warmup * total_steps, 6)) if warmup and is_share(warmup) else int(warmup or 0)
+        self.warmup = int(warmup or 0)
+        if warmup and is_share(warmup):
+            self.warmup = math.ceil(round(warmup * total_steps, 6))  # 0.1 * 30 is a little over 3
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
         if step < self.warmup:
             return step / self.warmup
-        return self.decay(step, min(1.0, (step - self.warmup) / max(1, self.total_steps - self.warmup)))
+        progress = (step - self.warmup) / max(1, self.total_steps - self.warmup)
+        return self.decay(step, min(1.0, progress))
 
     def decay(self, step: int, progress: float) -> float:
         """The factor after warm-up. `progress` goes from 0 to 1."""
@@ -64,10 +68,12 @@ class WarmupInverseSqrt(WarmupConstant):
 
 
 class Triangular(_Curve):
-    """Up from `floor` to the configured rate, down to `floor` again, and then level."""
+    """Up from `floor` to the configured lr, down to `floor` again, and then level."""
 
     def __init__(self, optimizer: Optimizer, steps_up: Positive, steps_down: Positive, floor: Share = 0.0) -> None:
-        self.steps_up, self.steps_down, self.floor = steps_up, steps_down, floor
+        self.steps_up = steps_up
+        self.steps_down = steps_down
+        self.floor = floor
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:

@@ -34,10 +34,10 @@ def run_until_killed(config, saved, operations):
             torch.save, os.replace, os.link, os.unlink, os.fsync = map(
                 counted, (save, os.replace, os.link, os.unlink, os.fsync)
             )
-        step(self, micro_batches)
+        return step(self, micro_batches)
 
-    save, step = torch.save, train.Trainer._train_step
-    train.Trainer._train_step = arm
+    save, step = torch.save, train.Trainer.train_step
+    train.Trainer.train_step = arm
     train.main(["-c", config, "--run-id", "a", "--set", f"trainer.save_dir={saved}"])
 
 

@@ -25,7 +25,7 @@ from trainer import Trainer
 from utils.errors import run_script
 from utils.hardware import processes
 
-take_step = Trainer._train_step
+take_step = Trainer.train_step
 stop_at = None
 
 
@@ -40,12 +40,12 @@ def watched_step(self, micro_batches):
         deadline = time.monotonic() + 300
         while not (folder / "go").exists() and time.monotonic() < deadline:
             time.sleep(0.01)
-    take_step(self, micro_batches)
+    return take_step(self, micro_batches)
 
 
 if __name__ == "__main__":
     toys.install()
-    Trainer._train_step = watched_step
+    Trainer.train_step = watched_step
     multiprocessing.set_start_method(os.environ.get("START_METHOD"))
     for name, *args in json.loads(sys.argv[1]):
         stop_at = int(args.pop(0)) if name == "stop-at" else None

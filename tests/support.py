@@ -172,15 +172,15 @@ class Project:
 
     def train_until(self, step, *args):
         """Train, with a SIGTERM arriving during `step`."""
-        original = Trainer._train_step
+        original = Trainer.train_step
 
         def signalled(self, micro_batches):
             if self.state.step + 1 == step:
                 signal.raise_signal(signal.SIGTERM)
-            original(self, micro_batches)
+            return original(self, micro_batches)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Trainer, "_train_step", signalled)
+            patch.setattr(Trainer, "train_step", signalled)
             return self.train(*args, status=143)
 
     def start(self, *command, env=None):

@@ -29,7 +29,7 @@ def test_an_epoch_has_each_example_once_within_the_limits(seed):
         for batch in batches:
             assert 0 < len(batch) <= size
             assert not tokens or len(batch) == 1 or len(batch) * rows.lengths[batch].max() <= tokens
-            shares = batching.share_out(batch, rows.lengths, rng.randint(1, 4), 2, 50)
+            shares = batching.shard_batch(batch, rows.lengths, rng.randint(1, 4), 2, 50)
             pieces = [piece for share in shares for piece in share]
             assert sorted(np.concatenate(pieces)) == sorted(batch)
             assert all(len(piece) == 1 or (len(piece) == 2 and rows.lengths[piece].max() <= 25) for piece in pieces)

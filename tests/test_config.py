@@ -1,4 +1,4 @@
-"""Every slip in a config stops the run before training, with its place and the way out."""
+"""Every mistake in a config stops the run before training, with its place and the way out."""
 
 import json
 import os
@@ -81,7 +81,7 @@ from utils.errors import ConfigError
         ("nothing", ["KEY=VALUE"]),
     ],
 )
-def test_a_slip_is_named_and_leaves_nothing_behind(project, change, words):
+def test_a_mistake_is_named_and_leaves_nothing_behind(project, change, words):
     message = project.refused(toy_config(), "--set", change)
     assert all(word in message for word in words), message
     assert not list(project.saved.glob("*/*"))

@@ -21,8 +21,8 @@ from base import BaseDataLoader
 from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
 from utils.config.arguments import Signature
-from utils.config.check import TrainerSettings, _Top
 from utils.config.read import read_config
+from utils.config.schema import TopLevel, TrainerSettings
 
 MAY_IMPORT = {
     "utils": {"utils"},
@@ -87,7 +87,7 @@ def keys_in(page, start, end="\n## "):
 
 
 def test_the_docs_list_the_other_keys_and_the_flags(capsys):
-    assert keys_in("config.md", "## Top level") == {"extends", *Signature.of(_Top).hints}
+    assert keys_in("config.md", "## Top level") == {"extends", *Signature.of(TopLevel).hints}
     given = {"dataset", "collate_fn", "seed", "training", "data_files"}  # by the program
     loader = {*Signature.of(BaseDataLoader).hints, *Signature.of(TextLoader).hints} - given
     assert keys_in("config.md", "## Batches") | keys_in("data.md", "## Settings") == loader

@@ -76,9 +76,9 @@ def test_earlier_batches_are_not_read_again(project, monkeypatch):
 def test_logs_written_after_the_checkpoint_are_cut(project, monkeypatch):
     config = toy_config(trainer={"tensorboard": True, "log_every": 1})
     reference = project.train(config).folder
-    original = Trainer._train_step
+    original = Trainer.train_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Trainer, "_train_step", lambda self, b: 1 / 0 if self.state.step == 8 else original(self, b))
+        patch.setattr(Trainer, "train_step", lambda self, b: 1 / 0 if self.state.step == 8 else original(self, b))
         project.train(config, "--run-id", "crashed")
     folder = project.saved / "toy/crashed"
     assert (saved_steps(folder), records(folder)[-1]["step"]) == ([5], 8)

@@ -13,7 +13,7 @@ from support import assert_same_run, token_config
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from base import BaseDataLoader
-from base.batching import cost_of_a_pass, share_out
+from base.batching import cost_of_a_pass, shard_batch
 from model import fast_layers
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -119,7 +119,7 @@ def padded_size(parts, lengths):
 def test_a_batch_is_cut_only_where_that_pays(seed):
     rng = np.random.default_rng(seed)
     lengths, batch = rng.geometric(0.05, 100).astype(np.uint16), rng.permutation(100)[:32]
-    (parts,) = share_out(batch, lengths, 1, None, None, padding=60)
+    (parts,) = shard_batch(batch, lengths, 1, None, None, padding=60)
     assert sorted(np.concatenate(parts)) == sorted(batch)
     assert len(parts) > 1 and padded_size([batch], lengths) - padded_size(parts, lengths) > 60 * (len(parts) - 1)
     for part, at in itertools.product(parts, range(1, 32)):

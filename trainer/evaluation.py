@@ -2,48 +2,47 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from base import BaseDataLoader, BaseModel
 from base.batching import MicroBatch
+from base.contracts import Loss, Losses, Metric, StreamingMetric, metric_name
+from trainer.losses import LossFunction, counts_of_terms, term_sums
 from utils.errors import ConfigError, Interrupted
-from utils.hardware import processes
-from utils.log import show_bars
-from utils.run.losses import add, loss_counts, loss_means, loss_sums
+from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
+from utils.log import progress_bar
+from utils.run.logs import as_numbers
 from utils.run.signals import StopRequest
-from utils.seeding import derive_seed, seed_everything
-from utils.tensors import IGNORE, call, concatenate, for_scoring, has_rows, take_rows, to_device
+from utils.run.state import EmptyMean, add_by_name, loss_means
+from utils.seeding import derive_seed, preserve_generators, seed_everything
+from utils.tensors import IGNORE, call, concatenate, for_scoring, has_rows, take_rows
+from utils.types import JsonObject, Nested
+
+ComputeLoss: TypeAlias = Callable[[nn.Module, MicroBatch], tuple[Nested, Losses]]
 
 
 @dataclass
 class Evaluation:
     scores: dict[str, float]
-    predictions: list[dict[str, Any]]  # in input order
+    predictions: list[JsonObject]  # in input order
 
 
 @dataclass
-class _Tally:
-    """What one batch adds."""
-
+class _BatchResult:
     number: int
     indices: list[int]
     sums: dict[str, float] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # by metric, for those that stream
-    outputs: dict[str, Any] = field(default_factory=dict)  # by model method, for the others
-    target: Any = None
-    predictions: Sequence[dict[str, Any] | None] = ()
-
-
-def metric_name(metric: Any) -> str:
-    return getattr(metric, "__name__", type(metric).__name__)
+    outputs: dict[str, Nested] = field(default_factory=dict)  # by model method, for the others
+    target: Nested = ()
+    predictions: Sequence[JsonObject | None] = ()
 
 
 @torch.no_grad()
@@ -51,92 +50,184 @@ def evaluate(
     model: nn.Module,
     loader: BaseDataLoader,
     device: torch.device,
-    autocast: contextlib.AbstractContextManager[Any],
-    criterion: Callable[..., Any] | None = None,
-    metrics: Sequence[Any] = (),
-    predict: bool = False,
+    autocast: contextlib.AbstractContextManager[object],
+    criterion: Loss | LossFunction | None = None,
+    metrics: Sequence[Metric] = (),
+    predict: bool | None = False,
     max_batches: int | None = None,
     stop: StopRequest | None = None,
+    compute_loss: ComputeLoss | None = None,
 ) -> Evaluation:
-    """Processes take whole batches in turn, so the result is the same for any number of them."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    tallies = []
-    steps: Any = loader.steps(0)
-    bar = tqdm(desc="evaluating", total=len(loader), unit="batch", leave=False, delay=1, disable=not show_bars())
-    with contextlib.closing(steps), bar:
-        for number, (batch,) in zip(itertools.count(processes.rank(), processes.world_size()), steps):
-            if (stop and stop.number) or (max_batches and number >= max_batches):
-                break
+    """Processes take whole batches in turn, so the result is the same for any number of them.
+
+    With `predict` None, there are predictions if a metric needs them anyway.
+    `compute_loss` is the trainer's, and must call `criterion`. By default it is just that, on the model's output.
+    """
+    if predict is None:
+        predict = any(_method_of(metric) == "predict" for metric in metrics)
+    scorer = _Scorer(model, loader, device, autocast, criterion, metrics, predict, compute_loss)
+    modules = [model, getattr(scorer.loss_fn, "criterion", None)]
+    with _eval_mode(modules), preserve_generators():
+        first_pass = (batch for _, batch in _batches(loader, max_batches, stop))  # which only a whole-batch loss takes
+        with scorer.loss_context(first_pass):
+            results = [scorer.score(number, batch) for number, batch in _batches(loader, max_batches, stop)]
+        (signal,) = all_reduce_max(getattr(stop, "number", 0))
+        if signal:
+            raise Interrupted(signal)
+        results = sorted(itertools.chain(*all_gather(results)), key=lambda result: result.number)
+        return _combine(results, metrics)
+
+
+@contextlib.contextmanager
+def _eval_mode(owners: list[object]) -> Iterator[None]:
+    """Each module gets back its own mode, as some may be in eval mode throughout training."""
+    roots = [owner for owner in owners if isinstance(owner, nn.Module)]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _batches(
+    loader: BaseDataLoader, max_batches: int | None, stop: StopRequest | None
+) -> Iterator[tuple[int, MicroBatch]]:
+    """This process's batches with their numbers. Each is seeded by its number, for a model that samples."""
+    with progress_bar("evaluating", len(loader), "batch", delay=1) as bar:
+        for number, (batch,) in zip(itertools.count(rank(), world_size()), loader.steps(0)):
+            if max_batches and number >= max_batches:
+                return
             seed_everything(derive_seed(loader.seed, "evaluation", number))
-            with autocast:
-                tallies.append(
-                    _score_batch(number, batch, model, device, criterion, metrics, loader if predict else None)
-                )
-            bar.update(processes.world_size())
-    for module, training in modes.items():
-        module.training = training
-    if signal := processes.largest(stop.number if stop else 0)[0]:
-        raise Interrupted(signal)
-    everyone = sorted(itertools.chain(*processes.gather(tallies)), key=lambda tally: tally.number)
-    return _combine(everyone, metrics)
+            yield number, batch
+            bar.update(world_size())
+            if stop and stop.number:
+                return
 
 
-def _score_batch(
-    number: int,
-    batch: MicroBatch,
-    model: nn.Module,
-    device: torch.device,
-    criterion: Callable[..., Any] | None,
-    metrics: Sequence[Any],
-    reader: BaseDataLoader | None,
-) -> _Tally:
-    data, target = to_device((batch.data, batch.target), device)
-    results: dict[str, Any] = {}
+def _method_of(metric: Metric) -> str:
+    return getattr(metric, "method", "forward")
 
-    def result(method: str) -> Any:  # each of the model's methods runs once, however many need it
-        if method == "predict" and getattr(type(model), "predict", BaseModel.predict) is BaseModel.predict:
+
+class _Scorer:
+    """Runs the model on one batch at a time, and keeps what the loss, the metrics and the predictions need."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: BaseDataLoader,
+        device: torch.device,
+        autocast: contextlib.AbstractContextManager[object],
+        criterion: Loss | LossFunction | None,
+        metrics: Sequence[Metric],
+        predict: bool,
+        compute_loss: ComputeLoss | None,
+    ) -> None:
+        self.model = model
+        self.loader = loader
+        self.device = device
+        self.autocast = autocast
+        self.metrics = metrics
+        self.predict = predict
+        self.compute_loss = compute_loss or self._plain_loss
+        self.loss_fn: LossFunction | None = None
+        if isinstance(criterion, LossFunction):
+            self.loss_fn = criterion
+        elif criterion is not None:
+            self.loss_fn = LossFunction(criterion)
+
+    def _plain_loss(self, model: nn.Module, batch: MicroBatch) -> tuple[Nested, Losses]:
+        assert self.loss_fn
+        output = call(model, batch.data)
+        return output, self.loss_fn(output, batch.target)
+
+    def _forward(self, batch: MicroBatch) -> tuple[Nested, Losses]:
+        with self.autocast:
+            return self.compute_loss(self.model, batch.to(self.device))
+
+    def loss_context(self, batches: Iterator[MicroBatch]) -> contextlib.AbstractContextManager[None]:
+        if self.loss_fn is None:
+            return contextlib.nullcontext()
+        return self.loss_fn.over_validation_set(batches, self._forward, self.loader, self.device)
+
+    def score(self, number: int, batch: MicroBatch) -> _BatchResult:
+        result = _BatchResult(number, batch.indices)
+        outputs: dict[str, Nested] = {}  # by method, so that each runs once however many need it
+        if self.loss_fn:
+            outputs["forward"], losses = self._forward(batch)
+            counts = self.loss_fn.counts(batch)
+            result.sums = as_numbers(term_sums(losses, counts))
+            result.counts = counts_of_terms(losses, counts)
+
+        on_device = batch.to(self.device)
+        with self.autocast:
+            for metric in self.metrics:
+                method = _method_of(metric)
+                output = self._output(method, on_device.data, outputs)
+                if isinstance(metric, StreamingMetric):
+                    values = metric.statistics(output, on_device.target)
+                    result.statistics[metric_name(metric)] = np.array([float(value) for value in values])
+                elif method not in result.outputs:
+                    result.outputs[method] = for_scoring(output)
+                    result.target = batch.target
+            if self.predict:
+                output = self._output("predict", on_device.data, outputs)
+                result.predictions = self.loader.readable(for_scoring(output), batch)
+        return result
+
+    def _output(self, method: str, data: Nested, outputs: dict[str, Nested]) -> Nested:
+        has_own_predict = getattr(type(self.model), "predict", BaseModel.predict) is not BaseModel.predict
+        if method == "predict" and not has_own_predict:
             method = "forward"
-        if method not in results:
-            if not hasattr(model, method):
-                raise ConfigError(f"metrics: one needs the method {method}, which {type(model).__name__} lacks.")
-            results[method] = call(model, data) if method == "forward" else getattr(model, method)(data)
-        return results[method]
-
-    tally = _Tally(number, batch.indices)
-    if criterion:
-        tally.counts = loss_counts(criterion, batch.target)
-        tally.sums = {name: float(part) for name, part in loss_sums(criterion, result("forward"), target).items()}
-    for metric in metrics:
-        method = getattr(metric, "method", "forward")
-        if hasattr(metric, "statistics"):
-            values = metric.statistics(result(method), target)
-            tally.statistics[metric_name(metric)] = np.array([float(value) for value in values])
-        elif method not in tally.outputs:
-            tally.outputs[method], tally.target = for_scoring(result(method)), batch.target
-    if reader is not None:
-        tally.predictions = reader.readable(for_scoring(result("predict")), batch)
-    return tally
+        if method in outputs:
+            return outputs[method]
+        if method == "forward":
+            outputs[method] = call(self.model, data)
+        elif hasattr(self.model, method):
+            outputs[method] = getattr(self.model, method)(data)
+        else:
+            raise ConfigError(f"metrics: one needs the method {method}, which {type(self.model).__name__} lacks.")
+        return outputs[method]
 
 
-def _combine(tallies: list[_Tally], metrics: Sequence[Any]) -> Evaluation:
-    input_order = np.argsort([index for tally in tallies for index in tally.indices], kind="stable").tolist()
-    scores = loss_means(add(t.sums for t in tallies), add(t.counts for t in tallies)) if tallies[0].sums else {}
-    statistics = add(tally.statistics for tally in tallies)
-    whole = {}
-    for method in tallies[0].outputs:
-        pair = concatenate([t.outputs[method] for t in tallies]), concatenate([t.target for t in tallies], IGNORE)
-        # Rows that are not examples, such as tokens, stay in batch order.
-        by_example = all(has_rows(part, len(input_order)) for part in pair)
-        whole[method] = [take_rows(part, input_order) for part in pair] if by_example else list(pair)
+def _combine(results: list[_BatchResult], metrics: Sequence[Metric]) -> Evaluation:
+    indices = [index for result in results for index in result.indices]
+    input_order = np.argsort(indices, kind="stable").tolist()
+
+    scores = {}
+    sums = add_by_name(result.sums for result in results)
+    counts = add_by_name(result.counts for result in results)
+    if sums:
+        scores = loss_means(sums, counts)
+        if not any(counts.values()):
+            scores["loss"] = EmptyMean()
+
+    statistics = add_by_name(result.statistics for result in results)
+    whole_sets = {method: _whole_set(results, method, input_order) for method in results[0].outputs}
     for metric in metrics:
         name = metric_name(metric)
-        streams = name in statistics
-        value = metric.score(statistics[name]) if streams else metric(*whole[getattr(metric, "method", "forward")])
-        scores[name] = float(value)
-    predictions = [row for tally in tallies for row in tally.predictions]
-    if all(row and "row" in row for row in predictions):  # how an example made of several input rows numbers them
-        predictions.sort(key=lambda row: row["row"] if row else 0)
-    elif len(predictions) == len(input_order):
-        predictions = take_rows(predictions, input_order)
-    return Evaluation(scores, [row for row in predictions if row is not None])
+        if isinstance(metric, StreamingMetric):
+            scores[name] = float(metric.score(statistics[name]))
+        else:
+            scores[name] = float(metric(*whole_sets[_method_of(metric)]))
+    return Evaluation(scores, _predictions(results, input_order))
+
+
+def _whole_set(results: list[_BatchResult], method: str, input_order: list[int]) -> tuple[Nested, Nested]:
+    output = concatenate([result.outputs[method] for result in results])
+    target = concatenate([result.target for result in results], IGNORE)
+    # Rows that are not examples, such as tokens, stay in batch order.
+    if has_rows(output, len(input_order)) and has_rows(target, len(input_order)):
+        return take_rows(output, input_order), take_rows(target, input_order)
+    return output, target
+
+
+def _predictions(results: list[_BatchResult], input_order: list[int]) -> list[JsonObject]:
+    rows = [row for result in results for row in result.predictions]
+    if all(row and "row" in row for row in rows):  # an example made of several input rows numbers them so
+        return sorted(filter(None, rows), key=lambda row: row["row"])
+    if len(rows) == len(input_order):
+        rows = take_rows(rows, input_order)
+    return [row for row in rows if row is not None]

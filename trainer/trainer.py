@@ -1,156 +1,161 @@
-import contextlib
-import math
-from collections.abc import Callable
-from typing import Any
+"""The training loop. To change how training works, edit this file: docs/editing.md has worked examples.
+
+The same code runs on one device or many. Under torchrun each process runs all of it on its own part of each batch.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import SupportsFloat
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from base import BaseDataLoader, BaseTrainer
-from base.batching import MicroBatch, cost_of_a_pass
-from base.plain_loader import as_loader
-from trainer.evaluation import evaluate, metric_name
-from utils.config.optimizer import clip_gradients
-from utils.errors import ConfigError, RunError
-from utils.hardware import processes
-from utils.hardware.devices import autocast, keep_freed_memory, precision_of, set_deterministic
-from utils.run.losses import add, loss_counts, loss_sums
-from utils.seeding import derive_seed, seed_everything
-from utils.tensors import call, to_device
+from base import BaseTrainer
+from base.batching import MicroBatch
+from base.contracts import Batch, Loss, Losses, Metric
+from trainer.evaluation import evaluate
+from trainer.losses import TrainingLoss
+from utils.compat import keeps_old_names
+from utils.hardware.gradients import clip_gradients
+from utils.hardware.processes import world_size
+from utils.run.experiment import Experiment
+from utils.run.state import StepLoss
+from utils.tensors import call
+from utils.types import Nested
 
-MAX_BAD_STEPS = 5  # non-finite steps in a row before the run gives up
 
-
+@keeps_old_names
 class Trainer(BaseTrainer):
-    """The training step. To change how training works, edit it."""
-
-    data_loader: BaseDataLoader
-
     def __init__(
         self,
         model: nn.Module,
-        criterion: Callable[..., Any],
-        metrics: list[Any],
-        optimizer: torch.optim.Optimizer,
-        config: Any,
+        criterion: Loss,
+        metrics: Sequence[Metric],
+        optimizer: Optimizer,
+        config: Experiment,
         device: torch.device,
-        data_loader: Any,
-        valid_data_loader: Any = None,
-        lr_scheduler: Any = None,
+        data_loader: Iterable[Batch],
+        valid_data_loader: Iterable[Batch] | None = None,
+        lr_scheduler: LRScheduler | None = None,
         scaler: torch.amp.GradScaler | None = None,
-        test_data_loader: Any = None,
+        test_data_loader: Iterable[Batch] | None = None,
     ) -> None:
-        settings, device = config.settings, torch.device(device)
-        set_deterministic(settings.deterministic)
-        if device.type == "cpu":
-            keep_freed_memory()
-        self.autocast = autocast(device, settings.precision)
-        scaler = scaler or torch.amp.GradScaler(device.type, enabled=precision_of(self.autocast) == "fp16")
+        # This keeps the arguments as attributes, loads a resumed run's weights, and moves the model to self.device.
+        super().__init__(model, criterion, metrics, optimizer, config, device, data_loader, lr_scheduler, scaler)
+        self.set_eval_loaders(val=valid_data_loader, test=test_data_loader)
+        self.loss_fn = TrainingLoss(criterion, self.parameters, self.data_loader, self.state)
+        self.stateful["loss"] = self.loss_fn
 
-        data_loader = as_loader(data_loader, config["seed"])
-        given = {"val": valid_data_loader, "test": test_data_loader}
-        self.eval_loaders = {
-            split: as_loader(loader, config["seed"]).for_evaluation()
-            for split, loader in given.items()
-            if loader is not None
+        # Set up your own parts here.
+        # - A setting of your own in the config's "trainer" section is config["trainer"]["name"].
+        # - Whatever must outlive a resume goes in self.stateful["name"]: a dict of numbers and tensors, or anything
+        #   with state_dict and load_state_dict. It is saved from rank 0, and restored in place when train() starts.
+        # - A second optimizer goes in self.optimizers too. A module outside the model needs .to(self.device), and
+        #   self.optimizer.add_param_group if it is to learn.
+
+    def train(self) -> None:
+        with self.running():
+            if self.validation_is_due():  # the run was stopped between a step and its validation
+                self.validate()
+                self.save_checkpoint()
+
+            for epoch in self.epochs():
+                # A resumed run comes through here again, with self.state.epoch_step steps of this epoch done.
+                self.model.train()
+                for micro_batches in self.data_loader.steps(epoch, self.state.epoch_step):
+                    self.start_step()  # seeds torch, NumPy and random, differently in each process
+                    log = self.train_step(micro_batches)
+                    self.record(log)  # adds one to self.state.step
+                    if self.validation_is_due():
+                        self.validate()
+                    if self.checkpoint_is_due():
+                        self.save_checkpoint()
+                    self.stop_if_signalled()
+                    if self.finished:
+                        break
+
+    def train_step(self, micro_batches: list[MicroBatch]) -> dict[str, SupportsFloat]:
+        """One update of the weights. Returns what to log: numbers, or tensors that hold one.
+
+        Of the run's self.total_steps steps, self.state.step are done before this one.
+        """
+        loss = self.backward(micro_batches)
+
+        # From here on, every process has the same gradients.
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        grad_norm = float(clip_gradients(self.parameters, self.settings.max_grad_norm))
+        log: dict[str, SupportsFloat] = {
+            "loss": loss,
+            "lr": float(self.optimizer.param_groups[0]["lr"]),
+            "grad_norm": grad_norm,
         }
-        if settings.micro_batch_tokens and data_loader.lengths is None:
-            raise ConfigError("trainer.micro_batch_tokens needs a data set with `lengths`. Use micro_batch_size.")
-        for loader in (data_loader, *self.eval_loaders.values()):
-            loader.micro_limits = settings.micro_limits
-            loader.pin_memory = device.type == "cuda"
 
-        validated = ["loss", *map(metric_name, metrics)] if "val" in self.eval_loaders else []
-        names = ["loss", *(f"val_{name}" for name in validated)]
-        super().__init__(model, criterion, metrics, optimizer, config, device, data_loader, lr_scheduler, scaler, names)
-        data_loader.fill_up = self.parallel.needs_equal_micro_batches
-        usual = None if data_loader.fill_up else cost_of_a_pass(self.model, device)  # FSDP communicates in each pass
-        data_loader.micro_padding = usual if settings.micro_batch_padding == "auto" else settings.micro_batch_padding
-        saved = self.model.state_dict().keys()
-        self.statistics = [buffer for name, buffer in self.model.named_buffers() if name in saved]
-        self.logger.info(
-            f"Training {sum(p.numel() for p in self.model.parameters() if p.requires_grad):,} parameters "
-            f"for {self.total_steps} steps ({self.steps_per_epoch} an epoch) on {device.type} "
-            f"in {precision_of(self.autocast)}, with {processes.world_size()} process(es)."
-        )
-
-    def _train_epoch(self, epoch: int) -> None:
-        self.model.train()
-        steps: Any = self.data_loader.steps(epoch, self.state.epoch_step)
-        with contextlib.closing(steps):  # dismisses the workers, however the loop ends
-            for micro_batches in steps:
-                self._train_step(micro_batches)
-                if self.finished:
-                    break
-
-    def _train_step(self, micro_batches: list[MicroBatch]) -> None:
-        """One optimizer step, on this process's share of the batch."""
-        seed_everything(derive_seed(self.config["seed"], "step", self.state.step, processes.rank()))
-        statistics = [buffer.clone() for buffer in self.statistics]
-
-        # Counting over the whole batch first makes the gradient the same however the batch is cut.
-        counts = add(
-            {name: batch.weight * count for name, count in loss_counts(self.criterion, batch.target).items()}
-            for batch in micro_batches
-        )
-        counts = processes.add_up(counts)
-
-        sums: list[dict[str, Tensor]] = []
-        for batch in micro_batches:
-            data, target = to_device((batch.data, batch.target), self.device)
-            with self.parallel.sync(last=batch is micro_batches[-1]):
-                with self.autocast:
-                    parts = loss_sums(self.criterion, call(self.parallel.module, data), target)
-                loss = sum(part * (batch.weight / counts[name] if counts[name] else 0) for name, part in parts.items())
-                # The processes' gradients are averaged, and ours are already shares of one mean.
-                self.scaler.scale(torch.as_tensor(loss) * processes.world_size()).backward()
-            sums.append({name: batch.weight * part.detach() for name, part in parts.items()})
-
-        self.scaler.unscale_(self.optimizer)
-        norm = float(clip_gradients(self.model.parameters(), self.settings.max_grad_norm))  # waits for the device
-        totals = processes.add_up({name: float(total) for name, total in add(sums).items()})
-        rate = float(self.optimizer.param_groups[0]["lr"])
-
-        loss_is_finite = math.isfinite(sum(totals.values()))
-        if loss_is_finite and math.isfinite(norm):
-            self.scaler.step(self.optimizer)
-            self.state.bad_steps = 0
-        elif not (loss_is_finite and self.scaler.get_scale() > 1):  # else fp16 overflowed, and the scale will drop
-            for buffer, before in zip(self.statistics, statistics, strict=True):
-                buffer.copy_(before)  # batch norm has already taken the bad values in
-            self._report_bad_step("gradient" if loss_is_finite else "loss")
+        if self.step_is_finite(loss, grad_norm):
+            for optimizer in self.optimizers:
+                self.scaler.step(optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
-        self.schedule.step("step")
-        logged = {"lr": rate, "grad_norm": norm} if math.isfinite(norm) else {"lr": rate}
-        tokens = processes.add_up({"tokens": sum(batch.tokens for batch in micro_batches)})["tokens"]
-        self._end_step(totals if loss_is_finite else {}, counts, tokens, **logged)
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        self.schedule.step("step")  # the lr scheduler, unless it goes by epochs or validations
+        return log
 
-    def _report_bad_step(self, what: str) -> None:
-        self.state.bad_steps += 1
-        self.logger.warning("Step %d was skipped: its %s is not finite.", self.state.step + 1, what)
-        if self.state.bad_steps >= MAX_BAD_STEPS:
-            raise RunError(
-                f"The {what} was not finite for {self.state.bad_steps} steps in a row. Lower the learning rate (--lr), "
-                "set trainer.max_grad_norm, use trainer.precision bf16 or fp32, or look for NaN in the data. "
-                + self._last_good()
-            )
+    def backward(self, micro_batches: list[MicroBatch]) -> StepLoss:
+        """Add the gradient of the whole batch's loss to each .grad, and return that loss.
 
-    def _evaluate(self, split: str) -> dict[str, float]:
-        if split not in self.eval_loaders:
-            return {}
+        The batch comes cut into micro-batches, but the result does not depend on how it was cut.
+        """
+        self.parameters.refresh()  # so that setting requires_grad is all it takes to freeze or unfreeze
+
+        def forward(batch: MicroBatch) -> Losses:
+            with self.autocast:
+                _, losses = self.compute_loss(self.parallel.module, batch.to(self.device))
+            return losses
+
+        with self.loss_fn.step(micro_batches, forward) as total:
+            for batch in micro_batches:
+                with self.parallel.sync(last=batch is micro_batches[-1]):
+                    share = total.add(forward(batch), batch)  # weighted by this micro-batch's part of the whole
+                    # DDP averages gradients over processes, and the shares must be summed, so multiply by their number.
+                    self.scaler.scale(share * world_size()).backward()
+        self.parameters.sync_gradients()
+        return total.over_processes()
+
+    def compute_loss(self, model: nn.Module, batch: MicroBatch) -> tuple[Nested, Losses]:
+        """The output for one micro-batch, and the terms of its loss. Validation calls this too, in eval mode.
+
+        To add a term, set losses["name"] to its mean over this micro-batch's rows. It is logged as name_loss.
+        `model` may be wrapped for DDP, so only call it, and take layers from self.model. This can run more than once
+        on a micro-batch, so change no state here. test.py scores the config's loss alone.
+        """
+        output = call(model, batch.data)  # model(**data) for a dict, and model(data) for a tensor
+        losses = self.loss_fn(output, batch.target)  # the config's loss, as {"loss": mean} or a mean for each term
+        return output, losses
+
+    def validate(self) -> None:
+        """Every process gets the same scores. To monitor one of your own, add its name to self.score_names."""
+        scores: dict[str, SupportsFloat] = {}
+        with self.evaluating():
+            for split in self.splits_due():  # "val", and at trainer.test_period "test"
+                scores |= self.score(split)
+        self.record_scores(scores)
+
+    def score(self, split: str) -> dict[str, float]:
+        """The loss and the metrics on one split, under names such as val_loss."""
         with self.parallel.whole_model() as model:
             result = evaluate(
                 model,
                 self.eval_loaders[split],
                 self.device,
                 self.autocast,
-                self.criterion,
+                self.loss_fn,
                 self.metric_ftns,
-                predict=any(getattr(metric, "method", None) == "predict" for metric in self.metric_ftns),
+                predict=None,
                 max_batches=2 if self.config.debug else None,
                 stop=self.stop,
+                compute_loss=self.compute_loss,
             )
-        if result.predictions and processes.is_main():
+        if result.predictions:
             self.writer.write_predictions(split, self.state.step, result.predictions)
         return {f"{split}_{name}": value for name, value in result.scores.items()}

@@ -3,3 +3,4 @@
 from utils import compat
 
 compat.install()
+__getattr__ = compat.old_names_of(__name__)

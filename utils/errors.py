@@ -45,28 +45,47 @@ class Interrupted(RunError):
         super().__init__(number)
         self.exit_status = 128 + number
 
+    def __str__(self) -> str:
+        return f"Stopped by signal {self.args[0]}."
+
 
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_fold = {option.casefold(): option for option in valid}
-    matches = difflib.get_close_matches(str(name).casefold(), by_fold, n=1, cutoff=cutoff)
-    return by_fold[matches[0]] if matches else None
+    """The valid name that is most like `name`, in any case, if one is at least `cutoff` alike."""
+    by_folded_name = {option.casefold(): option for option in valid}
+    matches = difflib.get_close_matches(str(name).casefold(), by_folded_name, n=1, cutoff=cutoff)
+    if not matches:
+        return None
+    return by_folded_name[matches[0]]
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest valid one, or else the choices."""
     options = sorted(valid)
+    if not options:
+        return "There are none to choose from."
     if match := nearest(name, options):
         return f"Did you mean {match!r}?"
-    return f"Choose from: {listing(options, 30)}." if options else "There are none to choose from."
+    return f"Choose from: {listing(options, 30)}."
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:
-    texts = [str(name) if isinstance(name, PurePath) else shorten(str(name), 80) for name in names]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+    """The first `most` names, joined by commas. Long ones are cut, unless they are paths."""
+    texts = []
+    for name in names:
+        if isinstance(name, PurePath):
+            texts.append(str(name))
+        else:
+            texts.append(shorten(str(name), 80))
+    shown = ", ".join(texts[:most])
+    if len(texts) > most:
+        shown += f" and {len(texts) - most} more"
+    return shown
 
 
 def shorten(text: str, most: int = 60) -> str:
-    return text if len(text) <= most else text[: most - 3] + "..."
+    if len(text) <= most:
+        return text
+    return text[: most - 3] + "..."
 
 
 def one_line(error: BaseException, most: int = 300) -> str:

@@ -1,30 +1,45 @@
-"""The project's logger: standard error and the run's train.log, from the main process only."""
+"""The project's logger and progress bars: standard error and the run's train.log, from the main process only."""
 
+import collections
 import contextlib
 import logging
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
-from tqdm import tqdm
+with warnings.catch_warnings(action="ignore"):  # in a notebook with no ipywidgets, it warns and draws text
+    from tqdm.auto import tqdm
 
-log = logging.getLogger("firelighter")
-LEVELS = {0: logging.WARNING, 1: logging.INFO, 2: logging.DEBUG}
+LEVELS = {0: logging.WARNING, 1: logging.INFO, 2: logging.DEBUG}  # by trainer.verbosity
 
 
-class _Handler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
+class ProgressBar(tqdm):
+    """tqdm, without the monitor thread and the helper process that it would leave behind."""
+
+    monitor_interval = 0
+
+
+ProgressBar.set_lock(threading.RLock())
+
+
+class LogDestination:
+    """Where one config's messages go. Each config has its own, so that two runs never share a train.log."""
+
+    def __init__(self, main_process: bool = True) -> None:
+        self.main_process = main_process
         self.verbosity = 1
         self.file: Path | None = None
-        self.unwritten: list[str] = []  # what was said before the run had a folder
+        # What was said before the run had a folder.
+        self.unwritten: collections.deque[str] = collections.deque(maxlen=1000)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        text = ("warning: " if record.levelno == logging.WARNING else "") + self.format(record)
-        if record.levelno >= LEVELS[self.verbosity] and not getattr(record, "file_only", False):
+    def write(self, text: str, level: int, file_only: bool) -> None:
+        if not self.main_process and level < logging.ERROR:
+            return
+        if level >= LEVELS[self.verbosity] and not file_only:
             with contextlib.suppress(OSError):  # a closed terminal must not end the run
-                tqdm.write(text, file=sys.stderr)
+                ProgressBar.write(text, file=sys.stderr)
         self.unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
         if self.file:
             # A full disk is reported by the next checkpoint, with more to say than we have here.
@@ -32,21 +47,57 @@ class _Handler(logging.Handler):
                 file.writelines(self.unwritten)
             self.unwritten.clear()
 
+    def logger(self, name: str) -> logging.Logger:
+        """A logger that always writes here, whichever config is in use."""
+
+        def address(record: logging.LogRecord) -> bool:
+            record.destination = self
+            return True
+
+        logger = logging.Logger(f"{log.name}.{name}")
+        logger.parent = log
+        logger.addFilter(address)
+        return logger
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.destination = LogDestination()  # that of the config in use
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        if record.levelno == logging.WARNING:
+            text = f"warning: {text}"
+        destination = getattr(record, "destination", self.destination)
+        destination.write(text, record.levelno, getattr(record, "file_only", False))
+
 
 handler = _Handler()
+log = logging.getLogger("firelighter")
+log.addHandler(handler)
+log.setLevel(logging.DEBUG)
+log.propagate = False
 
 
-def start_logging(main_process: bool) -> None:
-    handler.verbosity, handler.file, handler.unwritten = 1, None, []
-    log.addHandler(handler)
-    log.setLevel(logging.DEBUG if main_process else logging.ERROR)
-    log.propagate = False
-    tqdm.set_lock(threading.RLock())  # its own lock starts a helper process, which SIGUSR1 would kill
+def start_logging(main_process: bool) -> LogDestination:
+    handler.destination = LogDestination(main_process)
+    return handler.destination
 
 
-def progress_bar(description: str, total: int | None, unit: str, **options: object) -> tqdm:
-    return tqdm(desc=description, total=total, unit=unit, leave=False, disable=not show_bars(), **options)
+def in_notebook() -> bool:
+    return hasattr(sys.stderr, "pub_thread")  # only a Jupyter kernel's stream has one
 
 
 def show_bars() -> bool:
-    return sys.stderr.isatty() and handler.verbosity > 0 and log.isEnabledFor(logging.INFO)
+    destination = handler.destination
+    if not destination.main_process or destination.verbosity == 0:
+        return False
+    return sys.stderr.isatty() or in_notebook()
+
+
+def progress_bar(description: str, total: int | None, unit: str, **options: object) -> ProgressBar:
+    if in_notebook():
+        options["position"] = 0  # a cell cannot move the cursor up, so a second text bar shares the first one's line
+    options.setdefault("leave", False)
+    return ProgressBar(desc=description, total=total, unit=unit, disable=not show_bars(), **options)

@@ -10,6 +10,9 @@ Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Json]
 Config: TypeAlias = JsonObject
 
+# An object whose class is named by raw JSON. Annotate the variable that takes it with a contract.
+Built: TypeAlias = Json
+
 # A batch's data or target, or a model's output. Lists may hold other things too, such as strings.
 Nested: TypeAlias = Tensor | Mapping[str, "Nested"] | Sequence[object]
 
@@ -36,6 +39,7 @@ class Checkpoint(TypedDict, total=False):
     loss: State
     stateful: dict[str, State]
     # Needed only to resume.
+    parameters: State
     optimizer: State
     lr_scheduler: State
     scaler: State

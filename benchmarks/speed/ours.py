@@ -15,6 +15,7 @@ from parse_config import ConfigParser
 from trainer import Trainer
 from utils.errors import UserError
 from utils.hardware.devices import autocast, precision_of, prepare_device
+from utils.hardware.tuning import tune_process
 from utils.tensors import IGNORE, call
 
 KINDS = {"TextClassifier": "classifier", "MaskedLM": "masked_lm", "TextGenerator": "generator"}
@@ -43,6 +44,7 @@ def make_trainer(config: ConfigParser, steps: int) -> Trainer:
 
 def run(settings: dict[str, Any], steps: int) -> dict[str, float]:
     with ConfigParser(settings) as config:
+        tune_process(config["n_gpu"])  # as train.py does
         trainer = make_trainer(config, steps)
         result = time_steps(trainer.train, steps, trainer.device)
         return result | {"matmul": matmul_rate(trainer.device, trainer.autocast)}

@@ -19,11 +19,13 @@ from benchmarks.speed.ours import make_trainer
 from benchmarks.speed.workloads import STEPS, add_arguments, full_config
 from parse_config import ConfigParser
 from utils.errors import run_script
+from utils.hardware.tuning import tune_process
 
 
 def profile(settings: dict[str, Any], steps: int, operators: bool) -> str:
     spent: Counter[str] = Counter()
     with ConfigParser(settings) as config, contextlib.ExitStack() as stack:
+        tune_process(config["n_gpu"])  # as train.py does
         trainer = make_trainer(config, steps)
 
         def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,8 +39,7 @@ def profile(settings: dict[str, Any], steps: int, operators: bool) -> str:
             return call
 
         stages = [
-            ("forward", loop, "call"),
-            ("forward", loop, "loss_sums"),
+            ("forward", trainer, "compute_loss"),
             ("backward", torch.Tensor, "backward"),
             ("clipping", loop, "clip_gradients"),
             ("optimizer", trainer.scaler, "step"),

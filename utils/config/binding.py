@@ -3,74 +3,119 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
+from utils.compat import keeps_old_names
 from utils.config.arguments import Signature
-from utils.config.lookup import Modules, find_type
+from utils.config.lookup import Definition, Modules, find_type
 from utils.errors import ConfigError
+from utils.types import Built, Json, JsonObject
 
-Offers = Mapping[str, Callable[[], Any]]  # each is worked out only if the target names it and nothing else sets it
+# Values for the arguments that a target names and the config leaves out. Each is computed only if it is wanted.
+Defaults: TypeAlias = Mapping[str, Callable[[], object]]
 
 
+@keeps_old_names
 class Binding:
     """Made early, so that a misspelt name is reported before anything slow is built."""
 
-    def __init__(self, spec: Any, path: str, modules: Modules, fits: Callable[[Any], bool] = callable) -> None:
+    def __init__(
+        self,
+        spec: Json,
+        path: str,
+        modules: Modules,
+        fits: Callable[[Definition], bool] = callable,
+        extra: Sequence[Definition] = (),
+    ) -> None:
+        """`spec` is the config's entry at `path`."""
         if spec is None:
             raise ConfigError(f"{path} is missing from the config.")
-        self.spec: Any = {"type": spec} if isinstance(spec, str) else spec
-        if not isinstance(self.spec, dict) or not isinstance(self.spec.get("type"), str):
+        type_path = f"{path}.type"
+        if isinstance(spec, str):  # a bare name is short for {"type": name}
+            spec = {"type": spec}
+            type_path = path
+        if not isinstance(spec, dict) or not isinstance(spec.get("type"), str):
             raise ConfigError(f'{path}: expected {{"type": NAME, "args": {{...}}}}.')
+        self.spec: JsonObject = spec
         self.path = path
-        self.target = find_type(self.spec["type"], modules, path if isinstance(spec, str) else f"{path}.type", fits)
+        self.target = find_type(spec["type"], modules, type_path, fits, extra)
         self.signature = Signature.of(self.target)
-        if "schedulers" in self.signature.hints:  # built from config entries of their own
-            self.signature.hints["schedulers"] = list[dict[str, Any]]
-        self.args = self.signature.check(self.spec.get("args") or {}, f"{path}.args")
+        if "schedulers" in self.signature.hints:  # they are built from config entries of their own
+            self.signature.hints["schedulers"] = list[JsonObject]
+        self.args = self.signature.check(spec.get("args") or {}, f"{path}.args")
+
+    def takes(self, name: str) -> bool:
+        return name in self.signature.hints
 
     def partial(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], offers: Offers, later: int | None = 0
-    ) -> "functools.partial[Any]":
+        self, args: tuple[object, ...], kwargs: Mapping[str, object], defaults: Defaults, later: int | None = 0
+    ) -> functools.partial[Built]:
         """`later` is how many more positional arguments the call will bring, if that is known."""
         positional = self.signature.positional[: len(args) + (later or 0)]
-        if clash := [name for name in positional if name in self.args]:
-            raise ConfigError(f"{self.path}.args.{clash[0]} is given by the program, not by the config.")
-        values = self.args | kwargs
-        for name, offer in offers.items():
-            wanted = name in self.signature.hints and name not in positional and values.get(name) is None
-            if wanted and (value := offer()) is not None:
-                values[name] = value
-        missing = [name for name in self.signature.required if name not in values and name not in positional]
-        if missing and later is not None:
-            raise ConfigError(f"{self.path}.args.{missing[0]} is missing: {self.spec['type']} needs it.")
+        for name in positional:
+            if name in self.args:
+                raise ConfigError(f"{self.path}.args.{name} is given by the program, not by the config.")
+
+        values = {**self.args, **kwargs}
+        for name, compute in defaults.items():
+            if self.takes(name) and name not in positional and values.get(name) is None:
+                value = compute()
+                if value is not None:
+                    values[name] = value
+        for name in self.signature.required:
+            if name not in values and name not in positional and later is not None:
+                raise ConfigError(f"{self.path}.args.{name} is missing: {self.spec['type']} needs it.")
+
         bound = functools.partial(self.target, *args, **values)
-        bound.__dict__.update(vars(self.target) if inspect.isfunction(self.target) else {})
+        if inspect.isfunction(self.target):  # keep attributes such as `whole_batch`
+            vars(bound).update(vars(self.target))
         return bound
 
-    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any], offers: Offers) -> Any:
-        make = self.partial(args, kwargs, offers)
+    def build(self, args: tuple[object, ...], kwargs: Mapping[str, object], defaults: Defaults) -> Built:
+        make = self.partial(args, kwargs, defaults)
         try:
             return make()
         except (TypeError, ValueError, KeyError, AssertionError, RuntimeError) as error:
-            refused = re.search(r"(?:unexpected|multiple values for)(?: keyword)? argument '(\w+)'", str(error))
-            if refused and refused[1] in self.args:  # passed on through **kwargs, to something that lacks it
-                self.signature.hints.pop(refused[1], None)
-                raise self.signature.unknown(refused[1], f"{self.path}.args") from None
+            if key := self._refused_key(error):
+                self.signature.hints.pop(key, None)
+                raise self.signature.unknown(key, f"{self.path}.args") from None
             if self.target.__module__.startswith("torch."):  # no code of the user's is at fault, so the values are
                 raise ConfigError(f"{self.path}.args: {self.spec['type']} refuses them: {error}") from None
             raise
 
-    def scorer(self, offers: Offers) -> Any:
+    def _refused_key(self, error: Exception) -> str | None:
+        """The config's key, if `error` says that **kwargs passed it on to something that does not take it."""
+        match = re.search(r"(?:unexpected|multiple values for)(?: keyword)? argument '(\w+)'", str(error))
+        if not match or match[1] not in self.args:
+            return None
+        key = match[1]
+        # A constructor that got the key under its own name has used it, so the error is a bug in what it did next.
+        entry = error.__traceback__
+        while entry:
+            code = entry.tb_frame.f_code
+            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            if key in parameters and code.co_filename != __file__:
+                return None
+            entry = entry.tb_next
+        return key
+
+    def scorer(self, defaults: Defaults) -> Built:
         """A loss or metric: an instance of a class, or a function waiting for (output, target)."""
-        made: Any = self.build((), {}, offers) if inspect.isclass(self.target) else self.partial((), {}, offers, 2)
-        made.__name__ = self.spec.get("name") or self.spec["type"]
-        return made
+        if inspect.isclass(self.target):
+            scorer = self.build((), {}, defaults)
+        else:
+            scorer = self.partial((), {}, defaults, later=2)
+        scorer.__name__ = self.spec.get("name") or self.spec["type"]
+        return scorer
 
 
-def is_scorer(target: Any) -> bool:
-    if inspect.isclass(target):
-        return hasattr(target, "statistics") or (
-            not hasattr(target, "predict") and any("__call__" in vars(parent) for parent in target.__mro__)
-        )
-    return len(Signature.of(target).positional) >= 2 or bool(inspect.getfullargspec(target).varargs)
+def is_scorer(target: Definition) -> bool:
+    """Whether it could be a loss or a metric."""
+    if not inspect.isclass(target):
+        takes_two = len(Signature.of(target).positional) >= 2
+        return takes_two or bool(inspect.getfullargspec(target).varargs)
+    if hasattr(target, "statistics"):
+        return True
+    is_callable = any("__call__" in vars(parent) for parent in target.__mro__)
+    return is_callable and not hasattr(target, "predict")  # a model is callable too

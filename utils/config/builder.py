@@ -2,229 +2,326 @@
 
 import functools
 import inspect
-import math
-from collections.abc import Callable
+import json
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from utils.config.binding import Binding, Offers, is_scorer
-from utils.config.check import TrainerSettings
-from utils.config.lookup import Modules, makes
-from utils.config.optimizer import parameter_groups
-from utils.config.read import Config
+from utils.config.binding import Binding, Defaults, is_scorer
+from utils.config.check import check_inference_changes, warn_about_misplaced_loader_args
+from utils.config.lookup import Definition, Modules, check_extra, makes
+from utils.config.optimizer import GroupRules
+from utils.config.read import real_key
+from utils.config.schedulers import SchedulerBuilder
+from utils.config.schema import OptimizerSection, TrainerSettings, check_section
+from utils.config.weights import carry_over_weights
 from utils.errors import ConfigError, listing, nearest
 from utils.log import log
 from utils.pretrained import (
     TRAINED_TOKENIZERS,
+    Tokenizer,
     UntrainedTokenizer,
     is_encoder_decoder,
     load_tokenizer,
     tokenizer_from_data,
 )
-from utils.run.checkpoint import Checkpoint, carry_over_weights
-from utils.run.description import describe
-from utils.run.schedule import default_interval
 from utils.seeding import derive_seed, seed_everything
 from utils.text_files import local_path
+from utils.types import Built, Checkpoint, Config, Json, JsonObject
 
+# The method that the type under each key must have.
 _MUST_HAVE = {"model": "forward", "data_loader": "__iter__", "optimizer": "step", "lr_scheduler": "step"}
 
 
+def describe(thing: object) -> JsonObject:
+    """What a loader or a model says of itself, if anything."""
+    if not hasattr(thing, "describe"):
+        return {}
+    description = thing.describe()
+    try:
+        return json.loads(json.dumps(description))
+    except TypeError as error:
+        raise ConfigError(f"{type(thing).__name__}.describe() must return JSON data: {error}.") from None
+
+
 class Builder:
-    """Build the loader first: what it learnt from the data is offered to everything built after it."""
+    """Build the loader first: what it learnt from the data is given to everything built after it."""
 
-    settings: TrainerSettings
+    def __init__(
+        self, config: Config, checkpoint: Checkpoint | None, init: Checkpoint | None, extra: Sequence[Definition] = ()
+    ) -> None:
+        self.config = config
+        self.checkpoint = checkpoint
+        self.extra = check_extra(extra)
+        # The checkpoint that gives the architecture and the tokenizer, in place of the config.
+        self.origin: Checkpoint = checkpoint or init or {}
+        self.group_rules: weakref.WeakKeyDictionary[Optimizer, GroupRules] = weakref.WeakKeyDictionary()
+        self._loader: Built = None
 
-    def __init__(self, config: Config, checkpoint: Checkpoint | None, init: Checkpoint | None) -> None:
-        self.config, self.checkpoint = config, checkpoint
-        self.origin = checkpoint or init or {}  # gives the architecture and tokenizer, in place of the config
-        self._loader: Any = None
+    def __getitem__(self, key: str) -> Json:
+        return self.config[real_key(key)]
 
-    def __getitem__(self, key: str) -> Any:
-        return self.config["model" if key == "arch" else key]
+    def __setitem__(self, key: str, value: Json) -> None:
+        self.config[real_key(key)] = value
 
     def __contains__(self, key: str) -> bool:
-        return self.config.get("model" if key == "arch" else key) is not None
+        return self.config.get(real_key(key)) is not None
+
+    @property
+    def settings(self) -> TrainerSettings:
+        """config["trainer"] as it now stands, with the defaults filled in."""
+        return TrainerSettings.from_section(self["trainer"])
+
+    def forget_loader(self) -> None:
+        """Start a new set of objects, which take nothing from the loader that was built before."""
+        self._loader = None
+        vars(self).pop("tokenizer", None)
+
+    # Looking up types
 
     def bind(self, key: str, module: Modules) -> Binding:
-        key = "model" if key == "arch" else key
-        return Binding(self.config.get(key), key, module, makes(_MUST_HAVE[key]) if key in _MUST_HAVE else callable)
+        key = real_key(key)
+        if key in _MUST_HAVE:
+            return self._bind(self.config.get(key), key, module, makes(_MUST_HAVE[key]))
+        return self._bind(self.config.get(key), key, module, callable)
+
+    def _bind(self, spec: Json, path: str, module: Modules, fits: Callable[[Definition], bool]) -> Binding:
+        return Binding(spec, path, module, fits, self.extra)
 
     def check_types(self, **modules: Modules) -> None:
         """Look up the types and check the arguments under these keys now, before anything slow is built."""
         for key, module in modules.items():
-            if key in self:
-                self.bind(key, module)
+            if key not in self:
+                continue
+            binding = self.bind(key, module)
+            if key == "data_loader":
+                warn_about_misplaced_loader_args(self.config, list(binding.signature.hints))
 
-    def init_obj(self, key: str, module: Modules, *args: Any, **kwargs: Any) -> Any:
+    # Building
+
+    def init_obj(self, key: str, module: Modules, *args: object, **kwargs: object) -> Built:
         """`config.init_obj("key", module, a, b=1)` is `module.<type>(a, b=1, **<args>)`."""
         if key == "lr_scheduler" and key not in self:
             return None
         binding = self.bind(key, module)
+        is_optimizer = inspect.isclass(binding.target) and issubclass(binding.target, Optimizer)
         if binding.path == "data_loader":
-            return self._data_loader(binding, args, kwargs)
+            return self._build_loader(binding, args, kwargs)
         if binding.path == "model":
-            return self._model(self._agreeing(binding), args, kwargs)
-        if binding.path == "optimizer" and args:
-            return self._optimizer(binding, args, kwargs)
+            return self._build_model(binding, args, kwargs)
+        if args and (is_optimizer or binding.path == "optimizer"):
+            return self._build_optimizer(binding, args, kwargs)
         if binding.path == "lr_scheduler":
-            return self._scheduler(binding, module, args, kwargs)
-        return binding.build(args, kwargs, self._offers())
+            return self._build_scheduler(binding, module, args, kwargs)
+        return binding.build(args, kwargs, self._defaults())
 
-    def init_ftn(self, key: str, module: Modules, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    def init_ftn(self, key: str, module: Modules, *args: object, **kwargs: object) -> Callable[..., Built]:
         """Like `init_obj`, but returns the function with those arguments filled in rather than calling it."""
-        return self.bind(key, module).partial(args, kwargs, self._offers(), later=None)
+        return self.bind(key, module).partial(args, kwargs, self._defaults(), later=None)
 
-    def init_loss(self, module: Modules) -> Any:
-        return self._agreeing(Binding(self["loss"], "loss", module, is_scorer)).scorer(self._offers())
+    def init_loss(self, module: Modules) -> Built:
+        binding = self._bind(self["loss"], "loss", module, is_scorer)
+        self._check_agrees_with_loader(binding)
+        return binding.scorer(self._defaults())
 
-    def _agreeing(self, binding: Binding) -> Binding:
-        """A loader lists under `decides` the settings on which the model and the loss must agree with it."""
-        for name in binding.args.keys() & set(getattr(self._loader, "decides", ())):
-            raise ConfigError(f"{binding.path}.args.{name} comes from the loader. Set data_loader.args.{name} instead.")
-        return binding
-
-    def init_metrics(self, module: Modules, *keys: str) -> list[Any]:
+    def init_metrics(self, module: Modules, *keys: str) -> list[Built]:
         """Those listed under `keys`, by default under "metrics"."""
-        metrics: dict[str, Any] = {}
+        metrics = {}
         seen = []
         for key in keys or ["metrics"]:
             for index, spec in enumerate(self[key]):
-                if spec not in seen:
-                    metric = Binding(spec, f"{key}.{index}", module, is_scorer).scorer(self._offers())
-                    if metrics.setdefault(metric.__name__, metric) is not metric or metric.__name__ == "loss":
-                        raise ConfigError(f'{key}.{index}: the name {metric.__name__} is taken. Give it a "name".')
-                    seen.append(spec)
+                if spec in seen:
+                    continue
+                seen.append(spec)
+                metric = self._bind(spec, f"{key}.{index}", module, is_scorer).scorer(self._defaults())
+                if metric.__name__ in metrics or metric.__name__ == "loss":
+                    raise ConfigError(f'{key}.{index}: the name {metric.__name__} is taken. Give it a "name".')
+                metrics[metric.__name__] = metric
         return list(metrics.values())
 
-    def init_test_loader(self, module: Modules, file: str | None = None) -> Any:
+    def init_test_loader(self, module: Modules, file: str | None = None) -> Built:
         """The loader of `file`, or of the test split. None if the config has none."""
         binding = self.bind("data_loader", module)
-        files, names = dict(binding.spec.get("data_files") or {}), binding.signature.hints
+        files = dict(binding.spec.get("data_files") or {})
         if file:
             files["test"] = file
-        if "training" not in names:  # so it knows only one split
-            return self._for_inference(binding, {"train": files["test"]}) if files.get("test") else None
+        if not binding.takes("training"):  # so it knows only one split
+            if not files.get("test"):
+                return None
+            return self._build_inference_loader(binding, {"train": files["test"]})
         try:
-            return self._for_inference(binding, files)
+            return self._build_inference_loader(binding, files)
         except LookupError:  # only the loader can tell, as one file may hold all the splits
             if files.get("test") or not files:
                 raise
             return None
 
-    def init_input_loader(self, module: Modules) -> Any:
+    def init_input_loader(self, module: Modules) -> Built:
         """For predicting. A loader that describes itself is rebuilt without any data files."""
         binding = self.bind("data_loader", module)
-        described = self.origin.get("data_loader")
-        return self._for_inference(binding, {} if described else binding.spec.get("data_files") or {})
+        if self.origin.get("data_loader"):
+            return self._build_inference_loader(binding, {})
+        return self._build_inference_loader(binding, binding.spec.get("data_files") or {})
 
-    def _for_inference(self, binding: Binding, files: dict[str, Any]) -> Any:
-        wanted = {"training": False, "shuffle": False, "validation_split": 0.0}
-        kwargs = {name: value for name, value in wanted.items() if name in binding.signature.hints}
-        binding.spec = binding.spec | {"data_files": files}
-        return self._data_loader(binding, (), kwargs)
+    # What constructors get without being told
+
+    def _defaults(self) -> Defaults:
+        defaults: dict[str, Callable[[], object]] = {
+            "seed": lambda: self["seed"],
+            "tokenizer": lambda: getattr(self._loader, "tokenizer", None) or self.tokenizer,
+            "pad_multiple": self._pad_multiple,
+            "encoder_decoder": lambda: is_encoder_decoder(self._model_args),
+        }
+        description = describe(self._loader)
+        if not description and self.checkpoint:
+            description = self.checkpoint.get("data_loader") or {}
+        for name in description:
+            defaults[name] = functools.partial(description.get, name)
+        return defaults
+
+    def _pad_multiple(self) -> int:
+        if self["n_gpu"] and torch.cuda.is_available():
+            return 8  # for tensor cores
+        return 1
 
     @functools.cached_property
-    def tokenizer(self) -> Any:
-        if self.origin.get("tokenizer"):
-            return tokenizer_from_data(self.origin["tokenizer"])
-        spec: Any = {"type": self["tokenizer"]} if isinstance(self["tokenizer"], str) else self["tokenizer"]
-        name = self._model_args.get("name")
-        if spec and spec["type"] in TRAINED_TOKENIZERS:
-            if name:
+    def tokenizer(self) -> Tokenizer | UntrainedTokenizer:
+        """The checkpoint's, or else the one that the config names, or else the pretrained model's."""
+        if stored := self.origin.get("tokenizer"):
+            return tokenizer_from_data(stored)
+        spec = self["tokenizer"]
+        model_name = self._model_args.get("name")
+        if isinstance(spec, str):
+            spec = {"type": spec}
+        if not spec:
+            if isinstance(model_name, str):
+                return load_tokenizer(model_name, "model.args.name")
+            raise ConfigError("tokenizer is missing from the config, and there is no model.args.name to take it from.")
+
+        kind = spec["type"]
+        args = spec.get("args") or {}
+        if kind in TRAINED_TOKENIZERS:
+            if model_name:
                 raise ConfigError(
-                    f"tokenizer: the ids of a newly trained one would mean nothing to {name}. "
+                    f"tokenizer: the ids of a newly trained one would mean nothing to {model_name}. "
                     "Set tokenizer to null to use the model's own."
                 )
-            return UntrainedTokenizer(spec["type"], spec.get("args") or {})
-        if spec and (match := nearest(spec["type"], TRAINED_TOKENIZERS, 0.8)) and not Path(spec["type"]).exists():
-            raise ConfigError(f"tokenizer.type: unknown type {spec['type']!r}. Did you mean {match!r}?")
-        if spec:
-            return load_tokenizer(spec["type"], "tokenizer.type", **spec.get("args") or {})
-        if not isinstance(name, str):
-            raise ConfigError("tokenizer is missing from the config, and there is no model.args.name to take it from.")
-        return load_tokenizer(name, "model.args.name")
+            return UntrainedTokenizer(kind, args)
+        match = nearest(kind, TRAINED_TOKENIZERS, 0.8)
+        if match and not Path(kind).exists():
+            raise ConfigError(f"tokenizer.type: unknown type {kind!r}. Did you mean {match!r}?")
+        return load_tokenizer(kind, "tokenizer.type", **args)
 
     @property
-    def _model_args(self) -> dict[str, Any]:
-        return ((self["model"] or {}).get("args") or {}) | self.origin.get("model", {})
+    def _model_args(self) -> JsonObject:
+        spec = self["model"] or {}
+        return (spec.get("args") or {}) | self.origin.get("model", {})
 
     @property
     def base_model(self) -> str | None:
         """The Hub's model that the first weights come from, if any."""
+        if self.origin:
+            return self.origin.get("base_model")
         name = self._model_args.get("name")
-        on_hub = isinstance(name, str) and not local_path(name).exists()
-        return self.origin.get("base_model") if self.origin else name if on_hub else None
+        if isinstance(name, str) and not local_path(name).exists():
+            return name
+        return None
 
-    def _offers(self) -> Offers:
-        facts = describe(self._loader) or (self.checkpoint or {}).get("data_loader") or {}
-        return {
-            "seed": lambda: self["seed"],
-            "tokenizer": lambda: getattr(self._loader, "tokenizer", None) or self.tokenizer,
-            "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
-            "encoder_decoder": lambda: is_encoder_decoder(self._model_args),
-            **{name: functools.partial(facts.get, name) for name in facts},
-        }
+    # Each kind of object
 
-    def _data_loader(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _build_inference_loader(self, binding: Binding, files: JsonObject) -> Built:
+        wanted = {"training": False, "shuffle": False, "validation_split": 0.0}
+        kwargs = {name: value for name, value in wanted.items() if binding.takes(name)}
+        binding.spec = binding.spec | {"data_files": files}
+        return self._build_loader(binding, (), kwargs)
+
+    def _build_loader(self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Built:
         files = binding.spec.get("data_files")
-        if files and "data_files" not in binding.signature.hints:
+        if files and not binding.takes("data_files"):
             raise ConfigError(
                 f"{binding.spec['type']} has no data_files argument, so it can use neither --data nor "
                 "data_loader.data_files. Add the argument, or set that key to null."
             )
+        if self.checkpoint:
+            fixed = tuple(getattr(binding.target, "fixed_by_weights", ()))
+            check_inference_changes(self.checkpoint["config"], self.config, fixed)
         seed_everything(self["seed"])
-        loader = binding.build(args, kwargs, {**self._offers(), "data_files": lambda: files})
-        self._loader = loader if self._loader is None else self._loader
+        loader = binding.build(args, kwargs, {**self._defaults(), "data_files": lambda: files})
+        if self._loader is None:
+            self._loader = loader
         return loader
 
-    def _model(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stored = {
-            name: value for name, value in self.origin.get("model", {}).items() if name in binding.signature.hints
-        }
+    def _check_agrees_with_loader(self, binding: Binding) -> None:
+        """A loader lists under `decides` the settings on which the model and the loss must agree with it."""
+        for name in getattr(self._loader, "decides", ()):
+            if name in binding.args:
+                remedy = f"Set data_loader.args.{name} instead"
+                raise ConfigError(f"{binding.path}.args.{name} comes from the loader. {remedy}.")
+
+    def _build_model(self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Built:
+        self._check_agrees_with_loader(binding)
+        stored = {name: value for name, value in self.origin.get("model", {}).items() if binding.takes(name)}
         seed_everything(derive_seed(self["seed"], "model"))
-        self.model_arguments = binding.partial(args, stored | kwargs, self._offers()).keywords
+        self.model_arguments = binding.partial(args, {**stored, **kwargs}, self._defaults()).keywords
         model = binding.build(args, self.model_arguments, {})
-        if self.origin and not self.checkpoint:
-            if stored and (unused := [key for key in ("name", "architecture") if binding.args.get(key)]):
+
+        if self.origin and not self.checkpoint:  # so it came from --init
+            unused = [key for key in ("name", "architecture") if binding.args.get(key)]
+            if stored and unused:
                 log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))
             carry_over_weights(model, self.origin)
         return model
 
-    def _optimizer(self, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Takes the model, or parameters. Only the model gives the names that `groups` matches."""
-        if binding.target in (torch.optim.LBFGS, torch.optim.SparseAdam):
+    def _build_optimizer(self, binding: Binding, args: tuple[Built, ...], kwargs: Mapping[str, object]) -> Built:
+        """Takes a module, parameters, or ready-made groups. Only a module gives the names that `groups` matches."""
+        if binding.path == "optimizer" and binding.target in (torch.optim.LBFGS, torch.optim.SparseAdam):
             raise ConfigError(f"optimizer.type: {binding.spec['type']} needs a step of its own kind. Try AdamW.")
-        given = args[0] if isinstance(args[0], nn.Module) else list(args[0])
-        if isinstance(given, list) and all(isinstance(item, Tensor) for item in given):
-            given = nn.ParameterList(given)
-        groups = parameter_groups(given, binding.spec, binding.signature) if isinstance(given, nn.Module) else given
-        offers = dict(self._offers())
-        slow = {"foreach", "differentiable"} & binding.args.keys()
-        if binding.target.__module__ in ("torch.optim.adam", "torch.optim.adamw") and not slow:
-            offers["fused"] = lambda: all(p.is_floating_point() for group in groups for p in group["params"]) or None
-        return binding.build((groups, *args[1:]), kwargs, offers)
+        spec = {key: binding.spec[key] for key in vars(OptimizerSection("")) if key in binding.spec}
+        rules = GroupRules(check_section(spec, OptimizerSection, binding.path), binding.signature, binding.path)
 
-    def _scheduler(self, binding: Binding, module: Modules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def total_steps() -> int | None:
-            if self._loader is None or "epochs" in binding.args:
+        source, *other_args = args
+        if not isinstance(source, nn.Module):
+            source = list(source)
+            if all(isinstance(item, Tensor) for item in source):
+                source = _Parameters(source)
+        groups = source
+        if isinstance(source, nn.Module):
+            groups = rules.trainable_groups(source)
+
+        defaults = dict(self._defaults())
+        is_adam = binding.target.__module__ in ("torch.optim.adam", "torch.optim.adamw")
+        if binding.path == "optimizer" and is_adam and not {"foreach", "differentiable"} & binding.args.keys():
+            defaults["fused"] = lambda: _can_fuse(groups) or None
+        optimizer = binding.build((groups, *other_args), kwargs, defaults)
+        self.group_rules[optimizer] = rules
+        return optimizer
+
+    def _build_scheduler(
+        self, binding: Binding, module: Modules, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> Built:
+        def steps_per_epoch() -> int | None:
+            if self._loader is None:
                 return None
-            steps = self.settings.total_steps(len(self._loader))
-            interval = self["lr_scheduler"].get("interval") or default_interval(kind)
-            return steps if interval == "step" else math.ceil(steps / max(len(self._loader), 1))
+            return len(self._loader)
 
-        kind = binding.target if inspect.isclass(binding.target) else object
-        if "schedulers" in binding.args:  # SequentialLR and ChainedScheduler
-            parts = [
-                Binding(spec, f"{binding.path}.args.schedulers.{index}", module, makes("step"))
-                for index, spec in enumerate(binding.args.pop("schedulers"))
-            ]
-            built = [self._scheduler(part, module, args, {}) for part in parts]
-            kwargs, args = kwargs | {"optimizer": args[0], "schedulers": built}, ()
-        offers = {**self._offers(), "total_steps": total_steps}
-        if binding.spec["type"] == "ReduceLROnPlateau":
-            offers["mode"] = lambda: "max" if (self.settings.monitor or "").startswith("max") else "min"
-        return binding.build(args, kwargs, offers)
+        def bind_part(spec: Json, path: str) -> Binding:
+            return self._bind(spec, path, module, makes("step"))
+
+        builder = SchedulerBuilder(self.settings, steps_per_epoch, bind_part, self._defaults())
+        return builder.build(binding, args, kwargs)
+
+
+class _Parameters(nn.Module):
+    """Bare tensors as a module, named by their places. nn.ParameterList would copy one that is no Parameter."""
+
+    def __init__(self, tensors: list[nn.Parameter]) -> None:
+        super().__init__()
+        self._parameters.update({str(index): tensor for index, tensor in enumerate(tensors)})
+
+
+def _can_fuse(groups: list[JsonObject]) -> bool:
+    return all(parameter.is_floating_point() for group in groups for parameter in group["params"])

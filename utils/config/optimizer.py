@@ -1,63 +1,96 @@
-"""Sorting parameters into the optimizer's groups, and the gradient's norm."""
+"""Sorting parameters into an optimizer's groups, by the `weight_decay` and `groups` of its config."""
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from utils.config.arguments import Signature
 from utils.errors import ConfigError, listing
+from utils.types import JsonObject
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
-
-def parameter_groups(model: nn.Module, spec: dict[str, Any], signature: Signature) -> list[dict[str, Any]]:
-    """Apply the `weight_decay` and `groups` of an optimizer's config. The first matching pattern wins."""
-    in_args = "weight_decay" in (spec.get("args") or {})
-    if spec.get("weight_decay") is not None and (in_args or "weight_decay" not in signature.hints):
-        problem = "is also set in optimizer.args. Keep one" if in_args else f"is not supported by {spec['type']}"
-        raise ConfigError(f"optimizer.weight_decay {problem}.")
-    rules: list[tuple[re.Pattern[str], dict[str, Any]]] = []
-    for index, rule in enumerate(spec.get("groups") or []):
-        settings, path = dict(rule), f"optimizer.groups.{index}"
-        try:
-            pattern = re.compile(settings.pop("pattern"))
-        except (KeyError, TypeError, re.error) as error:
-            raise ConfigError(f'{path}: needs a "pattern", a regular expression for names ({error}).') from None
-        rules.append((pattern, signature.check(settings, path)))
-    rules.append((re.compile(""), {}))
-
-    ours = "weight_decay" in spec and not in_args and "weight_decay" in signature.hints
-    norms = {id(p) for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
-    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    groups: dict[tuple[int, bool], dict[str, Any]] = {}
-    for name, parameter in named:
-        index = next(index for index, (pattern, _) in enumerate(rules) if pattern.search(name))
-        group = groups.setdefault(
-            (index, exempt := ours and (parameter.ndim < 2 or id(parameter) in norms)),
-            {"params": [], **({"weight_decay": spec["weight_decay"] or 0.0} if ours else {}), **rules[index][1]},
-        )
-        group["params"].append(parameter)
-        if exempt:
-            group["weight_decay"] = 0.0
-    for index, (pattern, _) in enumerate(rules[:-1]):
-        if not any(used == index for used, _ in groups):
-            raise ConfigError(
-                f"optimizer.groups.{index}: {pattern.pattern!r} matches no parameter that is left. "
-                f"The names look like: {listing([name for name, _ in named[:2] + named[-2:]])}."
-            )
-    # The unmatched parameters come first, so that the logged rate is the one in optimizer.args.
-    return [groups[key] for key in sorted(groups, key=lambda key: (key[0] != len(rules) - 1, key))]
+NamedParameters = Iterable[tuple[str, nn.Parameter]]
 
 
-def clip_gradients(parameters: Iterable[Tensor], limit: float | None) -> Tensor:
-    """Scale the gradients down to a total norm of `limit`, if set, and return their norm before that."""
-    parameters = [p for p in parameters if p.grad is not None]
-    grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
-    norm = torch.nn.utils.get_total_norm(grads)
-    norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # under FSDP, of all the shards
-    if limit:
-        torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
-    return norm
+@dataclass
+class _Rule:
+    pattern: re.Pattern[str]
+    settings: JsonObject
+
+
+class GroupRules:
+    """Kept after the optimizer is built, so that parameters which are unfrozen later get the same settings."""
+
+    def __init__(self, spec: JsonObject, signature: Signature, path: str = "optimizer") -> None:
+        self.path = path
+        in_args = "weight_decay" in (spec.get("args") or {})
+        supported = "weight_decay" in signature.hints
+        if spec.get("weight_decay") is not None and in_args:
+            raise ConfigError(f"{path}.weight_decay is also set in {path}.args. Keep one.")
+        if spec.get("weight_decay") is not None and not supported:
+            raise ConfigError(f"{path}.weight_decay is not supported by {spec['type']}.")
+
+        # None leaves weight decay to the optimizer, which applies it to every parameter.
+        self.weight_decay: float | None = None
+        if "weight_decay" in spec and supported and not in_args:
+            self.weight_decay = spec["weight_decay"] or 0.0
+
+        self.rules = []
+        for index, entry in enumerate(spec.get("groups") or []):
+            settings = dict(entry)
+            try:
+                pattern = re.compile(settings.pop("pattern"))
+            except (KeyError, TypeError, re.error) as error:
+                problem = f'needs a "pattern", a regular expression for names ({error})'
+                raise ConfigError(f"{path}.groups.{index}: {problem}.") from None
+            self.rules.append(_Rule(pattern, signature.check(settings, f"{path}.groups.{index}")))
+
+    def check_all_match(self, model: nn.Module) -> None:
+        """A rule that matches only frozen parameters is fine, as they may be unfrozen."""
+        names = [name for name, _ in model.named_parameters()]
+        used = set(map(self._rule_for, names))
+        for index, rule in enumerate(self.rules):
+            if index not in used:
+                raise ConfigError(
+                    f"{self.path}.groups.{index}: {rule.pattern.pattern!r} matches no parameter that is left. "
+                    f"The names look like: {listing(names[:2] + names[-2:])}."
+                )
+
+    def groups(self, model: nn.Module, parameters: NamedParameters) -> list[JsonObject]:
+        """The groups for some of `model`'s parameters."""
+        norms = [module for module in model.modules() if isinstance(module, _NORMS)]
+        norm_weights = {parameter for module in norms for parameter in module.parameters()}
+        groups: dict[tuple[int, bool], JsonObject] = {}
+        for name, parameter in parameters:
+            is_bias_or_norm = parameter.ndim < 2 or parameter in norm_weights
+            key = self._rule_for(name), is_bias_or_norm and self.weight_decay is not None
+            if key not in groups:
+                groups[key] = {"params": [], **self._settings(*key)}
+            groups[key]["params"].append(parameter)
+        # The unmatched parameters come first, so that the logged lr is the one in optimizer.args.
+        return [groups[key] for key in sorted(groups)]
+
+    def _rule_for(self, name: str) -> int:
+        """The first rule that matches, or -1."""
+        for index, rule in enumerate(self.rules):
+            if rule.pattern.search(name):
+                return index
+        return -1
+
+    def _settings(self, rule: int, skips_decay: bool) -> JsonObject:
+        settings: JsonObject = {}
+        if skips_decay:
+            settings["weight_decay"] = 0.0
+        elif self.weight_decay is not None:
+            settings["weight_decay"] = self.weight_decay
+        if rule >= 0:  # its own weight_decay applies to all that it matches
+            settings |= self.rules[rule].settings
+        return settings
+
+    def trainable_groups(self, model: nn.Module) -> list[JsonObject]:
+        self.check_all_match(model)
+        trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+        return self.groups(model, trainable)

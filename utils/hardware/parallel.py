@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from utils.config.check import TrainerSettings
+from utils.config.schema import TrainerSettings
 from utils.errors import ConfigError
 from utils.hardware.processes import world_size
-from utils.log import log
+from utils.types import State
 
 
 class Parallel:
@@ -24,21 +24,44 @@ class Parallel:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, device: torch.device, gpus: list[int], settings: TrainerSettings
     ) -> None:
-        self.model, self.optimizer, self.device, self.settings = model, optimizer, device, settings
+        self.model = model
+        self.optimizer = optimizer
+        self.device = device
+        self.settings = settings
         if settings.gradient_checkpointing:
             _enable_gradient_checkpointing(model)
-        self.wrapped = self.wrap(gpus)
-        self.module: Any = torch.compile(self.wrapped, dynamic=True) if settings.compile else self.wrapped
+        self._use(self.wrap(gpus))
+
+    def _use(self, wrapped: nn.Module) -> None:
+        self.wrapped = wrapped
+        self.module = wrapped
+        if self.settings.compile:
+            self.module = cast(nn.Module, torch.compile(wrapped, dynamic=True))
+        self._trainable = self._trainable_now()
+
+    def _trainable_now(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self.model.parameters()]
 
     def wrap(self, gpus: list[int]) -> nn.Module:
         self.model.to(self.device)
         if world_size() > 1:
-            # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
-            # which would change the order of the sums, and so the last bits, of a resumed run.
-            return DistributedDataParallel(self.model, find_unused_parameters=True)
-        return nn.DataParallel(self.model, gpus) if len(gpus) > 1 else self.model
+            return self._distributed()
+        if len(gpus) > 1:
+            return nn.DataParallel(self.model, gpus)
+        return self.model
 
-    def sync(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+    def _distributed(self) -> DistributedDataParallel:
+        # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
+        # which would change the order of the sums, and so the last bits, of a resumed run.
+        return DistributedDataParallel(self.model, find_unused_parameters=True)
+
+    def refresh(self) -> None:
+        """Call when parameters have been frozen, unfrozen or added to the optimizer."""
+        # DDP averages the gradients of only those that were trainable when it was built.
+        if isinstance(self.wrapped, DistributedDataParallel) and self._trainable != self._trainable_now():
+            self._use(self._distributed())
+
+    def sync(self, last: bool) -> contextlib.AbstractContextManager[None]:
         """Surrounds a micro-batch's forward and backward passes: gradients travel only after the last."""
         if isinstance(self.wrapped, DistributedDataParallel) and not last:
             return self.wrapped.no_sync()
@@ -52,31 +75,21 @@ class Parallel:
                 dist.broadcast(buffer, 0)
         yield self.model
 
-    def model_state(self) -> dict[str, Any]:
+    def model_state(self) -> dict[str, Tensor]:
         return self.model.state_dict()
 
-    def optimizer_state(self) -> dict[str, Any]:
-        """Whole in the main process. Every process must call it."""
+    def optimizer_state(self) -> State:
+        """Complete in the main process. Every process must call it."""
         return self.optimizer.state_dict()
 
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+    def load_optimizer_state(self, state: State) -> None:
         self.optimizer.load_state_dict(state)
-
-
-def parallel_class(strategy: str) -> type[Parallel]:
-    if strategy not in ("zero", "fsdp"):
-        return Parallel
-    if world_size() == 1:
-        log.info("trainer.strategy %s needs torchrun and several processes: nothing is sharded.", strategy)
-        return Parallel
-    from utils.hardware.sharding import FullySharded, ShardedOptimizer
-
-    return ShardedOptimizer if strategy == "zero" else FullySharded
 
 
 def _enable_gradient_checkpointing(model: nn.Module) -> None:
     for module in model.modules():
         for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):  # transformers renamed it
             if hasattr(module, name) and getattr(module, "supports_gradient_checkpointing", True):
-                return getattr(module, name)({"use_reentrant": False})
+                getattr(module, name)({"use_reentrant": False})
+                return
     raise ConfigError("trainer.gradient_checkpointing: no part of this model has gradient_checkpointing_enable().")

@@ -4,7 +4,6 @@ import contextlib
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from utils.hardware.parallel import Parallel
 from utils.hardware.processes import is_main, rank, world_size
 from utils.tensors import map_tensors
+from utils.types import State
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -27,35 +27,57 @@ class ShardedOptimizer(Parallel):
     """ZeRO stage 1: each process updates its own share of the tensors, and so holds state for those alone."""
 
     def wrap(self, gpus: list[int]) -> nn.Module:
-        self.parameters = _parameters(self.optimizer)
-        self.owners, load = [0] * len(self.parameters), [0] * world_size()
-        for index, parameter in sorted(enumerate(self.parameters), key=lambda pair: -pair[1].numel()):
-            self.owners[index] = load.index(min(load))
-            load[self.owners[index]] += parameter.numel()
+        self._owner_of: dict[Tensor, int] = {}
+        self._assign_owners()
         self.optimizer.register_step_pre_hook(self._drop_others_gradients)
         self.optimizer.register_step_post_hook(self._exchange_weights)
         return super().wrap(gpus)
 
-    def _drop_others_gradients(self, *_: Any) -> None:
+    def refresh(self) -> None:
+        super().refresh()
+        self._assign_owners()
+
+    def _assign_owners(self) -> None:
+        """The largest tensors first, each to the process that has least. A tensor never changes its owner."""
+        self.parameters = _parameters(self.optimizer)
+        load = [0] * world_size()
+        for parameter, owner in self._owner_of.items():
+            load[owner] += parameter.numel()
+        for parameter in sorted(self.parameters, key=lambda parameter: -parameter.numel()):
+            if parameter not in self._owner_of:
+                owner = load.index(min(load))
+                self._owner_of[parameter] = owner
+                load[owner] += parameter.numel()
+        self.owners = [self._owner_of[parameter] for parameter in self.parameters]
+
+    def _drop_others_gradients(self, *_: object) -> None:
         for parameter, owner in zip(self.parameters, self.owners, strict=True):
             if owner != rank():
                 parameter.grad = None
 
-    def _exchange_weights(self, *_: Any) -> None:
-        pairs = zip(self.parameters, self.owners, strict=True)
-        for transfer in [dist.broadcast(parameter.data, owner, async_op=True) for parameter, owner in pairs]:
+    def _exchange_weights(self, *_: object) -> None:
+        transfers = []
+        for parameter, owner in zip(self.parameters, self.owners, strict=True):
+            transfers.append(dist.broadcast(parameter.data, owner, async_op=True))
+        for transfer in transfers:
             transfer.wait()
 
-    def optimizer_state(self) -> dict[str, Any]:
+    def _own_share(self, state: State) -> dict[int, State]:
+        self._assign_owners()
+        return {index: value for index, value in state["state"].items() if self.owners[index] == rank()}
+
+    def optimizer_state(self) -> State:
         state = self.optimizer.state_dict()
-        mine = {i: map_tensors(Tensor.cpu, value) for i, value in state["state"].items() if self.owners[i] == rank()}
-        shares: list[Any] = [{}] * world_size()
-        dist.gather_object(mine, shares if is_main() else None)
+        own_share = map_tensors(Tensor.cpu, self._own_share(state))
+        if not is_main():
+            dist.gather_object(own_share)
+            return state
+        shares = [own_share] * world_size()
+        dist.gather_object(own_share, shares)
         return state | {"state": {index: value for share in shares for index, value in share.items()}}
 
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        mine = {index: value for index, value in state["state"].items() if self.owners[index] == rank()}
-        self.optimizer.load_state_dict(state | {"state": mine})
+    def load_optimizer_state(self, state: State) -> None:
+        self.optimizer.load_state_dict(state | {"state": self._own_share(state)})
 
 
 class FullySharded(Parallel):
@@ -66,30 +88,37 @@ class FullySharded(Parallel):
     def wrap(self, gpus: list[int]) -> nn.Module:
         # Evaluating a plain copy lets processes run unequal numbers of batches and call any method.
         self.plain = copy.deepcopy(self.model.cpu())
-        initial = self.optimizer.state_dict()  # Adagrad has state before its first step
+        initial_state = self.optimizer.state_dict()  # Adagrad has state before its first step
         names = {parameter: name for name, parameter in self.model.named_parameters()}
-        offload = CPUOffloadPolicy(self.device.type == "cuda") if self.settings.cpu_offload else OffloadPolicy()
+
+        offload = OffloadPolicy()
+        if self.settings.cpu_offload:
+            offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
         mesh = init_device_mesh(self.device.type, (world_size(),))
         for module in [*_blocks(self.model), self.model]:
             fully_shard(module, mesh=mesh, offload_policy=offload)
-        sharded = dict(self.model.named_parameters())
+
+        # Sharding has made new parameters, which take the old ones' places in the optimizer.
+        replacements = {old: self.model.get_parameter(name) for old, name in names.items()}
         for group in self.optimizer.param_groups:
-            group["params"] = [sharded[names[parameter]] for parameter in group["params"]]
+            group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
         self.optimizer.state.clear()
-        self.load_optimizer_state(initial)
+        self.load_optimizer_state(initial_state)
         return self.model
 
-    def sync(self, last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()  # holding gradients back would keep them whole
+    def sync(self, last: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # holding gradients back would keep them unsharded
 
-    def _gather(self, value: Any) -> Tensor:
-        value = value.to(self.device)  # from the host, if it was offloaded
-        return (value.full_tensor() if isinstance(value, DTensor) else value).cpu()
+    def _gather(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.device)  # from the host, if it was offloaded
+        if isinstance(tensor, DTensor):
+            tensor = tensor.full_tensor()
+        return tensor.cpu()
 
-    def model_state(self) -> dict[str, Any]:
+    def model_state(self) -> dict[str, Tensor]:
         state = self.plain.state_dict()
         for name, value in self.model.state_dict().items():
-            if not isinstance(value, DTensor):
+            if not isinstance(value, DTensor):  # a buffer
                 dist.broadcast(value, 0)
             state[name].copy_(self._gather(value))
         return state
@@ -102,24 +131,28 @@ class FullySharded(Parallel):
         finally:
             self.plain.cpu()
 
-    def optimizer_state(self) -> dict[str, Any]:
+    def optimizer_state(self) -> State:
         state = self.optimizer.state_dict()
-        whole = {}
-        for index, value in sorted(state["state"].items()):
-            gathered = map_tensors(self._gather, value)
-            whole[index] = gathered if is_main() else {}
-        return state | {"state": whole}
+        unsharded = {}
+        for index, values in sorted(state["state"].items()):
+            gathered = map_tensors(self._gather, values)
+            if is_main():
+                unsharded[index] = gathered
+        return state | {"state": unsharded}
 
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        parameters: list[Any] = _parameters(self.optimizer)
-
-        def shard(value: Any, like: DTensor) -> Any:
-            if not isinstance(value, Tensor) or value.shape != like.shape:
-                return value
-            return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-
-        shards = {i: {k: shard(v, parameters[i]) for k, v in values.items()} for i, values in state["state"].items()}
+    def load_optimizer_state(self, state: State) -> None:
+        parameters = _parameters(self.optimizer)
+        shards = {}
+        for index, values in state["state"].items():
+            shards[index] = {key: _shard_like(value, parameters[index]) for key, value in values.items()}
         self.optimizer.load_state_dict(state | {"state": shards})
+
+
+def _shard_like(value: object, parameter: Tensor) -> object:
+    """Only state of the parameter's own shape is sharded. A step count is not."""
+    if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
+        return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return value
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

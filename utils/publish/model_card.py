@@ -5,17 +5,16 @@ import math
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePath
-from typing import Any
 
-from utils.config.read import Config
 from utils.files import to_json
 from utils.log import log
-from utils.run.checkpoint import Checkpoint
+from utils.types import Checkpoint, Config, JsonObject
 
+# Loader settings that cannot change a prediction.
 _NO_EFFECT = re.compile(r"data_dir|sha256|encoding|skip_rows|num_workers|eval_.*")
 
 
-def what_was_tested(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
+def what_was_tested(checkpoint: Checkpoint, config: Config) -> JsonObject:
     """The weights, and the settings that decide what they predict."""
     args = config["data_loader"].get("args") or {}
     return {
@@ -26,51 +25,89 @@ def what_was_tested(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
     }
 
 
-def _test_scores(folder: Path, wanted: dict[str, Any]) -> tuple[str, dict[str, float]] | None:
-    """What test.py left in `folder`, if it scored this very model."""
+def file_names(paths: Collection[str]) -> str:
+    names = [PurePath(path).name for path in paths]
+    shown = ", ".join(names[:5])
+    if len(names) > 5:
+        shown += " and more"
+    return shown
+
+
+def model_card(checkpoint: Checkpoint, config: Config, tested: Path, source: str, model: object, loader: object) -> str:
+    """`tested` is test.py's folder. `source` is what a reader will load it by: its Hub name, or its folder's."""
+    sections = [
+        _header(checkpoint, model),
+        _introduction(checkpoint, config),
+        _scores(checkpoint, config, tested),
+        _usage(source, model, loader),
+        _training(config, loader),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+
+def _header(checkpoint: Checkpoint, model: object) -> list[str]:
+    """The YAML that the Hub reads. JSON values are valid YAML."""
+    fields: JsonObject = {"tags": ["pytorch"]}
+    if hasattr(model, "card_metadata"):
+        fields |= model.card_metadata()
+    fields["base_model"] = checkpoint.get("base_model")
+    return ["---", *(f"{key}: {to_json(value)}" for key, value in fields.items() if value), "---"]
+
+
+def _introduction(checkpoint: Checkpoint, config: Config) -> list[str]:
+    sentence = f"A {config['model']['type']}"
+    if base_model := checkpoint.get("base_model"):
+        sentence += f" that started from {base_model}"
+    sentence += f", trained for {checkpoint['step']:,} steps"
+    if training_files := checkpoint.get("data_files", {}).get("train"):
+        sentence += f" on {file_names(training_files)}"
+    return [f"# {config['name']}", "", f"{sentence}."]
+
+
+def _scores(checkpoint: Checkpoint, config: Config, tested: Path) -> list[str]:
+    """Only those measured on these very weights, with these settings."""
+    exported = what_was_tested(checkpoint, config)
+    scores = []
+    is_current = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores
+    if is_current and exported == what_was_tested(checkpoint, checkpoint["config"]):
+        for name, value in checkpoint.get("scores", {}).items():
+            if name.startswith("val_"):
+                scores.append(("validation", name.removeprefix("val_"), value))
+    scores += _test_scores(tested, exported)
+
+    rows = []
+    for data, name, value in scores:
+        if value is not None and math.isfinite(value):
+            rows.append(f"| {data} | {name} | {value:.4g} |")
+    if not rows:
+        return ["## Scores", "", "None were measured at this step, with these settings."]
+    return ["## Scores", "", "| Data | Score | Value |", "| --- | --- | --- |", *rows]
+
+
+def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, float]]:
+    """What test.py left in `folder`, as (data, name, value), if it scored this very model."""
     try:
-        tested, scores = (json.loads((folder / name).read_bytes()) for name in ("tested.json", "metrics.json"))
+        tested = json.loads((folder / "tested.json").read_bytes())
+        scores = json.loads((folder / "metrics.json").read_bytes())
     except (OSError, ValueError):
         log.info("The model card has no test scores. Run test.py on this checkpoint first to add them.")
-        return None
-    if any(tested.get(key) != value for key, value in wanted.items()):
+        return []
+    if any(tested.get(key) != value for key, value in exported.items()):
         log.warning("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
-        return None
-    return tested["data"], scores
+        return []
+    return [(tested["data"], name, value) for name, value in scores.items()]
 
 
-def file_names(paths: Collection[str]) -> str:
-    return ", ".join(PurePath(path).name for path in list(paths)[:5]) + (" and more" if len(paths) > 5 else "")
+def _usage(source: str, model: object, loader: object) -> list[str]:
+    code = hasattr(loader, "usage") and loader.usage(model)
+    if not code:
+        return []
+    return ["## Use", "", "```python", f"NAME = {source!r}", "", code.strip(), "```"]
 
 
-def model_card(checkpoint: Checkpoint, config: Config, tested: Path, source: str, model: Any, loader: Any) -> str:
-    """`source` is what a reader will load it by: its name on the Hub, or its folder's."""
-    base, data = checkpoint.get("base_model"), file_names(checkpoint.get("data_files", {}).get("train", {}))
-    header = {"tags": ["pytorch"], **getattr(model, "card_metadata", dict)(), "base_model": base}
-    lines = ["---", *(f"{key}: {to_json(value)}" for key, value in header.items() if value), "---", ""]
-    origin = f"A {config['model']['type']}{f' that started from {base}' if base else ''}"
-    lines += [
-        f"# {config['name']}",
-        "",
-        f"{origin}, trained for {checkpoint['step']:,} steps{f' on {data}' * bool(data)}.",
-    ]
-
-    scores, exported = checkpoint.get("scores", {}).items(), what_was_tested(checkpoint, config)
-    validation = {name.removeprefix("val_"): value for name, value in scores if name.startswith("val_")}
-    current = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores
-    unchanged = exported == what_was_tested(checkpoint, checkpoint["config"])
-    found = [("validation", validation) if current and unchanged else None, _test_scores(tested, exported)]
-    rows = [
-        f"| {data} | {name} | {value:.4g} |"
-        for data, values in filter(None, found)
-        for name, value in values.items()
-        if value is not None and math.isfinite(value)
-    ]
-    table = ["| Data | Score | Value |", "| --- | --- | --- |", *rows]
-    lines += ["", "## Scores", "", *(table if rows else ["None were measured at this step, with these settings."])]
-    if usage := hasattr(loader, "usage") and loader.usage(model):
-        lines += ["", "## Use", "", "```python", f"NAME = {source!r}", "", usage.strip(), "```"]
+def _training(config: Config, loader: object) -> list[str]:
     settings = {key: config.get(key) for key in ("seed", "optimizer", "lr_scheduler", "loss")}
-    settings |= {key: getattr(loader, key, None) for key in ("batch_size", *getattr(loader, "decides", ()))}
+    for key in ("batch_size", *getattr(loader, "decides", ())):
+        settings[key] = getattr(loader, key, None)
     rows = [f"| {key} | `{to_json(value)}` |" for key, value in settings.items() if value is not None]
-    return "\n".join([*lines, "", "## Training", "", "| Setting | Value |", "| --- | --- |", *rows, ""])
+    return ["## Training", "", "| Setting | Value |", "| --- | --- |", *rows]

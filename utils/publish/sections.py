@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from utils.types import JsonObject
 
 
 @dataclass
 class Table:
     title: str
     columns: Sequence[str]
-    rows: Sequence[Sequence[Any]]
+    rows: Sequence[Sequence[object]]
     note: str = ""
 
 
@@ -32,7 +33,7 @@ class Confusion:
 Section = Table | Curves | Confusion
 
 
-def examples(predictions: Sequence[dict[str, Any]], most: int = 50) -> Table:
+def examples(predictions: Sequence[JsonObject], most: int = 50) -> Table:
     """Rows spread evenly through the data, with those of their fields that fit in a cell."""
     count = min(most, len(predictions))
     rows = [predictions[index * len(predictions) // count] for index in range(count)]
@@ -42,5 +43,8 @@ def examples(predictions: Sequence[dict[str, Any]], most: int = 50) -> Table:
     return Table("Examples", columns, [[row.get(key) for key in columns] for row in rows], note)
 
 
-def _fits_a_cell(value: Any) -> bool:
-    return not any(isinstance(item, dict | list) for item in (value if isinstance(value, list) else [value]))
+def _fits_a_cell(value: object) -> bool:
+    """A plain value does, and so does a list of them."""
+    if isinstance(value, list):
+        return not any(isinstance(item, dict | list) for item in value)
+    return not isinstance(value, dict)

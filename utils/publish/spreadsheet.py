@@ -5,9 +5,9 @@ import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from utils.files import atomic_write, to_json
+from utils.types import JsonObject
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # Some spreadsheets trim a cell before they look at it, and some take full-width signs as the plain ones.
@@ -15,25 +15,32 @@ _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
 
 
-def _cell(value: Any) -> Any:
-    value = to_json(value) if isinstance(value, list | dict) else value
-    runs = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if runs else value
+def _cell(value: object) -> object:
+    """Text that would run as a formula gets an apostrophe before it."""
+    if isinstance(value, list | dict):
+        value = to_json(value)
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
 
 
-def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flat(row: JsonObject) -> JsonObject:
+    """An object, such as the probabilities, becomes a column for each of its keys."""
+    flat = {}
     for key, value in row.items():
-        flat |= {f"{key}.{name}": value[name] for name in sorted(value)} if isinstance(value, dict) else {key: value}
+        if isinstance(value, dict):
+            flat |= {f"{key}.{name}": value[name] for name in sorted(value)}
+        else:
+            flat[key] = value
     return flat
 
 
-def write_table(path: Path, predictions: Sequence[dict[str, Any]]) -> None:
-    """Text that would run as a formula gets an apostrophe before it. Excel needs the BOM to read UTF-8."""
+def write_table(path: Path, predictions: Sequence[JsonObject]) -> None:
     columns = list(dict.fromkeys(key for row in predictions for key in _flat(row)))
     with atomic_write(path) as file:
-        text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")
+        text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
         writer = csv.writer(text, delimiter=DELIMITERS[path.suffix.lower()], quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(key)) for key in columns] for row in map(_flat, predictions))
+        for row in map(_flat, predictions):
+            writer.writerow([_cell(row.get(key)) for key in columns])
         text.detach()

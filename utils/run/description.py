@@ -1,37 +1,42 @@
 """What a checkpoint says about its model and data, so that both can be rebuilt from it alone."""
 
-import json
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from utils.errors import ConfigError, listing
+from utils.config.builder import describe
+from utils.errors import listing
 from utils.log import log
 from utils.pretrained import tokenizer_to_data
-from utils.run.checkpoint import Checkpoint
+from utils.types import Checkpoint
 
 
-def describe(thing: Any) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(thing.describe() if hasattr(thing, "describe") else {}))
-    except TypeError as error:
-        raise ConfigError(f"{type(thing).__name__}.describe() must return JSON data: {error}.") from None
+class ReadsFiles(Protocol):
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """The sha256 of each file of each split."""
 
 
-def warn_about_changed_data(loader: Any, checkpoint: Checkpoint | None, consequence: str) -> None:
-    for split, before in (checkpoint or {}).get("data_files", {}).items():
+def warn_about_changed_data(loader: ReadsFiles, checkpoint: Checkpoint | None, consequence: str) -> None:
+    if not checkpoint:
+        return
+    for split, before in checkpoint.get("data_files", {}).items():
         now = loader.fingerprints().get(split, {})
-        if list(now.values()) != list(before.values()):
-            changed = [name for name, digest in now.items() if digest not in before.values()] or list(before)
-            log.warning(f"The {split} data changed since the checkpoint: {listing(map(Path, changed))}. {consequence}")
+        if list(now.values()) == list(before.values()):
+            continue
+        changed = [name for name, digest in now.items() if digest not in before.values()]
+        paths = map(Path, changed or before)  # with no new content, a file is gone or the order is another
+        log.warning(f"The {split} data changed since the checkpoint: {listing(paths)}. {consequence}")
 
 
-def describe_run(model: Any, loader: Any, earlier: Checkpoint | None) -> Checkpoint:
-    consequence = "The run goes on with it as it is now, and will not match an unbroken one. --init starts afresh."
-    warn_about_changed_data(loader, earlier, consequence)
+def describe_run(model: object, loader: ReadsFiles | None, earlier: Checkpoint | None) -> Checkpoint:
     tokenizer = getattr(loader, "tokenizer", None) or getattr(model, "tokenizer", None)
-    return {
+    description: Checkpoint = {
         "model": describe(model),
         "data_loader": describe(loader),
         "tokenizer": tokenizer_to_data(tokenizer),
-        "data_files": loader.fingerprints() if loader is not None else {},
+        "data_files": {},
     }
+    if loader is not None:
+        consequence = "The run goes on with it as it is now, and will not match an unbroken one. --init starts afresh."
+        warn_about_changed_data(loader, earlier, consequence)
+        description["data_files"] = loader.fingerprints()
+    return description

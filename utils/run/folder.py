@@ -1,53 +1,55 @@
 """One run's folder: its lock, its checkpoints, and the best and latest links to them."""
 
+import contextlib
 import itertools
 import json
 import re
-import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
 
-from utils.config.check import TrainerSettings
-from utils.config.read import Config
+from filelock import BaseFileLock, FileLock, Timeout
+
+from utils.compat import keeps_old_names
+from utils.config.schema import TrainerSettings
 from utils.errors import UserError
-from utils.files import TEMPORARY, atomic_link, try_lock, write_json, writing
+from utils.files import TEMPORARY, atomic_link, write_json, writing
 from utils.log import log
-from utils.run.checkpoint import (
-    Checkpoint,
-    DamagedCheckpoint,
-    load_checkpoint,
-    save_checkpoint,
-    without_training_state,
-)
+from utils.run.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint, without_training_state
 from utils.run.provenance import provenance
 from utils.text_files import local_path
+from utils.types import Checkpoint, Config, Json, JsonObject
 
 LATEST = "ckpt.pth"
+# What a run writes before its first step.
+_START_FILES = ("run.json", "config.json", "train.log", "events.out.tfevents.*", ".lock", TEMPORARY)
 
 
+def child_folder(parent: Path, name: str) -> Path:
+    """`name` is one folder's, so a ~ in it is just a character."""
+    return parent / local_path(f"./{name}")
+
+
+@keeps_old_names
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best = path / "model_best.pth"
-        self.is_unused = False  # made by this process, and holding no work yet
-        self._lock: IO[bytes] | None = None
+        self.is_unused = False  # set up by this object, and holding no work yet
+        self._was_there = False  # the folder itself, before it was set up
+        self._lock: BaseFileLock | None = None
 
     @classmethod
-    def create(cls, parent: Path, run_id: str | None, **info: Any) -> "RunFolder":
+    def create(cls, parent: Path, run_id: str | None, **info: Json) -> "RunFolder":
         """A new, locked folder. Without a `run_id` it is named by the time, and never one that exists."""
-        stamp = ("debug_" if info.get("debug") else "") + time.strftime("%Y%m%d_%H%M%S")
         with writing(parent):
-            for attempt in itertools.count(1):
-                folder = cls(parent / local_path(run_id or (stamp if attempt == 1 else f"{stamp}_{attempt}")))
-                try:
-                    folder.path.mkdir(parents=True, exist_ok=bool(run_id))
-                    break
-                except FileExistsError:
-                    if not folder.path.is_dir():
-                        raise
+            if run_id:
+                folder = cls(child_folder(parent, run_id))
+                folder._was_there = folder.path.exists()
+                folder.path.mkdir(parents=True, exist_ok=True)
+            else:
+                folder = cls(_make_dated_folder(parent, bool(info.get("debug"))))
         # Hidden files and run.json are all that a start killed in its first moment leaves.
         if any(not entry.name.startswith(".") and entry.name != "run.json" for entry in folder.path.iterdir()):
             raise UserError(f"{folder.path} already holds other files. Choose another --run-id.")
@@ -57,7 +59,7 @@ class RunFolder:
         return folder
 
     @property
-    def info(self) -> dict[str, Any]:
+    def info(self) -> JsonObject:
         """run.json, whose id tells this run from another that was later given the same path."""
         try:
             return json.loads((self.path / "run.json").read_bytes())
@@ -67,39 +69,67 @@ class RunFolder:
     def record_start(self, config: Config, step: int) -> None:
         """The config in force, and what a resumed run goes on with where that differs from its first start."""
         write_json(self.path / "config.json", config)
-        if not self.is_unused:
-            info = self.info
-            changed = {key: value for key, value in provenance().items() if info.get(key) != value}
-            write_json(
-                self.path / "run.json", info | {"resumes": [*info.get("resumes", []), {"step": step, **changed}]}
-            )
+        if self.is_unused:
+            return
+        info = self.info
+        changed = {key: value for key, value in provenance().items() if info.get(key) != value}
+        info.setdefault("resumes", []).append({"step": step, **changed})
+        write_json(self.path / "run.json", info)
 
     def lock(self) -> None:
+        """Keep other processes out, until `close`. The objects of one process share the lock."""
+        if self._lock:
+            return
+        lock_file = self.path.resolve() / ".lock"
+        lock = FileLock(lock_file, is_singleton=True, thread_local=False)
         with writing(self.path):
-            self._lock = (self.path / ".lock").open("ab")
-        if not try_lock(self._lock):
-            self.close()
-            raise UserError(f"{self.path} is in use by a run that is still alive. Stop that one first.")
+            try:
+                lock.acquire(timeout=1)  # long enough for the workers of a killed run to follow it
+            except Timeout:
+                raise UserError(f"{self.path} is in use by a run that is still alive. Stop that one first.") from None
+            except OSError:
+                lock_file.touch()  # if this works, the file system merely has no locks
+        self._lock = lock
         for leftover in self.path.glob(TEMPORARY):
             leftover.unlink()
 
     def close(self) -> None:
+        """Unlock the folder, and remove it if nothing was trained in it."""
+        is_shared = False
         if self._lock:
-            self._lock.close()
-        if self.is_unused:
-            shutil.rmtree(self.path, ignore_errors=True)
-        self._lock, self.is_unused = None, False
+            self._lock.release()
+            is_shared = self._lock.is_locked
+        if self.is_unused and not is_shared:
+            with contextlib.suppress(OSError):
+                self._remove_if_empty()
+        self._lock = None
+        self.is_unused = False
+
+    def _remove_if_empty(self) -> None:
+        """The disk decides, as another object may have trained here."""
+        start_files = {path for pattern in _START_FILES for path in self.path.glob(pattern)}
+        others = set(self.path.iterdir()) - start_files
+        if any(not path.name.startswith(".") for path in others):
+            return
+        for path in start_files:
+            path.unlink()
+        if not self._was_there:
+            self.path.rmdir()
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / f"checkpoint-step{step}.pth"
 
     def steps(self) -> list[int]:
         """Those that have a checkpoint, newest first."""
-        matches = (re.fullmatch(r"checkpoint-step(\d+)\.pth", path.name) for path in self.path.glob("*.pth"))
+        matches = [re.fullmatch(r"checkpoint-step(\d+)\.pth", path.name) for path in self.path.glob("*.pth")]
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def whole(self, paths: list[Path]) -> Iterator[tuple[Path, Checkpoint]]:
-        """Those of `paths` that exist and load."""
+    def checkpoints(self, after: int = -1) -> list[Path]:
+        """Newest first."""
+        return [self.checkpoint_path(step) for step in self.steps() if step > after]
+
+    def load_intact(self, paths: list[Path]) -> Iterator[tuple[Path, Checkpoint]]:
+        """Those of `paths` that exist and are not damaged."""
         for path in filter(Path.exists, paths):
             try:
                 yield path, load_checkpoint(path)
@@ -107,15 +137,16 @@ class RunFolder:
                 log.warning("%s Falling back to an earlier checkpoint.", error)
 
     def save(self, checkpoint: Checkpoint, is_best: bool, settings: TrainerSettings) -> None:
-        """Older checkpoints go last, so that a crash at any point leaves a whole one."""
+        """Older checkpoints are deleted last, so that a crash at any point leaves a whole one."""
         path = self.checkpoint_path(checkpoint["step"])
         save_checkpoint(path, checkpoint)
         self.is_unused = False
         if is_best:
             self.set_best(path, checkpoint, settings)
         self.set_latest(path, settings)
-        for step in self.steps()[settings.keep_checkpoints :] if settings.keep_checkpoints else []:
-            self.checkpoint_path(step).unlink()
+        if settings.keep_checkpoints:
+            for old in self.checkpoints()[settings.keep_checkpoints :]:
+                old.unlink()
 
     def set_best(self, path: Path, checkpoint: Checkpoint, settings: TrainerSettings) -> None:
         if settings.keep_optimizer:
@@ -126,3 +157,19 @@ class RunFolder:
     def set_latest(self, path: Path, settings: TrainerSettings) -> None:
         if not self.info.get("debug"):
             atomic_link(path, local_path(settings.save_dir) / LATEST)
+
+
+def _make_dated_folder(parent: Path, debug: bool) -> Path:
+    name = time.strftime("%Y%m%d_%H%M%S")
+    if debug:
+        name = f"debug_{name}"
+    path = parent / name
+    for attempt in itertools.count(2):
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not path.is_dir():  # a file is in the way
+                raise
+            path = parent / f"{name}_{attempt}"
+    return path

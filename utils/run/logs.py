@@ -4,58 +4,108 @@ import contextlib
 import os
 import textwrap
 import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, SupportsFloat
 
-from utils.config.check import TrainerSettings
-from utils.config.read import Config
+import numpy as np
+from torch import Tensor
+
+from utils.config.schema import TrainerSettings
+from utils.errors import ConfigError, shorten
 from utils.files import atomic_write, to_json, write_lines, writing
 from utils.hardware.processes import is_main
 from utils.run.trackers import Trackers
+from utils.types import Config, JsonObject
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 _FILES = ("metrics.jsonl", "events.out.tfevents.*")
+
+
+def as_numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    """Each value may be a number, or a tensor or array that holds one."""
+    numbers = {}
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            value = value.detach()
+        try:
+            if isinstance(value, np.ndarray):
+                value = value.item()
+            numbers[name] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            problem = f"Cannot log {name}: it must be one number, not {shorten(repr(value))}"
+            raise ConfigError(f"{problem}. Take its mean, or use writer.tensorboard.") from None
+    return numbers
 
 
 def _log_files(folder: Path) -> list[Path]:
     return [path for pattern in _FILES for path in folder.glob(pattern)]
 
 
-def _quiet_tensorboard(failure: threading.ExceptHookArgs) -> None:
-    """Its thread would print a traceback on a full disk. The same error reaches our next write, which reports it."""
-    if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
-        threading.__excepthook__(failure)
+@contextlib.contextmanager
+def _quiet_tensorboard_thread() -> Iterator[None]:
+    """It would print a traceback on a full disk. The same error reaches our next write, which reports it."""
+    previous = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        from_tensorboard = type(failure.thread).__module__.startswith("tensorboard")
+        if not (from_tensorboard and isinstance(failure.exc_value, OSError)):
+            previous(failure)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        threading.excepthook = previous
 
 
 class RunLog:
-    def __init__(self, folder: Path, config: Config, info: dict[str, Any]) -> None:
-        settings = TrainerSettings(**config["trainer"]) if is_main() else TrainerSettings(tensorboard=False)
-        self.folder, self.trackers = folder, Trackers(settings, config, folder, info)
-        self.tensorboard: Any = None  # the SummaryWriter, for images, text and the like
+    """In any process but the main one, it writes nothing."""
+
+    def __init__(self, folder: Path, config: Config, info: JsonObject) -> None:
+        settings = TrainerSettings(tensorboard=False)
+        if is_main():
+            settings = TrainerSettings.from_section(config["trainer"])
+        self.folder = folder
+        self.trackers = Trackers(settings, config, folder, info)
+        self.tensorboard: SummaryWriter | None = None  # for images, text and the like
+        self._cleanup = contextlib.ExitStack()
         if settings.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+            from torch.utils import tensorboard
 
-            if threading.excepthook is threading.__excepthook__:
-                threading.excepthook = _quiet_tensorboard
+            # Numbered, since a restart within a second would otherwise reuse the name.
+            suffix = f".{len(_log_files(folder))}"
             with writing(folder):
-                # Numbered, since a restart within a second would otherwise reuse the name.
-                self.tensorboard = SummaryWriter(str(folder), filename_suffix=f".{len(_log_files(folder))}")
+                self.tensorboard = tensorboard.SummaryWriter(str(folder), filename_suffix=suffix)
+            self._cleanup.enter_context(_quiet_tensorboard_thread())
 
-    def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
+    def write(self, step: int, epoch: int, values: Mapping[str, SupportsFloat]) -> None:
+        if not is_main():
+            return
+        # Text has no curve, but metrics.jsonl can hold it.
+        texts = {name: value for name, value in values.items() if isinstance(value, str | list | dict | None)}
+        numbers = as_numbers({name: value for name, value in values.items() if name not in texts})
         path = self.folder / "metrics.jsonl"
         with writing(path), path.open("a", encoding="utf-8") as file:
-            file.write(to_json({"step": step, "epoch": epoch, **values}) + "\n")
+            file.write(to_json({"step": step, "epoch": epoch, **numbers, **texts}) + "\n")
         if self.tensorboard:
             with writing(self.folder):
-                for name, value in values.items():
+                for name, value in numbers.items():
                     self.tensorboard.add_scalar(name, value, step)
-        self.trackers.write(step, {"epoch": epoch, **values})
+        self.trackers.write(step, {"epoch": epoch, **numbers})
 
-    def write_predictions(self, split: str, step: int, rows: list[dict[str, Any]]) -> None:
+    def write_predictions(self, split: str, step: int, rows: list[JsonObject]) -> None:
+        if not is_main():
+            return
         write_lines(self.folder / "predictions" / f"{split}-step{step}.jsonl", map(to_json, rows))
         if self.tensorboard:
-            few = "\n".join(to_json(row, indent=2) for row in rows[:: max(1, len(rows) // 5)][:5])
+            stride = max(1, len(rows) // 5)
+            samples = "\n".join(to_json(row, indent=2) for row in rows[::stride][:5])
+            as_code = textwrap.indent(samples, "    ")
             with writing(self.folder):
-                self.tensorboard.add_text(f"{split}_predictions", textwrap.indent(few, "    "), step)  # as code
+                self.tensorboard.add_text(f"{split}_predictions", as_code, step)
 
     def sizes(self) -> dict[str, int]:
         """How long each file is now. A checkpoint keeps this, so that resuming can cut what came later."""
@@ -65,21 +115,21 @@ class RunLog:
         return {path.name: path.stat().st_size for path in _log_files(self.folder)}
 
     def close(self, failed: bool) -> None:
-        self.trackers.close(failed)
-        if self.tensorboard:
-            with contextlib.suppress(OSError):  # all that counts was flushed at the last checkpoint
-                self.tensorboard.close()
+        with self._cleanup:
+            self.trackers.close(failed)
+            if self.tensorboard:
+                with contextlib.suppress(OSError):  # all that counts was flushed at the last checkpoint
+                    self.tensorboard.close()
 
 
-def rewind_logs(folder: Path, home: Path | None, sizes: dict[str, int]) -> None:
-    """Leave in `folder` the logs of `home` as they were when `sizes` was taken."""
-    for path in _log_files(home) if home else []:
+def rewind_logs(folder: Path, source: Path, sizes: dict[str, int]) -> None:
+    """Leave in `folder` the logs of the folder `source`, which may be the same, as they were at `sizes`."""
+    for path in _log_files(source):
         size = min(sizes.get(path.name, 0), path.stat().st_size)
-        if home != folder:
-            if size:
-                with path.open("rb") as source, atomic_write(folder / path.name) as copy:
-                    copy.write(source.read(size))
-        elif size:
+        if source == folder and size:
             os.truncate(path, size)
-        else:
+        elif source == folder:
             path.unlink()
+        elif size:
+            with path.open("rb") as original, atomic_write(folder / path.name) as copy:
+                copy.write(original.read(size))

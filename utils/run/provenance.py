@@ -7,7 +7,8 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+
+from utils.types import JsonObject
 
 
 def _git(*args: str) -> str | None:
@@ -18,20 +19,24 @@ def _git(*args: str) -> str | None:
     return done.stdout.decode(errors="replace").strip()
 
 
+def _packages() -> dict[str, str]:
+    """Names and versions only: the address that a package came from may hold a password."""
+    versions: dict[str, str] = {}
+    for package in importlib.metadata.distributions():
+        metadata = package.metadata
+        if metadata["Name"]:
+            versions.setdefault(metadata["Name"], metadata["Version"])  # the first on the path is the one imported
+    return {name: versions[name] for name in sorted(versions, key=str.lower)}
+
+
 @functools.cache
-def _code() -> dict[str, Any]:
+def _code() -> JsonObject:
     commit = _git("rev-parse", "HEAD")
-    # Names and versions only: the address that a package came from may hold a password.
-    packages = {
-        (data := found.metadata)["Name"]: data["Version"] for found in [*importlib.metadata.distributions()][::-1]
-    }
-    return {
-        "git_commit": commit,
-        "git_dirty": bool(_git("--no-optional-locks", "status", "--porcelain")) if commit else None,
-        "python": platform.python_version(),
-        "packages": {name: packages[name] for name in sorted(filter(None, packages), key=str.lower)},
-    }
+    is_dirty = None
+    if commit:
+        is_dirty = bool(_git("--no-optional-locks", "status", "--porcelain"))
+    return {"git_commit": commit, "git_dirty": is_dirty, "python": platform.python_version(), "packages": _packages()}
 
 
-def provenance() -> dict[str, Any]:
+def provenance() -> JsonObject:
     return {"command": shlex.join(sys.argv), **_code()}

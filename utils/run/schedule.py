@@ -1,68 +1,145 @@
-"""When a learning-rate scheduler steps, and restoring it under a changed rate or run length."""
+"""Stepping a learning-rate scheduler, and restoring it under a changed lr or run length."""
 
 import contextlib
+import copy
 import warnings
-from typing import Any
+from collections.abc import Iterator
 
+import numpy as np
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from utils.compat import keeps_old_names
+from utils.config.schedulers import interval_of
 from utils.errors import ConfigError
-from utils.run.checkpoint import plain
+from utils.run.checkpoint import plain, with_arrays
+from utils.types import JsonObject, State
+
+# torch's schedulers save these settings along with their position, but the config may have changed them.
+_CONFIGURED = ("base_lrs", "total_steps", "_schedule_phases")
 
 
-def default_interval(kind: type) -> str:
-    if issubclass(kind, ReduceLROnPlateau):
-        return "validation"
-    return "step" if issubclass(kind, OneCycleLR | CyclicLR) else getattr(kind, "interval", "epoch")
-
-
+@keeps_old_names
 class Schedule:
-    """A scheduler, or None, with its interval: "step", "epoch" or "validation"."""
+    """A scheduler, or None, with its interval: "step", "epoch" or "validation".
 
-    def __init__(self, scheduler: Any, optimizer: Optimizer, spec: dict[str, Any] | None, steps: int) -> None:
-        spec = spec or {}
-        self.scheduler, self.optimizer = scheduler, optimizer
-        self.interval = (spec.get("interval") or default_interval(type(scheduler))) if scheduler else None
-        self.watches = scheduler.mode if isinstance(scheduler, ReduceLROnPlateau) else None
-        if self.watches and self.interval != "validation":
+    torch's schedulers cannot take a parameter group that is added after they were built. Such a group is hidden
+    from the scheduler, and keeps its lr in proportion to the first group's.
+    """
+
+    def __init__(
+        self, scheduler: LRScheduler | None, optimizer: Optimizer, spec: JsonObject | None, steps: int
+    ) -> None:
+        self.scheduler = scheduler
+        self.optimizer = optimizer
+        self.interval: str | None = None
+        if scheduler:
+            self.interval = (spec or {}).get("interval") or interval_of(scheduler)
+        self.plateau_mode: str | None = None
+        if isinstance(scheduler, ReduceLROnPlateau):
+            self.plateau_mode = scheduler.mode
+
+        if self.plateau_mode and self.interval != "validation":
             raise ConfigError("lr_scheduler.interval: ReduceLROnPlateau steps per validation. Use trainer.eval_every.")
         if isinstance(scheduler, OneCycleLR) and self.interval == "step" and scheduler.total_steps < steps:
             raise ConfigError(f"lr_scheduler.args: the cycle ends before the run's {steps} steps. Drop total_steps.")
-        self.base_rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+
+        self.base_lrs = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+        self._first_arrays = copy.deepcopy(_arrays_in(self._scheduler_state()))
 
     def step(self, interval: str, *score: float) -> None:
-        if interval == self.interval:
-            with warnings.catch_warnings():  # a skipped optimizer step still moves the schedule on
-                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
-                self.scheduler.step(*score)
+        """Step the scheduler, if this is its interval."""
+        if not self.scheduler or interval != self.interval:
+            return
+        with self._hiding_added_groups(), warnings.catch_warnings():
+            # A skipped optimizer step still moves the schedule on.
+            warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+            self.scheduler.step(*score)  # type: ignore[arg-type]
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {}
-        for key, value in self.scheduler.state_dict().items() if self.scheduler else ():
-            with contextlib.suppress(TypeError):  # a function or an array is a setting, which the constructor remakes
-                state[key] = plain(value)
-        return {"base_rates": self.base_rates, "state": state}
+    def update_added_groups(self) -> None:
+        """The lr that a group was added with counts as its base lr."""
+        added = self.optimizer.param_groups[len(self.base_lrs) :]
+        if not added or not self.scheduler:
+            return
+        leader = next((index for index, lr in enumerate(self.base_lrs) if lr), 0)
+        base_lr = self.base_lrs[leader]
+        if isinstance(self.scheduler, OneCycleLR | CyclicLR):  # they have replaced the configured lr
+            base_lr = self.optimizer.defaults["lr"]
+        for group in added:
+            ratio = group.setdefault("lr_ratio", float(group["lr"]) / (base_lr or 1.0))
+            group["lr"] = ratio * self.optimizer.param_groups[leader]["lr"]
 
-    def load_state_dict(self, saved: dict[str, Any], rate_changed: bool) -> None:
-        """Call after loading the optimizer, which brings back the old rates. A new rate scales the schedule."""
-        if rate_changed and saved["base_rates"] == self.base_rates:
+    @contextlib.contextmanager
+    def _hiding_added_groups(self) -> Iterator[None]:
+        groups = self.optimizer.param_groups
+        self.optimizer.param_groups = groups[: len(self.base_lrs)]
+        try:
+            yield
+        finally:
+            self.optimizer.param_groups = groups
+        self.update_added_groups()
+
+    def _scheduler_state(self) -> State:
+        if not self.scheduler:
+            return {}
+        return self.scheduler.state_dict()
+
+    def state_dict(self) -> State:
+        return {"base_rates": self.base_lrs, "state": self._without_settings(self._scheduler_state(), "")}
+
+    def _without_settings(self, state: State, path: str) -> State:
+        """A function, or an array that has never changed, is a setting, which the constructor makes again."""
+        kept = {}
+        for key, value in state.items():
+            if key == "_schedulers":
+                kept[key] = [self._without_settings(part, f"{path}{index}.") for index, part in enumerate(value)]
+            elif not (isinstance(value, np.ndarray) and np.array_equal(value, self._first_arrays.get(path + key, []))):
+                with contextlib.suppress(TypeError):
+                    kept[key] = plain(value)
+        return kept
+
+    def load_state_dict(self, saved: State, lr_changed: bool = False) -> None:
+        """Call after loading the optimizer, which brings back the old lrs. A new base lr scales the schedule."""
+        if lr_changed:
+            self.check_lr_has_effect(saved)
+        groups = self.optimizer.param_groups
+        # A group that was added later changes as the first one does.
+        added = len(groups) - len(self.base_lrs)
+        old_lrs = saved["base_rates"] + added * saved["base_rates"][:1]
+        new_lrs = self.base_lrs + added * self.base_lrs[:1]
+        for group, old, new in zip(groups, old_lrs, new_lrs, strict=True):
+            if old == new:
+                continue
+            if old:
+                group["lr"] = group["lr"] * new / old
+            else:
+                group["lr"] = new
+            if "initial_lr" in group:
+                group["initial_lr"] = new
+        if self.scheduler:
+            state = _keep_configured(with_arrays(saved["state"]), self.scheduler.state_dict())
+            with self._hiding_added_groups():
+                self.scheduler.load_state_dict(state)
+
+    def check_lr_has_effect(self, saved: State) -> None:
+        if saved["base_rates"] == self.base_lrs:
             raise ConfigError(
                 "optimizer.args.lr would have no effect, as the scheduler or optimizer.groups sets every rate. "
                 "To start a new run from these weights, use --init."
             )
-        for group, old, new in zip(self.optimizer.param_groups, saved["base_rates"], self.base_rates, strict=True):
-            if old != new:
-                group["lr"] = group["lr"] * new / old if old else new
-                if "initial_lr" in group:
-                    group["initial_lr"] = new
-        if self.scheduler:
-            self.scheduler.load_state_dict(_keep_configured(saved["state"], self.scheduler.state_dict()))
 
 
-def _keep_configured(saved: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
-    """torch's schedulers save their settings with their position, but the config may have changed these."""
-    state = saved | {key: fresh[key] for key in ("base_lrs", "total_steps", "_schedule_phases") if key in fresh}
+def _arrays_in(state: State, path: str = "") -> dict[str, np.ndarray]:
+    arrays = {path + key: value for key, value in state.items() if isinstance(value, np.ndarray)}
+    for index, part in enumerate(state.get("_schedulers", [])):
+        arrays |= _arrays_in(part, f"{path}{index}.")
+    return arrays
+
+
+def _keep_configured(saved: State, fresh: State) -> State:
+    """The saved position, with the settings of the scheduler that was just built."""
+    state = fresh | saved
+    state |= {key: fresh[key] for key in _CONFIGURED if key in fresh}
     if "_schedulers" in saved:
         state["_schedulers"] = list(map(_keep_configured, saved["_schedulers"], fresh["_schedulers"]))
     return state

@@ -6,11 +6,12 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import resource_tracker
-from typing import Any
+from types import FrameType
+from typing import TypeVar
 
-from torch.utils.data import DataLoader
+T = TypeVar("T")
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -20,28 +21,30 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.number = 0
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> "StopRequest":
+        self.number = 0
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *error: object) -> None:
         for number, previous in self._previous.items():
-            signal.signal(number, previous)
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)  # None: it was set in C
+        self._previous = {}
 
     def _note(self, number: int, frame: object) -> None:
         if number == self.number == signal.SIGINT:
-            os._exit(128 + number)
+            raise KeyboardInterrupt
         self.number = number
         if number == signal.SIGINT:
             with contextlib.suppress(OSError):  # os.write, because logging is not safe inside a handler
                 os.write(2, b"\nFinishing this step and saving. Press Ctrl-C again to quit at once.\n")
 
 
-def iterate_shielded(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Iterate with workers that survive a stop signal sent to the whole process group."""
+def iterate_shielded(loader: Iterable[T]) -> Iterator[T]:
+    """Iterate over a DataLoader with workers that survive a stop signal sent to the whole process group."""
     if not getattr(loader, "num_workers", 0) or not hasattr(signal, "pthread_sigmask"):
         yield from loader
         return
@@ -51,17 +54,18 @@ def iterate_shielded(loader: DataLoader[Any]) -> Iterator[Any]:
         if multiprocessing.get_start_method() != "fork":
             resource_tracker.ensure_running()  # which unblocks them when it first starts
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        batches: Any = iter(loader)
+        batches = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     # At exit Python would send the workers SIGTERM and wait for ever, so they are dismissed first.
-    atexit.register(batches._shutdown_workers)
+    dismiss_workers = batches._shutdown_workers  # type: ignore[attr-defined]
+    atexit.register(dismiss_workers)
     try:
         yield from batches
     finally:
-        if not loader.persistent_workers:
-            batches._shutdown_workers()
-            atexit.unregister(batches._shutdown_workers)
+        if not getattr(loader, "persistent_workers", False):
+            dismiss_workers()
+            atexit.unregister(dismiss_workers)
 
 
 def exit_with_parent(worker_id: int) -> None:

@@ -1,21 +1,22 @@
 """Weights & Biases and MLflow. Each finds its run by the run folder's id, so resuming continues the same one."""
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from utils.config.check import TrainerSettings
-from utils.config.read import Config
+from utils.config.schema import TrainerSettings
 from utils.errors import require, shorten
 from utils.files import to_json
+from utils.isolation import environment_default
 from utils.log import log
+from utils.types import Config, Json, JsonObject
 
 
 class _Wandb:
-    def __init__(self, options: dict[str, str], config: Config, folder: Path, info: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, str], config: Config, folder: Path, info: JsonObject) -> None:
         import wandb
 
         self.run = wandb.init(
@@ -38,86 +39,110 @@ class _Wandb:
         self.run.finish(exit_code=int(failed))
 
 
-def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flatten(item, f"{path}.{key}" if path else key)
-    else:
-        yield _mlflow_name(path), shorten(value if isinstance(value, str) else to_json(value), 500)
-
-
 def _mlflow_name(name: str) -> str:
+    """With only the characters that MLflow accepts."""
     return re.sub(r"[^\w.\- ]", "_", name.replace("@", "_at_"))[:250]
 
 
+def _mlflow_params(value: Json, path: str = "") -> dict[str, str]:
+    """The config as text by dotted path."""
+    if isinstance(value, dict):
+        params = {}
+        for key, item in value.items():
+            params |= _mlflow_params(item, f"{path}.{key}".removeprefix("."))
+        return params
+    if not isinstance(value, str):
+        value = to_json(value)
+    return {_mlflow_name(path): shorten(value, 500)}
+
+
 class _Mlflow:
-    def __init__(self, options: dict[str, str], config: Config, folder: Path, info: dict[str, Any]) -> None:
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # by default a dead server costs minutes
+    def __init__(self, options: dict[str, str], config: Config, folder: Path, info: JsonObject) -> None:
         import mlflow
+        from mlflow.entities import Param, RunTag
 
-        local = f"sqlite:///{folder.absolute().parents[1].as_posix()}/mlflow.db"
-        self.entities = mlflow.entities
-        self.client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or local)
-        given = os.environ.get("MLFLOW_RUN_ID")  # by an Azure ML job
-        run = self.client.get_run(given) if given else self._find(options, config["name"], folder.name, info["id"])
-        self.id = run.info.run_id
+        save_dir = folder.absolute().parents[1]
+        local_store = f"sqlite:///{save_dir.as_posix()}/mlflow.db"
+        self.client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or local_store)
+        # An Azure ML job brings a run of its own.
+        self.id = os.environ.get("MLFLOW_RUN_ID") or self._find_run(options, config["name"], folder.name, info["id"])
+        logged = self.client.get_run(self.id).data.params
         self.client.update_run(self.id, status="RUNNING")
-        # A parameter cannot change, so one that did on resume becomes a tag.
-        settings, before = dict(_flatten(config)), run.data.params
-        params = [self.entities.Param(key, value) for key, value in settings.items() if key not in before]
-        tags = {f"changed.{key}": value for key, value in settings.items() if before.get(key, value) != value}
-        tags |= {key: shorten(str(info.get(key)), 500) for key in ("command", "git_commit")}
-        self.client.log_batch(self.id, params=params, tags=[self.entities.RunTag(*tag) for tag in tags.items()])
 
-    def _find(self, options: dict[str, str], default: str, name: str, ours: str) -> Any:
-        title = options.get("experiment") or os.environ.get("MLFLOW_EXPERIMENT_NAME") or default
-        found = self.client.get_experiment_by_name(title)
-        experiment = found.experiment_id if found else self.client.create_experiment(title)
-        runs = self.client.search_runs([experiment], f"tags.run_folder_id = '{ours}'")
-        tags = {"run_folder_id": ours}
-        return runs[0] if runs else self.client.create_run(experiment, tags=tags, run_name=options.get("name") or name)
+        params = []
+        tags = [RunTag(key, shorten(str(info.get(key)), 500)) for key in ("command", "git_commit")]
+        for key, value in _mlflow_params(config).items():
+            if key not in logged:
+                params.append(Param(key, value))
+            elif value != logged[key]:  # a parameter cannot change, so one that did on resume becomes a tag
+                tags.append(RunTag(f"changed.{key}", value))
+        self.client.log_batch(self.id, params=params, tags=tags)
+
+    def _find_run(self, options: dict[str, str], config_name: str, folder_name: str, folder_id: str) -> str:
+        title = options.get("experiment") or os.environ.get("MLFLOW_EXPERIMENT_NAME") or config_name
+        if experiment := self.client.get_experiment_by_name(title):
+            experiment_id = experiment.experiment_id
+        else:
+            experiment_id = self.client.create_experiment(title)
+        for run in self.client.search_runs([experiment_id], f"tags.run_folder_id = '{folder_id}'"):
+            return run.info.run_id
+        name = options.get("name") or folder_name
+        return self.client.create_run(experiment_id, tags={"run_folder_id": folder_id}, run_name=name).info.run_id
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        from mlflow.entities import Metric
+
         now = int(time.time() * 1000)
-        metrics = [self.entities.Metric(_mlflow_name(name), value, now, step) for name, value in values.items()]
+        metrics = [Metric(_mlflow_name(name), value, now, step) for name, value in values.items()]
         self.client.log_batch(self.id, metrics=metrics)
 
     def close(self, failed: bool) -> None:
         self.client.set_terminated(self.id, "KILLED" if failed else "FINISHED")
 
 
-_KINDS = {"wandb": _Wandb, "mlflow": _Mlflow}  # each name is also the key, the module and the extra
+# Each name is also the setting, the module and the extra.
+_KINDS: dict[str, type[_Wandb | _Mlflow]] = {"wandb": _Wandb, "mlflow": _Mlflow}
 
 
 def wanted_trackers(settings: TrainerSettings) -> dict[str, dict[str, str]]:
     """The options of each tracker that is on. Raises if its package is missing."""
-    values = {name: value for name in _KINDS if (value := getattr(settings, name)) not in (None, False)}
-    for name in values:
-        require(name, name, f"trainer.{name}")
-    return {name: {} if value is True else value for name, value in values.items()}
+    wanted = {}
+    for name in _KINDS:
+        options = getattr(settings, name)
+        if options is True:
+            options = {}
+        if isinstance(options, dict):
+            require(name, name, f"trainer.{name}")
+            wanted[name] = options
+    return wanted
 
 
 class Trackers:
     """One that fails gives a warning and is dropped: no run should be lost to its dashboard."""
 
-    def __init__(self, settings: TrainerSettings, config: Config, folder: Path, info: dict[str, Any]) -> None:
-        self.live: dict[str, Any] = {}
+    def __init__(self, settings: TrainerSettings, config: Config, folder: Path, info: JsonObject) -> None:
+        self.live: dict[str, _Wandb | _Mlflow] = {}
         for name, options in wanted_trackers(settings).items():
-            if tracker := self._guard(name, _KINDS[name], options, config, folder, info):
-                self.live[name] = tracker
+            with self._guard(name):
+                self.live[name] = _KINDS[name](options, config, folder, info)
 
-    def _guard(self, name: str, action: Callable[..., Any], *args: Any) -> Any:
+    @contextlib.contextmanager
+    def _guard(self, name: str) -> Iterator[None]:
         try:
-            return action(*args)
+            with environment_default("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3"):  # or a dead server costs minutes
+                yield
         except Exception as error:
             self.live.pop(name, None)
-            cause = re.sub(r"://[^/\s]*@", "://", " ".join(str(error).split()))  # without an address's password
+            cause = " ".join(str(error).split())
+            cause = re.sub(r"://[^/\s]*@", "://", cause)  # without an address's password
             log.warning("%s failed, and the run goes on without it: %s", name, shorten(cause, 300))
 
     def write(self, step: int, values: dict[str, float]) -> None:
         for name, tracker in list(self.live.items()):
-            self._guard(name, tracker.write, step, values)
+            with self._guard(name):
+                tracker.write(step, values)
 
     def close(self, failed: bool) -> None:
         for name, tracker in list(self.live.items()):
-            self._guard(name, tracker.close, failed)
+            with self._guard(name):
+                tracker.close(failed)

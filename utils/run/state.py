@@ -1,0 +1,96 @@
+"""Where a run stands, and the training loss that it has yet to report."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from utils.compat import keeps_old_names
+from utils.types import State
+
+Summand = TypeVar("Summand", float, Tensor, np.ndarray)
+
+
+def add_by_name(parts: Iterable[Mapping[str, Summand]]) -> dict[str, Summand]:
+    total: dict[str, Summand] = {}
+    for part in parts:
+        for name, value in part.items():
+            total[name] = total.get(name, 0) + value
+    return total
+
+
+def loss_means(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
+    """`loss`, and `<term>_loss` for each term where there are several. A count of zero adds nothing."""
+    terms = {}
+    for name, total in sums.items():
+        label = name.removesuffix("_loss") + "_loss"
+        if name == "loss":  # the total takes that name
+            label = "main_loss"
+        terms[label] = terms.get(label, 0.0)
+        if counts[name]:
+            terms[label] += total / counts[name]
+    means = {"loss": sum(terms.values())}
+    if len(terms) > 1:
+        means |= terms
+    return means
+
+
+class EmptyMean(float):
+    """The 0 that a loss comes to on data with nothing for it to count. Unlike a true 0, it cannot be the best."""
+
+
+@dataclass
+class StepLoss:
+    """A step's loss over all processes: the sum of each term, and what it is averaged over. float() gives the total."""
+
+    sums: dict[str, float]
+    counts: dict[str, float]
+    tokens: float = 0  # without padding, for the speed in the log
+
+    def __float__(self) -> float:
+        if not self.sums:
+            return float("nan")
+        # A term with nothing to count is left out of the mean, but its NaN would still reach the gradient.
+        return loss_means(self.sums, self.counts)["loss"] + 0 * sum(self.sums.values())
+
+
+@keeps_old_names
+@dataclass
+class RunState:
+    step: int = 0  # optimizer steps done
+    epoch: int = 1
+    epoch_step: int = 0  # steps done in this epoch
+    validated: bool = True  # False from each step until a validation follows it
+    bad_steps: int = 0  # non-finite ones in a row
+    best: float | None = None
+    best_step: int | None = None
+    bad_validations: int = 0  # since the best
+    scores: dict[str, float] = field(default_factory=dict)  # of the last validation
+    # The log and the validation each report the mean training loss since they last did: [sums, counts] for each.
+    losses: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave
+
+    def add_loss(self, sums: dict[str, float], counts: dict[str, float]) -> None:
+        for reader in ("log", "validation"):
+            old_sums, old_counts = self.losses.get(reader, [{}, {}])
+            self.losses[reader] = [add_by_name([old_sums, sums]), add_by_name([old_counts, counts])]
+
+    def take_loss(self, reader: str) -> dict[str, float]:
+        """The mean training loss since this reader last asked. Empty if every step was skipped."""
+        if reader not in self.losses:
+            return {}
+        return loss_means(*self.losses.pop(reader))
+
+    def forget_best(self) -> None:
+        self.best = None
+        self.best_step = None
+        self.bad_validations = 0
+
+    def state_dict(self) -> State:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: State) -> None:
+        vars(self).update(vars(RunState(**state)))
