@@ -3,13 +3,12 @@
 import codecs
 import contextlib
 import gzip
-import io
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import TextIO
 
 from utils.errors import DataError
 from utils.log import log
@@ -17,27 +16,31 @@ from utils.log import log
 MAX_RECORD = 32 * 2**20  # characters in one line, row or JSON record
 MAX_NESTING = 100  # levels of JSON lists and objects inside one record
 
-_MARKS = {
+_CHUNK_SIZE = 2**16
+_GZIP_MAGIC = b"\x1f\x8b"
+_BAD_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark is its first half
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# Undecodable bytes become a marker, so that the error can name their line rather than their buffer.
-codecs.register_error("mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-_BAD_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
-_NOT_TEXT = re.compile("[\0\udcff]")
+# A NUL, or what errors="surrogateescape" makes of an undecodable byte. Finding it in the text gives its line.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path that can be opened whatever the locale, with ~ expanded."""
-    return Path(os.path.expanduser(os.fsdecode(os.fspath(path).encode("utf-8", "surrogateescape"))))
+    utf8_bytes = os.fspath(path).encode("utf-8", "surrogateescape")
+    return Path(os.path.expanduser(os.fsdecode(utf8_bytes)))
 
 
 def locate(file: str) -> str:
     """A file named on the command line, in a form that does not depend on `data_dir`."""
-    return file if "://" in file else str(local_path(file).absolute())
+    if "://" in file:
+        return file
+    return str(local_path(file).absolute())
 
 
 def too_large(path: Path, line: int, hint: str = "") -> DataError:
@@ -45,53 +48,32 @@ def too_large(path: Path, line: int, hint: str = "") -> DataError:
 
 
 class TextFile:
-    """A text file that can be read from its start any number of times, in bounded memory."""
+    """A text file that can be read from its start any number of times, in bounded memory.
+
+    `head` is the start of its text. `remedy` is how the user names another encoding, or "" if they cannot.
+    """
 
     def __init__(self, path: Path, encoding: str | None = None, remedy: str = "set data_loader.args.encoding") -> None:
-        self.path, self.remedy = path, remedy
-        head = b""
+        self.path = path
+        self.remedy = remedy
         try:
-            with self._open() as file:
-                head = file.read1(2**16)
-        except _BAD_GZIP:
-            pass  # reading reports it, with the line
+            with open(path, "rb") as file:
+                head = file.read(_CHUNK_SIZE)
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+        self._gzipped = head.startswith(_GZIP_MAGIC)
+        if self._gzipped:
+            head = b""
+            # Damage is reported later, by the read that meets it and so knows the line.
+            with contextlib.suppress(*_BAD_GZIP), gzip.open(path) as unpacked:
+                head = unpacked.read1(_CHUNK_SIZE)
         self.encoding = self._choose_encoding(head, encoding)
         self.head = head.decode(self.encoding, "ignore")
 
-    def _open(self) -> Any:
-        try:
-            with self.path.open("rb") as file:
-                zipped = file.read(2) == b"\x1f\x8b"
-            return gzip.open(self.path) if zipped else self.path.open("rb")
-        except OSError as error:
-            raise DataError(f"Cannot read {self.path}: {error.strerror}.") from None
-
-    def _choose_encoding(self, head: bytes, asked: str | None) -> str:
-        try:
-            "".encode(asked or "utf-8")
-        except LookupError:
-            raise DataError(f"{self.path}: unknown encoding {asked!r}. Try cp1252, cp949 or utf-8.") from None
-        if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-            return marked
-        name = codecs.lookup(asked or "utf-8").name
-        if name in ("utf-16", "utf-32"):
-            return f"{name}-{'be' if head.startswith(bytes(1)) else 'le'}"
-        if not name.startswith("utf") and self._looks_like_utf8():
-            log.warning("%s is UTF-8, so it is read as that and not as %s.", self.path, asked)
-            return "utf-8"
-        return name
-
-    def _looks_like_utf8(self) -> bool:
-        """Other encodings almost never make valid UTF-8, while UTF-8 read as cp1252 is silently garbled."""
-        with contextlib.suppress(*_BAD_GZIP), io.TextIOWrapper(self._open(), "utf-8", "mark") as file:
-            while chunk := file.read(2**16):
-                if not chunk.isascii():
-                    return not _NOT_TEXT.search(chunk + file.read(2**16))
-        return False
-
     def lines(self) -> Iterator[tuple[int, str]]:
         """(number, line with its end). Only LF, CRLF and CR end a line: U+2028 and form feeds are text."""
-        with io.TextIOWrapper(self._open(), self.encoding, "mark", newline="") as file:
+        with self._open(self.encoding, newline="") as file:
             number = 1
             while line := self._read(file, number, whole_line=True):
                 if len(line) > MAX_RECORD:
@@ -101,25 +83,77 @@ class TextFile:
 
     def chunks(self) -> Iterator[str]:
         """The text in pieces, with every line end as LF."""
-        with io.TextIOWrapper(self._open(), self.encoding, "mark") as file:
+        with self._open(self.encoding) as file:
             number = 1
             while chunk := self._read(file, number, whole_line=False):
                 yield chunk
                 number += chunk.count("\n")
 
-    def _read(self, file: IO[str], number: int, whole_line: bool) -> str:
+    def _open(self, encoding: str, errors: str = "surrogateescape", newline: str | None = None) -> TextIO:
+        if self._gzipped:
+            return gzip.open(self.path, "rt", encoding=encoding, errors=errors, newline=newline)
+        return open(self.path, encoding=encoding, errors=errors, newline=newline)
+
+    def _choose_encoding(self, head: bytes, asked: str | None) -> str:
+        """The one that a byte-order mark gives, or else the one asked for, unless the text is plainly UTF-8."""
         try:
-            text = file.readline(MAX_RECORD + 1) if whole_line else file.read(2**16)
+            "".encode(asked or "utf-8")  # unlike codecs.lookup, this also refuses codecs such as "hex"
+        except LookupError:
+            raise DataError(f"{self.path}: unknown encoding {asked!r}. Try cp1252, cp949 or utf-8.") from None
+        for mark, name in _BYTE_ORDER_MARKS.items():
+            if head.startswith(mark):
+                return name
+
+        name = codecs.lookup(asked or "utf-8").name
+        if name in ("utf-16", "utf-32"):  # with no mark, Python needs to be told the byte order
+            byte_order = "be" if head.startswith(b"\0") else "le"
+            return f"{name}-{byte_order}"
+        if not name.startswith("utf") and self._looks_like_utf8():
+            log.warning("%s is UTF-8, so it is read as that and not as %s.", self.path, asked)
+            return "utf-8"
+        return name
+
+    def _looks_like_utf8(self) -> bool:
+        """Other encodings almost never make valid UTF-8, while UTF-8 read as cp1252 is silently garbled."""
+        with contextlib.suppress(*_BAD_GZIP), self._open("utf-8") as file:
+            while chunk := file.read(_CHUNK_SIZE):
+                if not chunk.isascii():
+                    sample = chunk + file.read(_CHUNK_SIZE)
+                    return not _NOT_TEXT.search(sample)
+        return False
+
+    def _read(self, file: TextIO, number: int, whole_line: bool) -> str:
+        """The next line or chunk, which starts on line `number`. "" at the end of the file."""
+        try:
+            text = file.readline(MAX_RECORD + 1) if whole_line else file.read(_CHUNK_SIZE)
         except _BAD_GZIP as error:
             problem = f"the gzip file is cut off or damaged ({error}). Fetch it again."
             raise DataError(f"{self.path}, line {number}: {problem}") from None
-        if bad := _NOT_TEXT.search(text):
+        except UnicodeDecodeError:  # surrogateescape cannot escape a byte below 128, as in damaged UTF-16
+            raise self._not_text(self._first_undecodable_line()) from None
+
+        bad = _NOT_TEXT.search(text)
+        if bad:
             number += text.count("\n", 0, bad.start())
-            problem = (
-                "a NUL byte: the file is binary, damaged, or UTF-16 with no byte-order mark"
-                if bad[0] == "\0"
-                else f"not valid {self.encoding.removesuffix('-sig').upper()} text"
-            )
-            remedy = f", or {self.remedy} (cp1252, cp949, utf-16...)" if self.remedy else ""
-            raise DataError(f"{self.path}, line {number}: {problem}. Save the file as UTF-8{remedy}.")
+            raise self._not_text(number, is_nul=bad[0] == "\0")
         return text
+
+    def _first_undecodable_line(self) -> int:
+        number = 1
+        with contextlib.suppress(*_BAD_GZIP), self._open(self.encoding, errors="replace") as file:
+            while chunk := file.read(_CHUNK_SIZE):
+                before, found, _ = chunk.partition("\N{REPLACEMENT CHARACTER}")
+                number += before.count("\n")
+                if found:
+                    break
+        return number
+
+    def _not_text(self, line: int, is_nul: bool = False) -> DataError:
+        if is_nul:
+            problem = "a NUL byte: the file is binary, damaged, or UTF-16 with no byte-order mark"
+        else:
+            problem = f"not valid {self.encoding.removesuffix('-sig').upper()} text"
+        fix = "Save the file as UTF-8"
+        if self.remedy:
+            fix += f", or {self.remedy} (cp1252, cp949, utf-16...)"
+        return DataError(f"{self.path}, line {line}: {problem}. {fix}.")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from data_loader.readers import binary, json_files, tables
 from data_loader.readers.records import Record, clean, is_empty, select
@@ -11,17 +11,34 @@ from utils.config.arguments import Count
 from utils.errors import DataError
 from utils.text_files import TextFile, local_path
 
+if TYPE_CHECKING:  # utils.types imports torch, which reading a file does not need
+    from utils.types import Json
+
 __all__ = ["Format", "Record", "holds_splits", "is_empty", "read_records"]
 
 Format = Literal["csv", "tsv", "json", "jsonl", "text", "parquet", "xlsx", "datasets"]
 EXTENSIONS = {
-    **{f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")},
-    **{".tab": "tsv", ".ndjson": "jsonl", ".txt": "text", ".pq": "parquet", ".xlsm": "xlsx"},
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
+    ".tab": "tsv",
+    ".ndjson": "jsonl",
+    ".txt": "text",
+    ".pq": "parquet",
+    ".xlsm": "xlsx",
 }
+# Any other unknown extension is read as plain text.
+_UNSUPPORTED = (".xls", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst")
+_USUAL_DELIMITERS = {"csv": ",", "tsv": "\t"}
 
 
 def extension(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """In lower case, and looking past ".gz"."""
+    name = path.name.lower().removesuffix(".gz")
+    return Path(name).suffix
 
 
 def read_records(
@@ -47,43 +64,51 @@ def read_records(
     file = local_path(path)
     kind = _format_of(file, format)
     needed = columns or ()
-    rows: Iterator[Record]
+    if kind == "text" and len(needed) > 1:  # Excel saves tables as .txt
+        kind = "tsv"
+
     if kind == "xlsx":
-        rows = tables.records(file, binary.xlsx_rows(file, sheet), needed, skip_rows, "row")
-    elif kind in ("parquet", "datasets"):
-        rows = binary.parquet_records(file) if kind == "parquet" else binary.datasets_records(file, split)
+        records = tables.records(file, binary.xlsx_rows(file, sheet), needed, skip_rows, "row")
+    elif kind == "parquet":
+        records = binary.parquet_records(file)
+    elif kind == "datasets":
+        records = binary.datasets_records(file, split)
     else:
-        text = TextFile(file, encoding)
-        _check_is_data(text.path, text.head)
-        if kind == "text" and len(needed) > 1:  # Excel saves tables as .txt
-            kind = "tsv"
-        if kind in ("csv", "tsv"):
-            rows = tables.read_table(
-                text, "," if kind == "csv" else "\t", needed, delimiter, quoting, skip_rows, keep_blank
-            )
+        text = _open_text(file, encoding)
+        if kind in _USUAL_DELIMITERS:
+            usual = _USUAL_DELIMITERS[kind]
+            records = tables.read_table(text, usual, needed, delimiter, quoting, skip_rows, keep_blank)
         elif kind == "text":
-            rows = _lines(text, needed[0] if needed else "text", skip_rows, keep_blank)
+            column = needed[0] if needed else "text"
+            records = _read_lines(text, column, skip_rows, keep_blank)
+        elif kind == "json":
+            records = json_files.read_json(text, split)
         else:
-            rows = json_files.read_json(text, split) if kind == "json" else json_files.read_json_lines(text)
-    count = 0
-    for record in select(rows, columns) if columns else rows:
-        count += 1
+            records = json_files.read_json_lines(text)
+
+    if columns:
+        records = select(records, columns)
+    has_rows = False
+    for record in records:
+        has_rows = True
         yield record
-    if not count:
+    if not has_rows:
         raise DataError(f"{file} is empty: it has no rows of data.")
 
 
-def holds_splits(path: Path, **options: Any) -> list[str]:
+def holds_splits(path: Path, **options: "Json") -> list[str]:
     """Which of train, valid and test a JSON file or a datasets folder holds. Empty for one plain table."""
     kind = _format_of(path, options.get("format"))
     if kind == "json":
-        text = TextFile(path, options.get("encoding"))
-        _check_is_data(text.path, text.head)
+        text = _open_text(path, options.get("encoding"))
         return json_files.splits_of(text)
-    return binary.datasets_splits(path) if kind == "datasets" else []
+    if kind == "datasets":
+        return binary.datasets_splits(path)
+    return []
 
 
 def _format_of(file: Path, asked: str | None) -> str:
+    """The format to read it as. What cannot be read as any is an error."""
     if not file.exists():
         raise DataError(f"There is no file {file}.")
     if file.is_dir():
@@ -92,16 +117,26 @@ def _format_of(file: Path, asked: str | None) -> str:
         return "datasets"
     if not file.is_file():
         raise DataError(f"{file} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    if extension(file) in (".xls", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst") and not asked:
-        raise DataError(f"{file}: {extension(file)} files are not supported. Unpack it, or save it as CSV or xlsx.")
-    kind = asked or EXTENSIONS.get(extension(file), "text")
+
+    suffix = extension(file)
+    if suffix in _UNSUPPORTED and not asked:
+        raise DataError(f"{file}: {suffix} files are not supported. Unpack it, or save it as CSV or xlsx.")
+    kind = asked or EXTENSIONS.get(suffix, "text")
     if kind in ("parquet", "xlsx"):
         with file.open("rb") as content:
-            _check_is_data(file, content.read(200).decode("latin-1"))
+            start = content.read(200)
+        _check_is_data(file, start.decode("latin-1"))
     return kind
 
 
+def _open_text(file: Path, encoding: str | None) -> TextFile:
+    text = TextFile(file, encoding)
+    _check_is_data(file, text.head)
+    return text
+
+
 def _check_is_data(file: Path, start: str) -> None:
+    """Refuse what a failed clone or download leaves under the data's name."""
     start = start.lstrip().lower()
     if start.startswith("version https://git-lfs.github.com/spec"):
         raise DataError(f"{file}, line 1: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
@@ -109,7 +144,10 @@ def _check_is_data(file: Path, start: str) -> None:
         raise DataError(f"{file}, line 1: this is an HTML page, not the data. Download it from its raw address.")
 
 
-def _lines(text: TextFile, column: str, skip_rows: int, keep_blank: bool) -> Iterator[Record]:
+def _read_lines(text: TextFile, column: str, skip_rows: int, keep_blank: bool) -> Iterator[Record]:
     for number, line in text.lines():
-        if number > skip_rows and ((value := clean(line)) or keep_blank):
+        if number <= skip_rows:
+            continue
+        value = clean(line)
+        if value or keep_blank:
             yield Record({column: value}, text.path, number)

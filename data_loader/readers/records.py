@@ -3,81 +3,124 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from utils.errors import DataError, listing
 from utils.text_files import MAX_NESTING
 
-SPLIT_NAMES = {"train": ("train", "training"), "valid": ("valid", "validation", "val", "dev"), "test": ("test",)}
+if TYPE_CHECKING:  # utils.types imports torch, which reading a file does not need
+    from utils.types import Json
+
+# Our name for each split, and what files call it.
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "valid": ("valid", "validation", "val", "dev"),
+    "test": ("test",),
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ZERO_WIDTH = "\ufeff\u200b"  # str.strip does not count these as spaces
 
 
-class Record(dict[str, Any]):
+class Record(dict[str, "Json"]):
+    """A row's values by column. `unit` is what `line` counts, "line" or "row"; `delimiter` is that of its table."""
+
     __slots__ = ("delimiter", "line", "path", "unit")
 
-    def __init__(self, values: Any, path: Path | str, line: int, unit: str = "line", delimiter: str = "") -> None:
+    def __init__(
+        self,
+        values: Mapping[str, object] | Iterable[tuple[str, object]],
+        path: Path | str,
+        line: int,
+        unit: str = "line",
+        delimiter: str = "",
+    ) -> None:
         super().__init__(values)
-        self.path, self.line, self.unit, self.delimiter = path, line, unit, delimiter
+        self.path = path
+        self.line = line
+        self.unit = unit
+        self.delimiter = delimiter
 
     @property
     def place(self) -> str:
+        """For the start of a message."""
         return f"{self.path}, {self.unit} {self.line}"
 
-    def with_values(self, values: dict[str, Any]) -> "Record":
+    def with_values(self, values: dict[str, "Json"]) -> "Record":
+        """Another record from the same place."""
         return Record(values, self.path, self.line, self.unit, self.delimiter)
 
 
 def clean(text: str) -> str:
-    return text.strip() if text.isascii() else unicodedata.normalize("NFC", text.strip().strip("\ufeff\u200b").strip())
+    """Trimmed, and in Unicode NFC."""
+    text = text.strip()
+    if text.isascii():
+        return text
+    text = text.strip(_ZERO_WIDTH).strip()
+    return unicodedata.normalize("NFC", text)
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     return value is None or value == ""
 
 
 def cleaned(record: Record) -> Record:
-    """For formats whose values have types. NaN is how pandas writes a missing value."""
+    """For formats whose values have types: every text cleaned, at any depth, and NaN as None."""
+    return record.with_values(_clean_value(record, record, depth=1))
 
-    def visit(value: Any, depth: int) -> Any:
-        if isinstance(value, str):
-            if not value.isascii() and _SURROGATE.search(value):
-                raise DataError(f"{record.place}: half of an emoji or other \\u escape pair. Mend or remove it.")
-            return clean(value)
-        if isinstance(value, dict | list):
-            if depth > MAX_NESTING:
-                raise DataError(f"{record.place}: nested more than {MAX_NESTING} levels deep.")
-            if isinstance(value, list):
-                return [visit(item, depth + 1) for item in value]
-            return {clean(str(key)): visit(item, depth + 1) for key, item in value.items()}
-        return None if isinstance(value, float) and math.isnan(value) else value
 
-    return record.with_values(visit(record, 1))
+def _clean_value(value: "Json", record: Record, depth: int) -> "Json":
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise DataError(f"{record.place}: half of an emoji or other \\u escape pair. Fix or remove it.")
+        return clean(value)
+    if isinstance(value, dict | list):
+        if depth > MAX_NESTING:
+            raise DataError(f"{record.place}: nested more than {MAX_NESTING} levels deep.")
+        depth += 1
+        if isinstance(value, list):
+            return [_clean_value(item, record, depth) for item in value]
+        return {clean(str(key)): _clean_value(item, record, depth) for key, item in value.items()}
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing value
+        return None
+    return value
 
 
 def fold(name: str) -> str:
+    """The form in which the names of columns, sheets and splits are compared."""
     return clean(name).casefold()
 
 
 def select(records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
     """Keep `columns`, under those very names. A later JSON record that lacks one has it empty."""
     keys: list[str] = []
-    sources: dict[str, str | None] = {}
+    key_of: dict[str, str | None] = {}  # what the file calls each of `columns`
     for record in records:
+        # Matching names is slow, so it is done again only when a record's keys differ from the last one's.
         if list(record) != keys:
-            first, keys = not sources, list(record)
-            sources = {name: _source_of(name, record) for name in columns}
-            if first and (missing := [name for name in columns if sources[name] is None]):
+            is_first = not key_of
+            keys = list(record)
+            key_of = {name: _matching_key(name, record) for name in columns}
+            missing = [name for name in columns if key_of[name] is None]
+            if is_first and missing:
                 raise missing_column(record.place, missing[0], keys)
-        yield record.with_values({name: None if key is None else record[key] for name, key in sources.items()})
+        values = {}
+        for name, key in key_of.items():
+            values[name] = None if key is None else record[key]
+        yield record.with_values(values)
 
 
-def _source_of(name: str, record: Record) -> str | None:
-    matches = [name] if name in record else [key for key in record if fold(key) == fold(name)]
+def _matching_key(name: str, record: Record) -> str | None:
+    """The record's key that is `name`, or failing that, the one that differs from it only in case."""
+    if name in record:
+        return name
+    matches = [key for key in record if fold(key) == fold(name)]
+    if not matches:
+        return None
     if len(matches) > 1:
         raise DataError(f"{record.place}: the columns {listing(matches)} could each be {name!r}. Name one exactly.")
-    return matches[0] if matches else None
+    return matches[0]
 
 
 def missing_column(place: str, name: str, found: Sequence[str]) -> DataError:
@@ -89,15 +132,30 @@ def missing_column(place: str, name: str, found: Sequence[str]) -> DataError:
 
 def name_splits(keys: Iterable[str]) -> dict[str, str]:
     """Our name for each split among `keys`, mapped to the file's."""
-    return {split: key for key in keys for split, names in SPLIT_NAMES.items() if fold(key) in names}
+    found = {}
+    for key in keys:
+        split = _split_named(key)
+        if split:
+            found[split] = key
+    return found
+
+
+def _split_named(key: str) -> str | None:
+    for split, names in SPLIT_NAMES.items():
+        if fold(key) in names:
+            return split
+    return None
 
 
 def choose_split(path: Path, keys: Iterable[str], split: str | None) -> str:
+    """The key that holds `split`. If there is only one split, it need not be named."""
     found = name_splits(keys)
     if split is None and len(found) == 1:
         return next(iter(found.values()))
-    ours = next(iter(name_splits([split or ""])), None)
-    if ours not in found:
-        problem = f"has no {split} split" if split else "holds several splits, and one must be chosen"
-        raise DataError(f"{path} {problem}. It has: {listing(found.values())}.")
-    return found[ours]
+    wanted = _split_named(split or "")
+    if wanted in found:
+        return found[wanted]
+    choices = listing(found.values())
+    if split:
+        raise DataError(f"{path} has no {split} split. It has: {choices}.")
+    raise DataError(f"{path} holds several splits, and one must be chosen. It has: {choices}.")
