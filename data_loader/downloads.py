@@ -8,69 +8,106 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from tqdm import tqdm
-
 from utils.errors import DataError, shorten
 from utils.files import build_once, cache_folder, sha256_of
-from utils.log import log, show_bars
+from utils.log import log, progress_bar
 from utils.text_files import local_path
+
+_URL_PUNCTUATION = "%/:=&?~#+!$,;'@()*[]"  # left as it is when spaces and non-ASCII letters are escaped
+_HUB_ADDRESS = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<pattern>.+)")
 
 
 def from_web(url: str, sha256: str | None = None) -> Path:
-    parts = urllib.parse.urlsplit(url)
-    name = local_path(re.sub(r"[/\\\0]|^[.~]", "_", urllib.parse.unquote(parts.path.rpartition("/")[2])) or "data")
-    folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16]
+    """The file's place in the cache. It gets there only once it is whole and has passed the checks."""
+    name = _file_name(url)
+    url_hash = hashlib.sha256(url.encode()).hexdigest()
+    folder = cache_folder("downloads") / url_hash[:16]
 
     def fetch(partial: Path) -> None:
         log.info("Downloading %s", url)
         try:
-            _download(urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), partial / name)
+            _download(url, partial / name)
         except (OSError, http.client.HTTPException, ValueError) as error:
+            status = getattr(error, "code", "")
+            reason = getattr(error, "reason", error)
             raise DataError(
-                f"Could not download {url}: {getattr(error, 'code', '')} {getattr(error, 'reason', error)}.\n"
+                f"Could not download {url}: {status} {reason}.\n"
                 f"Fetch it another way and put it at {folder / name}, or set data_loader.args.data_dir to its folder."
             ) from None
-        with (partial / name).open("rb") as file:  # a login page must not be cached as if it were the data
-            if file.read(500).lstrip().lower().startswith((b"<!doctype html", b"<html")):
-                raise DataError(f"{url} is an HTML page, not the data. Use the file's raw address.")
-        if sha256 and (actual := sha256_of(partial / name)) != sha256:
-            raise DataError(f"{url} has the sha256 {actual}, but data_loader.args.sha256 expects {sha256}.")
+        _check_download(url, partial / name, sha256)
 
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()  # its file was deleted, to have it fetched again
     return build_once(folder, fetch) / name
 
 
+def _file_name(url: str) -> Path:
+    """The last part of the address, changed so that it cannot lead out of its folder or be hidden."""
+    url_path = urllib.parse.urlsplit(url).path
+    name = urllib.parse.unquote(url_path.rpartition("/")[2])
+    safe_name = re.sub(r"[/\\\0]|^[.~]", "_", name)
+    return local_path(safe_name or "data")
+
+
 def _download(url: str, path: Path) -> None:
-    with urllib.request.urlopen(url, timeout=60) as response, path.open("wb") as file:
+    escaped_url = urllib.parse.quote(url, safe=_URL_PUNCTUATION)
+    with urllib.request.urlopen(escaped_url, timeout=60) as response, path.open("wb") as file:
         size = int(response.headers.get("Content-Length") or 0)
-        with tqdm(desc=path.name, total=size or None, unit="B", unit_scale=True, disable=not show_bars()) as bar:
+        with progress_bar(path.name, size or None, "B", unit_scale=True) as bar:
             while chunk := response.read(2**16):
-                bar.update(file.write(chunk))
+                file.write(chunk)
+                bar.update(len(chunk))
         if file.tell() < size:
             raise OSError(f"the connection closed after {file.tell():,} of {size:,} bytes")
+
+
+def _check_download(url: str, path: Path, sha256: str | None) -> None:
+    with path.open("rb") as file:
+        start = file.read(500).lstrip().lower()
+    if start.startswith((b"<!doctype html", b"<html")):  # a login page must not be cached as if it were the data
+        raise DataError(f"{url} is an HTML page, not the data. Use the file's raw address.")
+    if sha256:
+        actual = sha256_of(path)
+        if actual != sha256:
+            raise DataError(f"{url} has the sha256 {actual}, but data_loader.args.sha256 expects {sha256}.")
 
 
 def from_hub(address: str) -> list[Path]:
     """hf://datasets/OWNER/NAME[@REVISION]/PATH, where PATH may be a glob. The client brings the token and cache."""
     import huggingface_hub as hub
 
-    match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
+    match = _HUB_ADDRESS.fullmatch(address)
     if not match:
         raise DataError(f"{address}: expected hf://datasets/OWNER/NAME, with a file's path in data_files.")
-    repo, revision, pattern = match[1], match[2] and urllib.parse.unquote(match[2]), match[3]
+    repo, revision, pattern = match.groups()
+    if revision:
+        revision = urllib.parse.unquote(revision)
+    is_glob = re.search(r"[*?]", pattern)
     try:
-        if not re.search(r"[*?]", pattern):
+        if not is_glob:
             return [Path(hub.hf_hub_download(repo, pattern, repo_type="dataset", revision=revision))]
         root = Path(hub.snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=pattern))
     except Exception as error:  # the client's errors share no base class, and differ between its versions
-        cause = shorten(next(filter(None, str(error).splitlines()), type(error).__name__), 200)
         raise DataError(
-            f"Could not fetch {address}: {cause}\nCheck the name, and run `hf auth login` if it is private. With no "
-            f"network, run `hf download {repo} --repo-type dataset --local-dir DIR` elsewhere, copy DIR here and "
+            f"Could not fetch {address}: {_first_line(error)}\n"
+            "Check the name, and run `hf auth login` if it is private. With no network, run "
+            f"`hf download {repo} --repo-type dataset --local-dir DIR` elsewhere, copy DIR here and "
             "set data_loader.args.data_dir to it."
         ) from None
-    files = [file for file in root.rglob("*") if fnmatch.fnmatch(file.relative_to(root).as_posix(), pattern)]
-    if not (files := sorted(filter(Path.is_file, files))):
+
+    # The snapshot also holds whatever was fetched from this repository before.
+    files = []
+    for file in root.rglob("*"):
+        name = file.relative_to(root).as_posix()
+        if fnmatch.fnmatch(name, pattern) and file.is_file():
+            files.append(file)
+    if not files:
         raise DataError(f"The glob {address} matches nothing.")
-    return files
+    return sorted(files)
+
+
+def _first_line(error: Exception) -> str:
+    for line in str(error).splitlines():
+        if line:
+            return shorten(line, 200)
+    return type(error).__name__

@@ -17,60 +17,112 @@ from utils.text_files import local_path
 
 def find_files(data_dir: str | None, patterns: str | list[str], sha256: dict[str, str] | None = None) -> list[Path]:
     """`sha256` maps a name, as written in `patterns` or the file's own, to the checksum that it must have."""
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    checksums = {name: digest.lower() for name, digest in (sha256 or {}).items()}
     files = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        stands_alone = "://" in pattern or local_path(pattern).is_absolute()
-        base, name = ("", pattern) if stands_alone or not data_dir else (data_dir, pattern)
-        address = f"{base.rstrip('/')}/{name}" if base else name
-        sums = {key: digest.lower() for key, digest in (sha256 or {}).items()}
-        if address.startswith(("https://", "http://")):
-            found = [downloads.from_web(address, sums.get(pattern) or sums.get(address.rpartition("/")[2]))]
-        elif address.startswith("hf://"):
-            found = downloads.from_hub(address)
-        elif address.startswith("sample://"):
-            sample, _, name = address.removeprefix("sample://").partition("/")
-            found = _local(_sample(sample), name)
-        elif "://" in address:
-            raise DataError(f"{address}: use a folder, https://, hf://datasets/OWNER/NAME or sample://NAME.")
-        else:
-            found = _local(local_path(base), name)
-        for file in found:
-            expected = sums.get(pattern) or (None if local_path(pattern).is_absolute() else sums.get(file.name))
-            if expected and (actual := sha256_of(file)) != expected:
-                raise DataError(f"{file} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
-        files += found
+    for pattern in patterns:
+        for file in _resolve(data_dir, pattern, checksums):
+            _verify(file, pattern, checksums)
+            files.append(file)
     return files
 
 
+def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str]) -> list[Path]:
+    """The files that one pattern stands for, fetched or built first if need be."""
+    stands_alone = "://" in pattern or local_path(pattern).is_absolute()
+    if data_dir and not stands_alone:
+        folder = data_dir
+        address = f"{data_dir.rstrip('/')}/{pattern}"
+    else:
+        folder = ""
+        address = pattern
+
+    if address.startswith(("https://", "http://")):
+        file_name = address.rpartition("/")[2]
+        checksum = checksums.get(pattern) or checksums.get(file_name)
+        return [downloads.from_web(address, checksum)]
+    if address.startswith("hf://"):
+        return downloads.from_hub(address)
+    if address.startswith("sample://"):
+        sample, _, inside = address.removeprefix("sample://").partition("/")
+        return _local_files(_sample_folder(sample), inside)
+    if "://" in address:
+        raise DataError(f"{address}: use a folder, https://, hf://datasets/OWNER/NAME or sample://NAME.")
+    return _local_files(local_path(folder), pattern)
+
+
+def _verify(file: Path, pattern: str, checksums: dict[str, str]) -> None:
+    expected = checksums.get(pattern)
+    # A file given by its absolute path, as --data does, is not the config's file of the same name.
+    if not expected and not local_path(pattern).is_absolute():
+        expected = checksums.get(file.name)
+    if not expected:
+        return
+    actual = sha256_of(file)
+    if actual != expected:
+        raise DataError(f"{file} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
+
+
 def natural_order(path: Path) -> list[str]:
-    """part-2 before part-10, whatever the file system and the locale."""
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
+    """A sort key that puts part-2 before part-10, whatever the file system and the locale."""
+    parts = re.split(r"(\d+)", str(path))
+    return [part.zfill(20) if part.isdecimal() else part for part in parts]
 
 
-def _local(folder: Path, pattern: str) -> list[Path]:
+def _local_files(folder: Path, pattern: str) -> list[Path]:
+    """`pattern` is a folder of files, a file or a glob."""
     path = folder / local_path(pattern)
-    if path.is_dir() and not is_datasets_folder(path):
-        inside = [file for file in path.iterdir() if extension(file) in EXTENSIONS and file.name[0] not in ".~"]
-        if not inside:
-            raise DataError(f"The folder {path} has no {listing(EXTENSIONS, 12)} files. A glob can name others.")
-        return sorted(inside, key=natural_order)
+    if _is_plain_folder(path):
+        return _data_files_in(path)
     if path.exists():  # so that a name with brackets is taken as it stands
         return [path]
-    for attempt in (str(local_path(pattern)), str(local_path(pattern)).replace("[", "[[]")):
-        if matches := glob.glob(attempt, root_dir=folder, recursive=True):
-            found = [folder / match for match in matches]
-            if found := [file for file in found if not file.is_dir() or is_datasets_folder(file)]:
-                return sorted(found, key=natural_order)
-    problem = f"The glob {path} matches nothing." if re.search(r"[*?]", pattern) else f"There is no file {path}."
+    matches = _glob(folder, str(local_path(pattern)))
+    if matches:
+        return matches
+
+    problem = f"There is no file {path}."
+    if re.search(r"[*?]", pattern):
+        problem = f"The glob {path} matches nothing."
     if path.parent.is_dir():
-        raise DataError(f"{problem} {suggest(path.name, (file.name for file in path.parent.iterdir()))}")
+        neighbours = [file.name for file in path.parent.iterdir()]
+        raise DataError(f"{problem} {suggest(path.name, neighbours)}")
     raise DataError(f"{problem} Check data_loader.args.data_dir and data_loader.data_files.")
 
 
-def _sample(name: str) -> Path:
+def _is_plain_folder(path: Path) -> bool:
+    """A folder saved by `datasets` counts as one file."""
+    return path.is_dir() and not is_datasets_folder(path)
+
+
+def _data_files_in(folder: Path) -> list[Path]:
+    files = []
+    for file in folder.iterdir():
+        is_hidden = file.name.startswith((".", "~"))  # Excel's lock files start with ~
+        if extension(file) in EXTENSIONS and not is_hidden:
+            files.append(file)
+    if not files:
+        raise DataError(f"The folder {folder} has no {listing(EXTENSIONS, 12)} files. A glob can name others.")
+    return sorted(files, key=natural_order)
+
+
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    """Brackets are tried as a set of characters, and then as part of the name."""
+    for attempt in (pattern, pattern.replace("[", "[[]")):
+        matches = [folder / name for name in glob.glob(attempt, root_dir=folder, recursive=True)]
+        files = [path for path in matches if not _is_plain_folder(path)]
+        if files:
+            return sorted(files, key=natural_order)
+    return []
+
+
+def _sample_folder(name: str) -> Path:
     """sample://NAME is written on first use by the function sample_NAME(folder), anywhere in this package."""
-    defined = definitions(importlib.import_module("data_loader"))
-    builders = {key.removeprefix("sample_"): values[0] for key, values in defined.items() if key.startswith("sample_")}
+    package = importlib.import_module("data_loader")
+    builders = {}
+    for function_name, functions in definitions(package).items():
+        if function_name.startswith("sample_"):
+            builders[function_name.removeprefix("sample_")] = functions[0]
     if name not in builders:
         raise DataError(f"sample://{name}: there is no such sample. {suggest(name, builders)}")
     folder = cache_folder("samples") / name
