@@ -1,10 +1,10 @@
 """What the loaders of text share: the settings for finding and reading files, and padding."""
 
 import contextlib
-import re
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,27 +18,41 @@ from utils.errors import DataError, MissingSplit, UserError, shorten
 from utils.files import sha256_of
 from utils.log import log
 from utils.pretrained import Tokenizer
+from utils.types import Json, JsonObject
 
 _TOTALS = ("total", "total:", "totals", "grand total")
 
+_Item = TypeVar("_Item")
+_Numbers = Sequence[float] | np.ndarray | Tensor  # one row to pad
+
+
+class _Dataset(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> object: ...
+
 
 class DataFiles:
-    """The files of each split, found and read on demand."""
+    """The files of each split, found and read on demand. `options` are for `read_records`."""
 
     def __init__(
         self,
-        files: dict[str, Any] | None,
+        files: JsonObject | None,
         data_dir: str | None,
         sha256: dict[str, str] | None,
         skip_empty: bool,
-        **options: Any,
+        **options: Json,
     ) -> None:
-        self.patterns = {split: patterns for split, patterns in (files or {}).items() if patterns}
-        self.data_dir, self.sha256, self.skip_empty, self.options = data_dir, sha256, skip_empty, options
+        files = files or {}
+        self.patterns = {split: patterns for split, patterns in files.items() if patterns}
+        self.data_dir = data_dir
+        self.sha256 = sha256
+        self.skip_empty = skip_empty
+        self.options = options
         self._found: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, str]] = {}
 
     def paths(self, split: str) -> list[Path]:
+        """Its files on this machine. The first call downloads them if need be."""
         if split not in self.patterns:
             raise MissingSplit(f"data_loader.data_files.{split} is missing from the config.")
         if split not in self._found:
@@ -53,43 +67,78 @@ class DataFiles:
 
     def add_inner_splits(self) -> None:
         """A training file that holds the other splits too stands for those that the config does not name."""
-        for split in holds_splits(self.paths("train")[0], **self.options):
+        training_file = self.paths("train")[0]
+        for split in holds_splits(training_file, **self.options):
             self.patterns.setdefault(split, self.patterns["train"])
 
     def read(self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = ()) -> Iterator[Record]:
+        """The rows of all its files, with just `columns`."""
+        required = [name for name in columns if name not in may_be_empty]
         for path in self.paths(split):
             records = read_records(path, columns=columns, split=split, **self.options)
-            yield from self.filled(records, [name for name in columns if name not in may_be_empty])
+            yield from self.filled(records, required)
 
     def filled(self, records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
         """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
-        last, skipped, first = None, 0, ""
+        last = None
+        skipped = 0
+        first_skipped = ""
         for record in records:
-            if not (empty := [name for name in columns if is_empty(record[name])]):
-                yield (last := record)
+            empty = _empty_columns(record, columns)
+            if not empty:
+                last = record
+                yield record
             elif self.skip_empty:
-                skipped, first = skipped + 1, first or record.place
+                skipped += 1
+                first_skipped = first_skipped or record.place
             else:
                 raise DataError(
                     f"{record.place}: {empty[0]!r} is empty. "
                     "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
                 )
         if last is None:
-            raise DataError(f"{first}: every row of this file has an empty value.")
+            raise DataError(f"{first_skipped}: every row of this file has an empty value.")
         if skipped:
-            log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first)
-        if len(last) > 1 and any(str(value).lower() in _TOTALS for value in last.values()):
+            log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
+        if _looks_like_totals(last):
             log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
 
 
+def _empty_columns(record: Record, columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if is_empty(record[name])]
+
+
+def _looks_like_totals(record: Record) -> bool:
+    return len(record) > 1 and any(str(value).lower() in _TOTALS for value in record.values())
+
+
+def _warn_about_unused_checksums(files: DataFiles) -> None:
+    """A checksum under a misspelt name would pass in silence."""
+    names = []
+    for patterns in files.patterns.values():
+        if isinstance(patterns, str):
+            names.append(patterns)
+        else:
+            names.extend(patterns)
+    if any("*" in name for name in names):  # a glob may match a file of any name
+        return
+    for key in files.sha256 or {}:
+        if not any(name == key or name.endswith(f"/{key}") for name in names):
+            log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
+
+
 class TextLoader(BaseDataLoader[Input, Output]):
-    """A subclass calls this constructor, builds its data sets from `self.files`, and then calls `start`."""
+    """A subclass calls this constructor, builds its data sets from `self.files`, and then calls `start`.
+
+    `self.splits` names the data sets to build: train and perhaps valid for training, test for testing, and none
+    for predicting.
+    """
 
     tokenizer: Tokenizer
 
     def __init__(
         self,
-        data_files: dict[str, Any] | None = None,
+        data_files: JsonObject | None = None,
         data_dir: str | None = None,
         sha256: dict[str, str] | None = None,
         skip_empty: bool = False,
@@ -101,88 +150,129 @@ class TextLoader(BaseDataLoader[Input, Output]):
         sheet: str | None = None,
         pad_multiple: Positive = 1,
         training: bool = True,
-        **options: Any,
+        **options: Json,
     ) -> None:
-        reading = {"format": format, "encoding": encoding, "delimiter": delimiter, "quoting": quoting}
         self.files = DataFiles(
-            data_files, data_dir, sha256, skip_empty, **reading, skip_rows=skip_rows or 0, sheet=sheet
+            data_files,
+            data_dir,
+            sha256,
+            skip_empty,
+            format=format,
+            encoding=encoding,
+            delimiter=delimiter,
+            quoting=quoting,
+            skip_rows=skip_rows or 0,
+            sheet=sheet,
         )
-        if training or ("train" in self.files.patterns and "test" not in self.files.patterns):
+        patterns = self.files.patterns
+        if training:
             self.files.add_inner_splits()
-        names = [
-            name for given in self.files.patterns.values() for name in ([given] if isinstance(given, str) else given)
-        ]
-        for key in sha256 or {} if training else ():
-            if not any(key == name or "*" in name or name.endswith(f"/{key}") for name in names):
-                log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
-        if data_files and not training:
-            self.files.paths("test")
-        if not training or "valid" in self.files.patterns:
-            options["validation_split"] = 0.0
-        self.splits = ["train", "valid"] if training else ["test"]
-        self.splits = [split for split in self.splits if split in self.files.patterns]
-        self.options, self.pad_multiple = options, pad_multiple
-        self.valid_dataset: Any = None
+            _warn_about_unused_checksums(self.files)
+            wanted = ["train", "valid"]
+        else:
+            if "train" in patterns and "test" not in patterns:
+                self.files.add_inner_splits()
+            if data_files:
+                self.files.paths("test")  # raises if there is none
+            wanted = ["test"]
+        self.splits = [split for split in wanted if split in patterns]
 
-    def read_splits(self, read: Callable[[str], list[Any]]) -> dict[str, list[Any]]:
+        # Rows are held out only from training data that comes with no validation file.
+        if not training or "valid" in patterns:
+            options["validation_split"] = 0.0
+        self.options = options  # for BaseDataLoader, in `start`
+        self.pad_multiple = pad_multiple
+        self.valid_dataset: _Dataset | None = None
+
+    def read_splits(self, read: Callable[[str], list[_Item]]) -> dict[str, list[_Item]]:
         """Those in use, and for `warn_about_overlap` also the one that is not, unless it is absent or faulty."""
         found = {split: read(split) for split in self.splits}
-        other = "train" if "test" in found else "test"
+        if not found:
+            return {"test": []}
+        unused = "train" if "test" in found else "test"
         with contextlib.suppress(UserError):
-            found[other] = read(other) if found else []
+            found[unused] = read(unused)
         return found
 
-    def start(self, datasets: dict[str, Any], collate_fn: Any) -> None:
+    def start(self, datasets: Mapping[str, _Dataset], collate_fn: Callable[..., object] | None) -> None:
         """Finish construction, given a data set for each of `self.splits`."""
-        main = datasets[self.splits[0]] if self.splits else EmptyDataset()
+        dataset: _Dataset = EmptyDataset()
+        if self.splits:
+            dataset = datasets[self.splits[0]]
         self.valid_dataset = datasets.get("valid")
-        super().__init__(main, collate_fn=collate_fn, **self.options)
+        super().__init__(dataset, collate_fn=collate_fn, **self.options)
 
-    def split_validation(self) -> Any:
-        return super().split_validation() if self.valid_dataset is None else self.for_evaluation(self.valid_dataset)
+    def split_validation(self) -> Self | None:
+        if self.valid_dataset is None:
+            return super().split_validation()
+        return self.for_evaluation(self.valid_dataset)
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         return {split: self.files.digests(split) for split in self.splits if split in self.files.patterns}
 
-    def pad(self, rows: Sequence[Any], value: int, limit: int, left: bool = False) -> Tensor:
+    def pad(self, rows: Sequence[_Numbers], value: float, limit: int, left: bool = False) -> Tensor:
         """To a multiple of `pad_multiple`, but never past `limit`, which may be all that the model has room for."""
-        return pad(rows, value, left, min(limit, -(-max(map(len, rows)) // self.pad_multiple) * self.pad_multiple))
+        longest = max(map(len, rows))
+        rounded_up = math.ceil(longest / self.pad_multiple) * self.pad_multiple
+        return pad(rows, value, left, width=min(rounded_up, limit))
 
-    def input_records(self, path: str, columns: Sequence[str]) -> list[Record]:
-        """For `read_inputs`. No row is left out, so that predictions line up with the file."""
+    def input_records(self, path: str, columns: Sequence[str], unchecked: Sequence[str] = ()) -> list[Record]:
+        """For `read_inputs`. No row is left out, so that predictions line up with the file.
+
+        An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
+        """
+        wanted = [*columns, *unchecked]
         records: list[Record] = []
         for file in find_files(None, path):
-            records += read_records(file, columns=columns, split="test", keep_blank=True, **self.files.options)
-        empty = [record for record in records if any(is_empty(record[c]) for c in columns)]
+            records += read_records(file, columns=wanted, split="test", keep_blank=True, **self.files.options)
+        empty = [record for record in records if _empty_columns(record, columns)]
         if empty:
             log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0].place)
         return records
 
 
 class EmptyDataset:
+    """What a loader holds when it is built only to predict."""
+
     lengths = np.zeros(0, dtype=np.int32)
 
     def __len__(self) -> int:
         return 0
 
+    def __getitem__(self, index: int) -> object:
+        raise IndexError(index)
+
 
 def text_of(record: Record, column: str) -> str:
+    """A column's value as text, with LF line ends. A missing one is ""."""
     value = record[column]
+    if value is None:
+        return ""
     if isinstance(value, list | dict | bytes):
         raise DataError(f"{record.place}: {column!r} should be text, but is {shorten(repr(value))}.")
-    text = "" if value is None else str(value)
-    return re.sub(r"\r\n?", "\n", text) if "\r" in text else text  # a line break inside a field, saved on Windows
+    text = str(value)
+    if "\r" in text:  # a line break inside a field, saved on Windows
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
-def pad(rows: Sequence[Any], value: int, left: bool = False, width: int = 0) -> Tensor:
-    """Rows of token ids as one tensor [rows, the longest or `width`]."""
-    padded = np.full((len(rows), max(width, *map(len, rows))), value, dtype=np.int64)
-    for line, row in zip(padded, rows, strict=True):
-        line[slice(len(line) - len(row), None) if left else slice(len(row))] = row
+def pad(rows: Sequence[_Numbers], value: float, left: bool = False, width: int = 0) -> Tensor:
+    """Rows as one tensor [rows, the longest or `width`]. It is float32 if they hold floats, and otherwise int64."""
+    arrays = [np.asarray(row) for row in rows]
+    kinds = {array.dtype.kind for array in arrays if array.size}  # NumPy takes an empty list for floats
+    dtype = np.float32 if "f" in kinds else np.int64
+    width = max(width, *map(len, arrays))
+    padded = np.full((len(arrays), width), value, dtype=dtype)
+    for index, array in enumerate(arrays):
+        if left:
+            padded[index, width - len(array) :] = array
+        else:
+            padded[index, : len(array)] = array
     return torch.from_numpy(padded)
 
 
 def warn_about_tokens(source: str, rows: int, cut: int, tokens: int, unknown: int, limit: str) -> None:
+    """Of `rows` texts, `cut` are too long for the setting `limit`. Of `tokens`, the tokenizer lacks `unknown`."""
     if cut:
         log.warning("%s: %d of %d texts are cut by data_loader.args.%s.", source, cut, rows, limit)
     if unknown > 0.1 * tokens:
@@ -193,11 +283,13 @@ def warn_about_tokens(source: str, rows: int, cut: int, tokens: int, unknown: in
 
 
 def warn_about_overlap(splits: Mapping[str, Sequence[tuple[Hashable, str]]]) -> None:
-    """Each split is a list of (text, its place)."""
-    seen = {text for text, _ in splits.get("train", [])}
+    """Warn of held-out texts that also occur in train. Each split is a list of (text, its place)."""
+    training_texts = {text for text, _ in splits.get("train", [])}
     for split in ("valid", "test"):
-        if shared := [place for text, place in splits.get(split, []) if text in seen]:
+        rows = splits.get(split, [])
+        shared = [place for text, place in rows if text in training_texts]
+        if shared:
             log.warning(
-                f"{len(shared)} of {len(splits[split])} {split} texts also occur in train, which flatters the "
+                f"{len(shared)} of {len(rows)} {split} texts also occur in train, which flatters the "
                 f"scores. The first is at {shared[0]}."
             )

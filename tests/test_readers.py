@@ -1,5 +1,6 @@
 """An ordinary file gives the records of a clean one, or a message that names the cause."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -9,9 +10,13 @@ import sys
 import tracemalloc
 import unicodedata
 
+import numpy as np
 import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from data_loader.readers import fields, json_stream, read_records
+from data_loader.text_loader import pad
 from utils import text_files
 from utils.errors import DataError, UserError
 
@@ -234,6 +239,23 @@ def test_another_encoding(read, refusal, encoding, word):
     assert "line 3" in refusal(f'[\n"a",\n"{word}"]'.encode(encoding), "a.json")
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.json"])
+@pytest.mark.parametrize(
+    "encoding, damage",
+    [("utf-8", b"\xc3("), ("utf-16-le", b"\x00\xd8"), ("utf-16-be", b"\xdc\x00"), ("utf-32-le", b"\x00\x00\x11\x00")],
+)
+def test_damaged_text_is_named_by_its_line(refusal, name, encoding, damage):
+    content = ("\ufeff" + '"a"\r\n' * 30_000).encode(encoding) + damage + '"b"\n'.encode(encoding)
+    for saved in (content, gzip.compress(content)):
+        assert "line 30001: not valid UTF-" in refusal(saved, name, columns=None)
+
+
+def test_reading_registers_no_error_handler_with_python(read):
+    read(table())
+    with pytest.raises(LookupError):
+        codecs.lookup_error("mark")
+
+
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 
@@ -364,3 +386,22 @@ def test_a_missing_extra_gives_the_install_command(read, monkeypatch, name, modu
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=r'pip install "\.\[data\]"'):
         read("x", name)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("make_row", [list, np.array, torch.tensor])
+@pytest.mark.parametrize(
+    "rows, dtype",
+    [
+        ([[0.25, 0.9, 1.7], [], [2.5]], torch.float32),
+        ([[1], [2, 0.5]], torch.float32),
+        ([[], [2**40 + 1, 5], [7]], torch.int64),
+        ([[True, False], [True]], torch.int64),
+        ([[], []], torch.int64),
+    ],
+)
+def test_padding_keeps_floats_and_ids(rows, dtype, make_row, side):
+    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
+    expected = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
+    padded = pad([make_row(row) for row in rows], -1, left=side == "left")
+    torch.testing.assert_close(padded, expected, rtol=0, atol=0)
