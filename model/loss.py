@@ -1,5 +1,9 @@
-"""A function returns the mean over rows. A class with `count` returns sums, to be divided by those counts."""
+"""A function returns the mean over rows. A class with `count` returns sums, to be divided by those counts.
 
+`output` is the logits, or a dict that has them under "logits". `target` is the labels alone.
+"""
+
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
@@ -8,58 +12,56 @@ from torch import Tensor
 
 from utils.config.arguments import Amount, Share
 from utils.errors import ConfigError, listing
-from utils.tensors import to_device
+from utils.tensors import labels_of, logits_of, to_device
+from utils.types import Nested
 
 
-def _check_classes(target: Tensor, loss: str) -> None:
-    if not isinstance(target, Tensor):
-        raise ConfigError(f"loss: {loss} needs one tensor as its target. Use the loss that goes with this loader.")
-    if target.is_floating_point():
-        raise ConfigError(
-            f"loss: {loss} needs one class per row. Use binary_cross_entropy for multi-label data, "
-            "or mse_loss for regression."
-        )
-
-
-def _like_output(target: Tensor, output: Tensor, loss: str) -> Tensor:
-    if target.numel() != output.numel():
-        raise ConfigError(
-            f"loss: {loss} needs a target for each output, but got shapes {list(target.shape)} and "
-            f"{list(output.shape)}. For one class per row, use cross_entropy."
-        )
-    return target.float().view_as(output)
-
-
-def cross_entropy(output: Tensor, target: Tensor, label_smoothing: Share | None = 0.0) -> Tensor:
+def cross_entropy(output: Nested, target: Nested, label_smoothing: Share | None = 0.0) -> Tensor:
     """Logits [batch, classes] and class indices [batch]."""
-    _check_classes(target, "cross_entropy")
-    if output.shape[:1] + output.shape[2:] != target.shape:
+    labels = _class_labels(target, "cross_entropy")
+    logits = logits_of(output)
+    shape_without_classes = logits.shape[:1] + logits.shape[2:]
+    if labels.shape != shape_without_classes:
         raise ConfigError(
-            f"loss: cross_entropy cannot pair outputs {list(output.shape)} with targets {list(target.shape)}."
+            f"loss: cross_entropy cannot pair outputs {list(logits.shape)} with targets {list(labels.shape)}."
         )
-    return F.cross_entropy(output.float(), target, label_smoothing=label_smoothing or 0.0)
+    return F.cross_entropy(logits.float(), labels, label_smoothing=label_smoothing or 0.0)
 
 
-def nll_loss(output: Tensor, target: Tensor) -> Tensor:
+def nll_loss(output: Nested, target: Nested) -> Tensor:
     """Log-probabilities [batch, classes] and class indices [batch]."""
-    return F.nll_loss(output, target)
+    labels = _labels_alone(target, "nll_loss")
+    log_probs = logits_of(output)
+    return F.nll_loss(log_probs, labels)
 
 
-def binary_cross_entropy(output: Tensor, target: Tensor, pos_weight: list[Amount] | None = None) -> Tensor:
+def binary_cross_entropy(output: Nested, target: Nested, pos_weight: list[Amount] | None = None) -> Tensor:
     """Logits and 0/1 targets, both [batch, labels]. `pos_weight` weighs each label's positive rows."""
-    if pos_weight and len(pos_weight) != output.shape[-1]:
-        raise ConfigError(f"loss.args.pos_weight has {len(pos_weight)} values for {output.shape[-1]} labels.")
-    weight = to_device(torch.tensor(pos_weight), output.device) if pos_weight else None
-    target = _like_output(target, output, "binary_cross_entropy")
-    return F.binary_cross_entropy_with_logits(output.float(), target, pos_weight=weight)
+    labels = _labels_alone(target, "binary_cross_entropy")
+    logits = logits_of(output)
+    weight = None
+    if pos_weight:
+        label_count = logits.shape[-1]
+        if len(pos_weight) != label_count:
+            raise ConfigError(f"loss.args.pos_weight has {len(pos_weight)} values for {label_count} labels.")
+        weight = to_device(torch.tensor(pos_weight), logits.device)
+    labels = _shaped_like(logits, labels, "binary_cross_entropy")
+    return F.binary_cross_entropy_with_logits(logits.float(), labels, pos_weight=weight)
 
 
-def mse_loss(output: Tensor, target: Tensor) -> Tensor:
-    return F.mse_loss(output.float(), _like_output(target, output, "mse_loss"))
+def mse_loss(output: Nested, target: Nested) -> Tensor:
+    """A number for each output, such as outputs [batch, 1] and targets [batch]."""
+    labels = _labels_alone(target, "mse_loss")
+    predictions = logits_of(output)
+    labels = _shaped_like(predictions, labels, "mse_loss")
+    return F.mse_loss(predictions.float(), labels)
 
 
 class WeightedCrossEntropy:
-    """Cross-entropy averaged over the rows' class weights, as in torch. "balanced" is scikit-learn's formula."""
+    """Cross-entropy averaged over the rows' class weights, as in torch. "balanced" is scikit-learn's formula.
+
+    `label_names` and `label_counts` come from the loader.
+    """
 
     def __init__(
         self,
@@ -70,22 +72,71 @@ class WeightedCrossEntropy:
     ) -> None:
         names = label_names or []
         if isinstance(weights, str):
-            if not label_counts:
-                raise ConfigError('loss.args.weights: "balanced" needs a loader that describes its label_counts.')
-            weights = [sum(label_counts) / (len(label_counts) * max(count, 1)) for count in label_counts]
+            weights = _balanced_weights(label_counts)
         elif isinstance(weights, dict):
-            if unknown := [name for name in weights if name not in names]:
-                raise ConfigError(f"loss.args.weights: {listing(unknown)} is not among the labels: {listing(names)}.")
-            weights = [weights.get(name, 1.0) for name in names]
+            weights = _weights_in_order(weights, names)
         if names and len(weights) != len(names):
             raise ConfigError(f"loss.args.weights has {len(weights)} values for the labels {listing(names)}.")
-        self.weights, self.label_smoothing = torch.tensor(weights, dtype=torch.float32), label_smoothing or 0.0
+        self.weights = torch.tensor(weights, dtype=torch.float32)
+        self.label_smoothing = label_smoothing or 0.0
 
-    def count(self, target: Tensor) -> dict[str, Tensor]:
-        _check_classes(target, "WeightedCrossEntropy")
-        return {"classes": self.weights[target.cpu()].sum()}
+    def count(self, target: Nested) -> dict[str, Tensor]:
+        """What the sum is divided by: the total weight of the rows."""
+        labels = _class_labels(target, "WeightedCrossEntropy")
+        row_weights = self.weights[labels.cpu()]
+        return {"classes": row_weights.sum()}
 
-    def __call__(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
-        weights = to_device(self.weights, output.device)
-        total = F.cross_entropy(output.float(), target, weights, reduction="sum", label_smoothing=self.label_smoothing)
+    def __call__(self, output: Nested, target: Nested) -> dict[str, Tensor]:
+        labels = _labels_alone(target, "WeightedCrossEntropy")
+        logits = logits_of(output)
+        weights = to_device(self.weights, logits.device)
+        total = F.cross_entropy(logits.float(), labels, weights, reduction="sum", label_smoothing=self.label_smoothing)
         return {"classes": total}
+
+
+def _balanced_weights(counts: list[int] | None) -> list[float]:
+    """Weights under which every class adds up to the same total."""
+    if not counts:
+        raise ConfigError('loss.args.weights: "balanced" needs a loader that describes its label_counts.')
+    rows = sum(counts)
+    classes = len(counts)
+    return [rows / (classes * max(count, 1)) for count in counts]
+
+
+def _weights_in_order(weights: dict[str, float], names: list[str]) -> list[float]:
+    """A label that is not named gets 1."""
+    unknown = [name for name in weights if name not in names]
+    if unknown:
+        raise ConfigError(f"loss.args.weights: {listing(unknown)} is not among the labels: {listing(names)}.")
+    return [weights.get(name, 1.0) for name in names]
+
+
+def _labels_alone(target: Nested, loss: str) -> Tensor:
+    """A dict is refused, since a column beside the labels, such as a weight, would be ignored in silence."""
+    if isinstance(target, Mapping):
+        raise ConfigError(
+            f"loss: {loss} reads one tensor of labels, but the loader's target is a dict of {listing(target)}. "
+            "Use the loss that goes with this loader, or write a loss that reads the dict: see docs/editing.md."
+        )
+    return labels_of(target)
+
+
+def _class_labels(target: Nested, loss: str) -> Tensor:
+    """Floats are refused, since torch would take them for class probabilities."""
+    labels = _labels_alone(target, loss)
+    if labels.is_floating_point():
+        raise ConfigError(
+            f"loss: {loss} needs one class per row. Use binary_cross_entropy for multi-label data, "
+            "or mse_loss for regression."
+        )
+    return labels
+
+
+def _shaped_like(output: Tensor, labels: Tensor, loss: str) -> Tensor:
+    """`labels` as floats in the shape of `output`, so that torch does not broadcast one against the other."""
+    if labels.numel() != output.numel():
+        raise ConfigError(
+            f"loss: {loss} needs a target for each output, but got shapes {list(labels.shape)} and "
+            f"{list(output.shape)}. For one class per row, use cross_entropy."
+        )
+    return labels.float().view_as(output)

@@ -68,8 +68,8 @@ def test_single_label(seed):
         expected = sk.top_k_accuracy_score(target, output, k=2, labels=range(classes))
         assert metric.top_k_acc(output, target, k=2) == pytest.approx(expected)
     if len(target.unique()) == classes:
-        chances = output.double().softmax(1)
-        expected = sk.roc_auc_score(target, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
+        probabilities = output.double().softmax(1)
+        expected = sk.roc_auc_score(target, probabilities[:, 1] if classes == 2 else probabilities, multi_class="ovr")
         assert metric.roc_auc(output, target) == pytest.approx(expected)
 
 
@@ -124,3 +124,58 @@ def test_balanced_class_weights_with_smoothing():
 def test_the_wrong_kind_of_target_is_refused(function, output, target):
     with pytest.raises(ConfigError):
         function(output, target)
+
+
+CLASSES, SCORES = draw(1, 30, 4).argmax(1), draw(0, 30, 4)
+NUMBERS, ESTIMATES = draw(2, 30), draw(3, 30, 1)
+FLAGS = (draw(4, 30, 4) > 0).float()
+CHOSEN = SCORES.argmax(1)
+
+
+@pytest.mark.parametrize(
+    "function, logits, labels, expected",
+    [
+        (metric.accuracy, SCORES, CLASSES, sk.accuracy_score(CLASSES, CHOSEN)),
+        (metric.top_k_acc, SCORES, CLASSES, sk.top_k_accuracy_score(CLASSES, SCORES, k=3)),
+        (metric.precision, SCORES, CLASSES, sk.precision_score(CLASSES, CHOSEN, average="macro")),
+        (metric.recall, SCORES, CLASSES, sk.recall_score(CLASSES, CHOSEN, average="macro")),
+        (metric.f1, SCORES, FLAGS, sk.f1_score(FLAGS, SCORES > 0, average="macro")),
+        (metric.macro_f1, SCORES, CLASSES, sk.f1_score(CLASSES, CHOSEN, average="macro")),
+        (metric.micro_f1, SCORES, CLASSES, sk.f1_score(CLASSES, CHOSEN, average="micro")),
+        (metric.matthews, SCORES, CLASSES, sk.matthews_corrcoef(CLASSES, CHOSEN)),
+        (metric.roc_auc, SCORES, FLAGS, sk.roc_auc_score(FLAGS, SCORES)),
+        (metric.pearson, ESTIMATES, NUMBERS, scipy.stats.pearsonr(ESTIMATES[:, 0], NUMBERS)[0]),
+        (metric.spearman, ESTIMATES, NUMBERS, scipy.stats.spearmanr(ESTIMATES[:, 0], NUMBERS)[0]),
+        (metric.rmse, ESTIMATES, NUMBERS, sk.root_mean_squared_error(NUMBERS, ESTIMATES)),
+    ],
+)
+def test_metrics_take_dicts(function, logits, labels, expected):
+    output = {"hidden": torch.ones(30, 7), "logits": logits}
+    target = {"weight": torch.arange(30.0), "labels": labels}
+    assert function(output, target) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "function, logits, labels, expected",
+    [
+        (loss.cross_entropy, SCORES, CLASSES, F.cross_entropy(SCORES, CLASSES)),
+        (loss.nll_loss, SCORES.log_softmax(1), CLASSES, F.cross_entropy(SCORES, CLASSES)),
+        (loss.binary_cross_entropy, SCORES, FLAGS, F.binary_cross_entropy_with_logits(SCORES, FLAGS)),
+        (loss.mse_loss, ESTIMATES, NUMBERS, F.mse_loss(ESTIMATES[:, 0], NUMBERS)),
+        (
+            loss.WeightedCrossEntropy([2, 2, 2, 2]),
+            SCORES,
+            CLASSES,
+            {"classes": 2 * F.cross_entropy(SCORES, CLASSES, reduction="sum")},
+        ),
+    ],
+)
+def test_losses_take_a_dict_output_and_refuse_a_dict_target(function, logits, labels, expected):
+    torch.testing.assert_close(function({"hidden": torch.ones(30, 7), "logits": logits}, labels), expected)
+    with pytest.raises(ConfigError, match=r"dict of labels, weight.*write a loss"):
+        function(logits, {"labels": labels, "weight": torch.ones(30)})
+
+
+def test_a_count_refuses_a_dict_target():
+    with pytest.raises(ConfigError, match="write a loss"):
+        loss.WeightedCrossEntropy([1, 1, 1, 1]).count({"labels": CLASSES, "weight": torch.ones(30)})
