@@ -1,18 +1,17 @@
 """Texts or text pairs with one label, several labels, or a number."""
 
-import functools
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Self, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from data_loader import label_report, labels
 from data_loader.readers import Record
-from data_loader.readers.records import clean
+from data_loader.readers.records import clean, fold
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.config.arguments import Count, Positive
@@ -20,13 +19,31 @@ from utils.errors import ConfigError, DataError, listing, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
 from utils.publish.sections import Section
+from utils.tensors import logits_of
+from utils.types import Json, JsonObject, Nested
+
+_Arrays = dict[str, np.ndarray]
+_Example = tuple[_Arrays, np.ndarray | _Arrays]  # (inputs, target)
+_Data = dict[str, Tensor]
+_Target = Tensor | dict[str, Tensor]
+
+_BATCH_KEYS = ("labels", "input_ids", "attention_mask", "token_type_ids")
+_TOKENIZER_BATCH = 1000  # texts in one call
 
 
 class TextDataset:
-    """Tokenized once, up front. An example is ({"input_ids": [length], ...}, target)."""
+    """Tokenized once, up front. An example is ({"input_ids": [length], ...}, target).
 
-    def __init__(self, records: Sequence[Record], inputs: list[dict[str, np.ndarray]], targets: np.ndarray) -> None:
-        self.records, self.inputs, self.targets = records, inputs, targets
+    With `extra_targets`, which has an array [rows] for each name, the target is {"labels": ..., name: ...}.
+    """
+
+    def __init__(self, records: Sequence[Record], inputs: list[_Arrays], targets: np.ndarray) -> None:
+        self.records = records
+        self.inputs = inputs
+        self.targets = targets
+        self.extra_targets: _Arrays = {}
+
+        # BaseDataLoader reads these three.
         self.lengths = np.array([len(example["input_ids"]) for example in inputs], dtype=np.int32)
         self.strata = targets if targets.dtype.kind == "i" else None
         self.sampling_weights: np.ndarray | None = None
@@ -34,14 +51,25 @@ class TextDataset:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, index: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        return self.inputs[index], self.targets[index]
+    def __getitem__(self, index: int) -> _Example:
+        if not self.extra_targets:
+            return self.inputs[index], self.targets[index]
+        target = {"labels": self.targets[index]}
+        for name, values in self.extra_targets.items():
+            target[name] = values[index]
+        return self.inputs[index], target
 
 
-class TextClassificationLoader(TextLoader):
-    """One label per row. The label names are those of the training file, sorted, unless the config lists them."""
+class TextClassificationLoader(TextLoader[Record, Nested]):
+    """One label per row. The label names are those of the training file, sorted, unless the config lists them.
 
+    `extra_inputs` and `extra_targets` name numeric columns, which go to the model and to the loss.
+    """
+
+    dataset: TextDataset
     problem_type = "single_label_classification"
+    # Arguments that cannot be changed when testing or predicting with a checkpoint.
+    fixed_by_weights = ("label_names",)
 
     def __init__(
         self,
@@ -51,59 +79,105 @@ class TextClassificationLoader(TextLoader):
         label_column: str = "label",
         max_length: Positive = 128,
         balanced: bool = False,
-        label_names: list[Any] | None = None,
+        label_names: list[Json] | None = None,
         label_counts: list[Count] | None = None,
-        **options: Any,
+        extra_inputs: list[str] | None = None,
+        extra_targets: list[str] | None = None,
+        **options: Json,
     ) -> None:
         super().__init__(**options)
-        self.text_columns = [text_column, *filter(None, [pair_column])]
-        self.label_column, self.max_length = label_column, max_length
-        if label_column in self.text_columns:
-            raise ConfigError("data_loader.args: label_column must differ from text_column and pair_column.")
+        self.text_columns = [text_column]
+        if pair_column:
+            self.text_columns.append(pair_column)
+        self.label_column = label_column
+        self.extra_inputs = extra_inputs or []
+        self.extra_targets = extra_targets or []
+        self.max_length = max_length
+        self._check_columns()
+
+        # The labels and a new tokenizer are learnt from the training rows, or failing that from the test rows.
         rows = self.read_splits(self._read)
         source = rows.get("train") or rows.get("test") or []
+        self.label_names = self._choose_labels(label_names, source)
+        self._set_tokenizer(tokenizer, source)
 
-        self.label_names = [labels.label_name(name) for name in label_names or []] or self._find_labels(source)
-        if len(set(self.label_names)) < len(self.label_names):
-            raise ConfigError("data_loader.args.label_names has a name twice.")
-        self.tokenizer = fit_tokenizer(tokenizer, lambda: (text for row in source for text in self._texts(row)))
-        # Left padding would shift the positions, so only XLNet gets it: it reads its class token from the very end.
-        self.pads_left = frame_of(self.tokenizer)[1][-1:] == [self.tokenizer.cls_token_id]
-        if max_length <= self.tokenizer.num_special_tokens_to_add(pair=bool(pair_column)):
-            raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
-        datasets = {split: self._dataset(rows[split], self._targets(rows[split]), split) for split in self.splits}
-        if balanced and "train" in datasets:
-            if datasets["train"].strata is None:
+        datasets = {split: self._labelled_dataset(rows[split], split) for split in self.splits}
+        train = datasets.get("train")
+        if balanced and train is not None:
+            if train.strata is None:
                 raise ConfigError("data_loader.args.balanced needs one label per row.")
-            datasets["train"].sampling_weights = np.ones(len(source))  # set below, once the split is known
+            train.sampling_weights = np.ones(len(train))  # for `start` to see; the real ones need its split
         self.start(datasets, self.collate)
 
+        # Classes are counted over the rows that are trained on, leaving out those held out.
         self.label_counts = label_counts
-        if "train" in datasets and self.dataset.strata is not None:
-            counts = np.bincount(self.dataset.strata[self.sampler], minlength=len(self.label_names))
-            self.dataset.sampling_weights = 1 / counts[self.dataset.strata] if balanced else None
+        if train is not None and train.strata is not None:
+            counts = np.bincount(train.strata[self.sampler], minlength=len(self.label_names))
             self.label_counts = counts.tolist()
+            if balanced:
+                train.sampling_weights = 1 / counts[train.strata]
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
-            found = Counter(name for row in source for name in self._labels_of(row))
+            found = self._count_labels(source)
             self.label_counts = [found[name] for name in self.label_names]
-        if self.held_out is not None:
-            rows["train"], rows["valid"] = ([source[index] for index in part] for part in (self.sampler, self.held_out))
-        warn_about_overlap({split: [(self._texts(row), row.place) for row in found] for split, found in rows.items()})
+        self._warn_about_overlap(rows)
+
+    # Columns.
+
+    def _check_columns(self) -> None:
+        if self.label_column in self.text_columns:
+            raise ConfigError("data_loader.args: label_column must differ from text_column and pair_column.")
+        # Columns are found whatever their case, so an input called "Label" would hand the model its answer.
+        in_use = {fold(name) for name in [*self.text_columns, self.label_column]}
+        for setting, names in [("extra_inputs", self.extra_inputs), ("extra_targets", self.extra_targets)]:
+            for name in names:
+                if fold(name) in in_use:
+                    raise ConfigError(f"data_loader.args.{setting}: {name!r} is already a text or label column.")
+                if name in _BATCH_KEYS:
+                    raise ConfigError(f"data_loader.args.{setting}: a batch uses the name {name!r}. Rename the column.")
+
+    def _columns(self) -> list[str]:
+        """Those that a labelled file must have."""
+        return [*self.text_columns, self.label_column, *self.extra_inputs, *self.extra_targets]
 
     def _read(self, split: str) -> list[Record]:
-        return list(self.files.read(split, [*self.text_columns, self.label_column]))
+        return list(self.files.read(split, self._columns()))
 
     def _texts(self, record: Record) -> tuple[str, ...]:
         return tuple(text_of(record, column) for column in self.text_columns)
 
+    def _warn_about_overlap(self, rows: dict[str, list[Record]]) -> None:
+        splits = dict(rows)
+        if self.held_out is not None:
+            splits["train"] = [rows["train"][index] for index in self.sampler]
+            splits["valid"] = [rows["train"][index] for index in self.held_out]
+        texts = {}
+        for split, records in splits.items():
+            texts[split] = [(self._texts(record), record.place) for record in records]
+        warn_about_overlap(texts)
+
+    # Labels.
+
     def _labels_of(self, record: Record) -> list[str]:
         return [labels.label_name(record[self.label_column], record)]
 
+    def _count_labels(self, records: Sequence[Record]) -> Counter[str]:
+        return Counter(name for record in records for name in self._labels_of(record))
+
+    def _choose_labels(self, given: list[Json] | None, records: Sequence[Record]) -> list[str]:
+        if not given:
+            return self._find_labels(records)
+        names = [labels.label_name(name) for name in given]
+        if len(set(names)) < len(names):
+            raise ConfigError("data_loader.args.label_names has a name twice.")
+        return names
+
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
-        counts = Counter(name for record in records for name in self._labels_of(record))
+        counts = self._count_labels(records)
         labels.warn_about_case(counts)
         if len(counts) < 2:
-            where = f"{records[0].path}: {self.label_column!r}" if records else "The data"
+            where = "The data"
+            if records:
+                where = f"{records[0].path}: {self.label_column!r}"
             raise DataError(f"{where} has fewer than two labels ({listing(counts)}), so there is nothing to learn.")
         if len(counts) > max(20, len(records) / 2):
             log.warning(
@@ -113,52 +187,106 @@ class TextClassificationLoader(TextLoader):
         return labels.sort_labels(counts)
 
     def _label_ids(self, records: Sequence[Record]) -> list[list[int]]:
-        index = {name: number for number, name in enumerate(self.label_names)}
-        ids = []
+        """For each row, the class numbers of its labels."""
+        id_of = {name: number for number, name in enumerate(self.label_names)}
+        all_ids = []
         for record in records:
-            names = self._labels_of(record)
-            if unseen := [name for name in names if name not in index]:
-                problem = f"the label {unseen[0]!r} is not one of the training labels."
-                raise DataError(f"{record.place}: {problem} {suggest(unseen[0], index)}")
-            ids.append([index[name] for name in names])
-        return ids
+            ids = []
+            for name in self._labels_of(record):
+                if name not in id_of:
+                    problem = f"the label {name!r} is not one of the training labels."
+                    raise DataError(f"{record.place}: {problem} {suggest(name, id_of)}")
+                ids.append(id_of[name])
+            all_ids.append(ids)
+        return all_ids
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
+        """Class numbers [rows]."""
         return np.array([ids[0] for ids in self._label_ids(records)], dtype=np.int64)
 
-    def _tokenize(self, records: Sequence[Record], max_length: int) -> list[dict[str, np.ndarray]]:
+    # From rows to examples.
+
+    def _set_tokenizer(self, tokenizer: Tokenizer, records: Sequence[Record]) -> None:
+        """One that is still untrained is trained on `records`."""
+        self.tokenizer = fit_tokenizer(tokenizer, lambda: (text for row in records for text in self._texts(row)))
+        # Left padding would shift the positions, so only XLNet gets it: it reads its class token from the very end.
+        _, closing_ids = frame_of(self.tokenizer)
+        self.pads_left = closing_ids[-1:] == [self.tokenizer.cls_token_id]
+        if self.max_length <= self._special_tokens_per_row():
+            raise ConfigError(f"data_loader.args.max_length: {self.max_length} leaves no room for text.")
+
+    def _special_tokens_per_row(self) -> int:
+        return self.tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) > 1)
+
+    def _tokenize(self, records: Sequence[Record], max_length: int) -> list[_Arrays]:
         inputs = []
-        for start in range(0, len(records), 1000):
-            columns = map(list, zip(*map(self._texts, records[start : start + 1000]), strict=True))
+        for start in range(0, len(records), _TOKENIZER_BATCH):
+            chunk = records[start : start + _TOKENIZER_BATCH]
+            texts = [self._texts(record) for record in chunk]
+            columns = [list(column) for column in zip(*texts, strict=True)]  # the texts, and perhaps their pairs
             encoded = self.tokenizer(*columns, truncation=True, max_length=max_length, return_attention_mask=False)
-            for values in zip(*encoded.values(), strict=True):
-                # A tokenizer with no special tokens makes nothing of an empty text.
-                inputs.append(
-                    {key: np.array(ids or [0], dtype=np.int32) for key, ids in zip(encoded, values, strict=True)}
-                )
+            examples: list[_Arrays] = [{} for _ in chunk]
+            for key, rows in encoded.items():
+                for example, ids in zip(examples, rows, strict=True):
+                    # A tokenizer with no special tokens makes nothing of an empty text.
+                    example[key] = np.array(ids or [0], dtype=np.int32)
+            inputs += examples
         return inputs
 
     def _dataset(self, records: Sequence[Record], targets: np.ndarray, source: str) -> TextDataset:
-        dataset = TextDataset(records, self._tokenize(records, self.max_length), targets)
-        full = [records[index] for index in np.flatnonzero(dataset.lengths == self.max_length).tolist()]
-        cut = sum(len(example["input_ids"]) > self.max_length for example in self._tokenize(full, self.max_length + 1))
-        ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
-        marks = len(records) * self.tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) > 1)
-        unknown = int((ids == unknown_token_id(self.tokenizer)).sum())
-        warn_about_tokens(
-            source, len(records), cut, max(len(ids) - marks, 1), unknown, f"max_length ({self.max_length})"
-        )
+        """`source` is what warnings call these rows."""
+        inputs = self._tokenize(records, self.max_length)
+        for name in self.extra_inputs:
+            for example, value in zip(inputs, _numeric_column(records, name), strict=True):
+                example[name] = value
+        dataset = TextDataset(records, inputs, targets)
+        self._warn_about_tokens(dataset, source)
         return dataset
 
-    def collate(self, examples: list[tuple[dict[str, np.ndarray], np.ndarray]]) -> tuple[dict[str, Tensor], Tensor]:
-        inputs, targets = zip(*examples, strict=True)
-        pad = functools.partial(self.pad, limit=self.max_length, left=self.pads_left)
-        fills = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
-        data = {key: pad([example[key] for example in inputs], fills.get(key, 0)) for key in inputs[0]}
-        data["attention_mask"] = pad([np.ones_like(example["input_ids"]) for example in inputs], 0)
-        return data, torch.from_numpy(np.stack(targets))
+    def _labelled_dataset(self, records: Sequence[Record], split: str) -> TextDataset:
+        dataset = self._dataset(records, self._targets(records), split)
+        dataset.extra_targets = {name: _numeric_column(records, name) for name in self.extra_targets}
+        return dataset
 
-    def describe(self) -> dict[str, Any]:
+    def _warn_about_tokens(self, dataset: TextDataset, source: str) -> None:
+        # A text that fills max_length was cut only if it grows when it is given room for one more token.
+        full_indices = np.flatnonzero(dataset.lengths == self.max_length)
+        full_records = [dataset.records[index] for index in full_indices.tolist()]
+        with_more_room = self._tokenize(full_records, self.max_length + 1)
+        cut = sum(len(example["input_ids"]) > self.max_length for example in with_more_room)
+
+        ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
+        special_tokens = len(dataset) * self._special_tokens_per_row()
+        text_tokens = max(len(ids) - special_tokens, 1)
+        unknown = int(np.sum(ids == unknown_token_id(self.tokenizer)))
+        warn_about_tokens(source, len(dataset), cut, text_tokens, unknown, f"max_length ({self.max_length})")
+
+    # From examples to a batch.
+
+    def collate(self, examples: list[_Example]) -> tuple[_Data, _Target]:
+        """A row of values per example is padded to [batch, length]. A single value is stacked to [batch]."""
+        inputs, targets = zip(*examples, strict=True)
+        pad_values = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
+        data = {}
+        for key in inputs[0]:
+            values = [example[key] for example in inputs]
+            if np.ndim(values[0]) == 0:
+                data[key] = _stack(values)
+            else:
+                data[key] = self.pad(values, pad_values.get(key, 0), self.max_length, self.pads_left)
+        masks = [np.ones_like(example["input_ids"]) for example in inputs]
+        data["attention_mask"] = self.pad(masks, 0, self.max_length, self.pads_left)
+
+        if not isinstance(targets[0], Mapping):
+            return data, torch.from_numpy(np.stack(targets))
+        target = {}
+        for key in targets[0]:
+            target[key] = _stack([example[key] for example in targets])
+        return data, target
+
+    # Hooks for checkpoints and the scripts: see BaseDataLoader.
+
+    def describe(self) -> JsonObject:
         return {
             "label_names": self.label_names,
             "label_counts": self.label_counts,
@@ -167,52 +295,84 @@ class TextClassificationLoader(TextLoader):
         }
 
     def read_inputs(self, path: str) -> list[Record]:
-        return self.input_records(path, self.text_columns)
+        return self.input_records(path, self.text_columns, unchecked=self.extra_inputs)
 
-    def for_inputs(self, inputs: Sequence[Any]) -> Self:
+    def for_inputs(self, inputs: Sequence[Record | str]) -> Self:
         """Strings for a model of pairs are taken two at a time."""
-        width = len(self.text_columns)
         if isinstance(inputs[0], str):
-            if len(inputs) % width:
-                raise DataError("This model reads pairs: give two texts for each input.")
-            rows = (map(clean, inputs[start : start + width]) for start in range(0, len(inputs), width))
-            inputs = [Record(zip(self.text_columns, row, strict=True), "input", n) for n, row in enumerate(rows, 1)]
-        return self.for_evaluation(self._dataset(inputs, np.zeros(len(inputs)), "input"))
+            records = self._records_from_texts(cast(Sequence[str], inputs))
+        else:
+            records = cast(Sequence[Record], inputs)
+        no_targets = np.zeros(len(records))
+        return self.for_evaluation(self._dataset(records, no_targets, "input"))
 
-    def readable(self, output: Tensor, batch: MicroBatch) -> list[dict[str, Any]]:
+    def _records_from_texts(self, texts: Sequence[str]) -> Sequence[Record]:
+        if self.extra_inputs:
+            raise DataError(
+                f"This model reads {listing(map(repr, self.extra_inputs))} as well as the text, so a text alone is not "
+                f"enough. Give a file (--data FILE) with the columns {listing(self.text_columns + self.extra_inputs)}."
+            )
+        width = len(self.text_columns)
+        if len(texts) % width:
+            raise DataError("This model reads pairs: give two texts for each input.")
+        records = []
+        for number, start in enumerate(range(0, len(texts), width), 1):
+            values = [clean(text) for text in texts[start : start + width]]
+            row = zip(self.text_columns, values, strict=True)
+            records.append(Record(row, "input", number))
+        return records
+
+    def readable(self, output: Nested, batch: MicroBatch[_Data, _Target]) -> list[JsonObject]:
+        batch_logits = logits_of(output)
         rows = []
-        for index, logits in zip(batch.indices, output, strict=True):
+        for index, logits in zip(batch.indices, batch_logits, strict=True):
             record = self.dataset.records[index]
-            row: dict[str, Any] = dict(zip(("text", "pair"), self._texts(record), strict=False))
-            if self.label_column in record:
+            texts = self._texts(record)
+            row: JsonObject = {"text": texts[0]}
+            if len(texts) > 1:
+                row["pair"] = texts[1]
+            if self.label_column in record:  # inputs to predict on have none
                 row["label"] = self._readable_target(self.dataset.targets[index])
-            rows.append(row | self._readable_output(logits))
+            row.update(self._readable_output(logits))
+            rows.append(row)
         return rows
 
-    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+    def report(self, predictions: list[JsonObject]) -> list[Section]:
         return label_report.single_label(self.label_names, predictions)
 
-    def usage(self, model: Any) -> str:
-        given = '{"text": text, "text_pair": pair}' if len(self.text_columns) > 1 else "text"
+    def usage(self, model: nn.Module) -> str:
+        if self.extra_inputs:  # a pipeline would predict without them
+            return ""
+        if len(self.text_columns) > 1:
+            parameters = "text, pair"
+            pipeline_input = '{"text": text, "text_pair": pair}'
+        else:
+            parameters = "text"
+            pipeline_input = "text"
         return f"""
 from transformers import pipeline
 
 classify = pipeline("text-classification", model=NAME)
 
 
-def predict({", ".join(["text", "pair"][: len(self.text_columns)])}):
-    return classify([{given}], top_k=None, truncation=True, max_length={self.max_length})[0]
+def predict({parameters}):
+    return classify([{pipeline_input}], top_k=None, truncation=True, max_length={self.max_length})[0]
 """
 
-    def _readable_target(self, target: np.ndarray) -> Any:
+    def _readable_target(self, target: np.ndarray) -> str | list[str] | float:
         return self.label_names[int(target)]
 
-    def _readable_output(self, logits: Tensor) -> dict[str, Any]:
-        return {"prediction": self.label_names[int(logits.argmax())], "probabilities": self._by_name(logits.softmax(0))}
+    def _readable_output(self, logits: Tensor) -> JsonObject:
+        return {
+            "prediction": self.label_names[int(logits.argmax())],
+            "probabilities": self._by_name(logits.softmax(0)),
+        }
 
     def _by_name(self, probabilities: Tensor) -> dict[str, float]:
+        """Highest first, to six significant digits."""
         pairs = zip(self.label_names, probabilities.tolist(), strict=True)
-        return {name: float(f"{value:.6g}") for name, value in sorted(pairs, key=lambda pair: -pair[1])}
+        highest_first = sorted(pairs, key=lambda pair: -pair[1])
+        return {name: float(f"{value:.6g}") for name, value in highest_first}
 
 
 class MultiLabelLoader(TextClassificationLoader):
@@ -220,31 +380,33 @@ class MultiLabelLoader(TextClassificationLoader):
 
     problem_type = "multi_label_classification"
 
-    def __init__(self, label_separator: str = ",", **options: Any) -> None:
-        self.label_separator = label_separator or ","
+    def __init__(self, label_separator: str = ",", **options: Json) -> None:
+        self.label_separator = label_separator or ","  # first, because the constructor below reads the labels
         super().__init__(**options)
 
     def _read(self, split: str) -> list[Record]:
-        return list(self.files.read(split, [*self.text_columns, self.label_column], may_be_empty=[self.label_column]))
+        return list(self.files.read(split, self._columns(), may_be_empty=[self.label_column]))
 
     def _labels_of(self, record: Record) -> list[str]:
         return labels.label_list(record, self.label_column, self.label_separator)
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
+        """0 or 1 [rows, labels]."""
         targets = np.zeros((len(records), len(self.label_names)), dtype=np.float32)
         for row, ids in zip(targets, self._label_ids(records), strict=True):
             row[ids] = 1
         return targets
 
-    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+    def report(self, predictions: list[JsonObject]) -> list[Section]:
         return label_report.multi_label(self.label_names, predictions)
 
     def _readable_target(self, target: np.ndarray) -> list[str]:
         return [self.label_names[index] for index in np.flatnonzero(target)]
 
-    def _readable_output(self, logits: Tensor) -> dict[str, Any]:
+    def _readable_output(self, logits: Tensor) -> JsonObject:
+        chosen = logits > 0  # a probability above 0.5
         return {
-            "prediction": self._readable_target((logits > 0).numpy()),
+            "prediction": self._readable_target(chosen.numpy()),
             "probabilities": self._by_name(logits.sigmoid()),
         }
 
@@ -255,16 +417,29 @@ class TextRegressionLoader(TextClassificationLoader):
     problem_type = "regression"
 
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
+        """The model gets one output, named after the column."""
         return [self.label_column]
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
-        return np.array(labels.numbers(records, self.label_column), dtype=np.float32)
+        return _numeric_column(records, self.label_column)
 
-    def report(self, predictions: list[dict[str, Any]]) -> list[Section]:
+    def report(self, predictions: list[JsonObject]) -> list[Section]:
         return label_report.regression(predictions)
 
     def _readable_target(self, target: np.ndarray) -> float:
-        return float(f"{target:.7g}")
+        return float(f"{target:.7g}")  # the digits that float32 keeps, so that 0.1 is shown as 0.1
 
-    def _readable_output(self, logits: Tensor) -> dict[str, Any]:
+    def _readable_output(self, logits: Tensor) -> JsonObject:
         return {"prediction": logits.item()}
+
+
+def _numeric_column(records: Sequence[Record], column: str) -> np.ndarray:
+    return np.array(labels.numbers(records, column), dtype=np.float32)
+
+
+def _stack(values: Sequence[np.ndarray]) -> Tensor:
+    """One value per example as a tensor, with the types that `pad` gives: float32 for floats, and otherwise int64."""
+    stacked = torch.from_numpy(np.stack(values))
+    if stacked.is_floating_point():
+        return stacked.float()
+    return stacked.long()

@@ -3,65 +3,141 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from utils.publish.sections import Confusion, Section, Table
+from utils.types import JsonObject
 
-Row = dict[str, Any]
-MOST_ROWS, MOST_CLASSES = 50, 100
-
-
-def _worst(title: str, rows: Sequence[Row], column: str, measure: Callable[[Row], float], note: str = "") -> Table:
-    columns = [key for key in ("text", "pair", "label", "prediction") if rows and key in rows[0]]
-    lines = [[*(row[key] for key in columns), measure(row)] for row in heapq.nlargest(MOST_ROWS, rows, measure)]
-    return Table(title, [*columns, column], lines, note)
-
-
-def _per_class(names: Sequence[str], pairs: Sequence[tuple[list[str], list[str]]]) -> Table:
-    """`pairs` holds each row's true and predicted labels."""
-    true, said = (Counter(name for pair in pairs for name in pair[side]) for side in (0, 1))
-    hits = Counter(name for labels, predicted in pairs for name in set(labels) & set(predicted))
-    lines: list[list[Any]] = [
-        [name, hits[name] / (said[name] or 1), hits[name] / (true[name] or 1), 2 * hits[name] / total, true[name]]
-        for name in names
-        if (total := true[name] + said[name])
-    ]
-    lines.sort(key=lambda line: line[3])
-    note = f"The {MOST_CLASSES} weakest of {len(lines)}." if len(lines) > MOST_CLASSES else "Weakest first."
-    return Table("Scores by class", ["class", "precision", "recall", "F1", "rows"], lines[:MOST_CLASSES], note)
-
-
-def _mistakes(rows: Sequence[Row], wrong: Sequence[Row], confidence: Callable[[Row], float]) -> list[Section]:
-    note = f"{len(wrong):,} of {len(rows):,} rows are wrong. Look here for wrong labels too."
-    return [_worst("Most confident mistakes", wrong, "confidence", confidence, note)] if wrong else []
+Row = JsonObject
+# The most that a table shows.
+MOST_ROWS = 50
+MOST_CLASSES = 100
+_MOST_PAIRS = 15
 
 
 def single_label(names: Sequence[str], rows: Sequence[Row]) -> list[Section]:
     counts = Counter((row["label"], row["prediction"]) for row in rows)
-    wrong = [row for row in rows if row["label"] != row["prediction"]]
-    involved = Counter(row[key] for row in wrong for key in ("label", "prediction"))
-    kept = set(sorted(names, key=lambda name: -involved[name])[:MOST_CLASSES])
-    shown = [name for name in names if name in kept]
-    note = "Rows are true labels, and columns are predictions."
-    note += f" These are the {len(shown)} most confused of {len(names)}." if len(shown) < len(names) else ""
-    sections: list[Section] = [
-        Confusion("Confusion matrix", shown, [[counts[a, b] for b in shown] for a in shown], note)
-    ]
-    if wrong and len(names) > 10:
-        pairs = [[*pair, count] for pair, count in counts.most_common() if pair[0] != pair[1]]
-        sections.append(Table("Most confused pairs", ["label", "taken for", "rows"], pairs[:15]))
-    sections.append(_per_class(names, [([row["label"]], [row["prediction"]]) for row in rows]))
-    return sections + _mistakes(rows, wrong, lambda row: row["probabilities"][row["prediction"]])
+    wrong = _wrong_rows(rows)
+    sections: list[Section] = [_confusion_matrix(names, counts, wrong)]
+    if wrong and len(names) > 10:  # too many to pick out from the matrix by eye
+        sections.append(_confused_pairs(counts))
+
+    labels = [[row["label"]] for row in rows]
+    predictions = [[row["prediction"]] for row in rows]
+    sections.append(_scores_by_class(names, labels, predictions))
+    if wrong:
+        sections.append(_confident_mistakes(rows, wrong, _probability_of_prediction))
+    return sections
 
 
 def multi_label(names: Sequence[str], rows: Sequence[Row]) -> list[Section]:
-    def confidence(row: Row) -> float:  # in its worst decision
-        return max(abs((name in row["label"]) - chance) for name, chance in row["probabilities"].items())
-
-    wrong = [row for row in rows if row["label"] != row["prediction"]]
-    pairs = [(row["label"], row["prediction"]) for row in rows]
-    return [_per_class(names, pairs), *_mistakes(rows, wrong, confidence)]
+    labels = [row["label"] for row in rows]
+    predictions = [row["prediction"] for row in rows]
+    sections: list[Section] = [_scores_by_class(names, labels, predictions)]
+    wrong = _wrong_rows(rows)
+    if wrong:
+        sections.append(_confident_mistakes(rows, wrong, _confidence_in_worst_decision))
+    return sections
 
 
 def regression(rows: Sequence[Row]) -> list[Section]:
-    return [_worst("Largest errors", rows, "error", lambda row: abs(row["prediction"] - row["label"]))]
+    def absolute_error(row: Row) -> float:
+        return abs(row["prediction"] - row["label"])
+
+    return [_worst_rows("Largest errors", rows, "error", absolute_error)]
+
+
+def _wrong_rows(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row["label"] != row["prediction"]]
+
+
+def _confusion_matrix(names: Sequence[str], counts: Counter[tuple[str, str]], wrong: Sequence[Row]) -> Confusion:
+    """With too many classes, it shows those that take part in the most mistakes."""
+    mistakes = Counter(row["label"] for row in wrong)
+    mistakes.update(row["prediction"] for row in wrong)
+    most_confused_first = sorted(names, key=lambda name: -mistakes[name])
+    kept = set(most_confused_first[:MOST_CLASSES])
+    shown = [name for name in names if name in kept]
+
+    matrix = []
+    for label in shown:
+        matrix.append([counts[label, prediction] for prediction in shown])
+    note = "Rows are true labels, and columns are predictions."
+    if len(shown) < len(names):
+        note += f" These are the {len(shown)} most confused of {len(names)}."
+    return Confusion("Confusion matrix", shown, matrix, note)
+
+
+def _confused_pairs(counts: Counter[tuple[str, str]]) -> Table:
+    lines = []
+    for (label, prediction), count in counts.most_common():
+        if label != prediction:
+            lines.append([label, prediction, count])
+    return Table("Most confused pairs", ["label", "taken for", "rows"], lines[:_MOST_PAIRS])
+
+
+class _ClassScores(NamedTuple):
+    name: str
+    precision: float
+    recall: float
+    f1: float
+    rows: int
+
+
+def _scores_by_class(names: Sequence[str], labels: Sequence[list[str]], predictions: Sequence[list[str]]) -> Table:
+    """`labels` and `predictions` hold a list of names for each row."""
+    actual = Counter[str]()
+    predicted = Counter[str]()
+    correct = Counter[str]()
+    for row_labels, row_predictions in zip(labels, predictions, strict=True):
+        for name in row_labels:
+            actual[name] += 1
+        for name in row_predictions:
+            predicted[name] += 1
+            if name in row_labels:
+                correct[name] += 1
+
+    scores = []
+    for name in names:
+        total = actual[name] + predicted[name]
+        if total == 0:
+            continue
+        precision = correct[name] / max(predicted[name], 1)
+        recall = correct[name] / max(actual[name], 1)
+        f1 = 2 * correct[name] / total
+        scores.append(_ClassScores(name, precision, recall, f1, actual[name]))
+    scores.sort(key=lambda line: line.f1)
+
+    note = "Weakest first."
+    if len(scores) > MOST_CLASSES:
+        note = f"The {MOST_CLASSES} weakest of {len(scores)}."
+    lines = [list(line) for line in scores[:MOST_CLASSES]]
+    return Table("Scores by class", ["class", "precision", "recall", "F1", "rows"], lines, note)
+
+
+def _probability_of_prediction(row: Row) -> float:
+    return row["probabilities"][row["prediction"]]
+
+
+def _confidence_in_worst_decision(row: Row) -> float:
+    """Each label is a decision of its own. This is the largest gap between a probability and the truth."""
+    gaps = []
+    for name, probability in row["probabilities"].items():
+        truth = int(name in row["label"])
+        gaps.append(abs(truth - probability))
+    return max(gaps)
+
+
+def _confident_mistakes(rows: Sequence[Row], wrong: Sequence[Row], confidence: Callable[[Row], float]) -> Table:
+    note = f"{len(wrong):,} of {len(rows):,} rows are wrong. Look here for wrong labels too."
+    return _worst_rows("Most confident mistakes", wrong, "confidence", confidence, note)
+
+
+def _worst_rows(title: str, rows: Sequence[Row], column: str, measure: Callable[[Row], float], note: str = "") -> Table:
+    """The rows with the highest `measure`, which is shown last, under `column`."""
+    keys = [key for key in ("text", "pair", "label", "prediction") if rows and key in rows[0]]
+    lines = []
+    for row in heapq.nlargest(MOST_ROWS, rows, key=measure):
+        cells = [row[key] for key in keys]
+        lines.append([*cells, measure(row)])
+    return Table(title, [*keys, column], lines, note)

@@ -3,16 +3,20 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from recipes.classification import tiny
+from recipes.classification import TINY_BERT, tiny
 from sklearn.metrics import accuracy_score, f1_score
 from support import ROOT, WORDS, assert_same_run, finish, last, load, records, topic_rows, write_csv
 
 import data_loader as module_data
+import model as module_model
+from model.model import TextClassifier
 from parse_config import ConfigParser
 from utils.config.read import merge, read_config
+from utils.errors import ConfigError, DataError
 from utils.pretrained import tokenizer_from_data
 
 LONG = {"epochs": 12, "early_stop": None}
@@ -162,6 +166,99 @@ def test_regression_with_decimal_commas(project):
 def test_a_target_that_is_no_clear_number(project, value, words):
     file = write_csv(project.root / "n.csv", [["purr", "1.5"], ["bark", value]])
     assert words in project.refused(tiny(".", **REGRESSION), "--data", file).partition("line 3: ")[2]
+
+
+LOADERS = ["TextClassificationLoader", "MultiLabelLoader", "TextRegressionLoader"]
+EXTRA = {"extra_inputs": ["price"], "extra_targets": ["weight"]}
+PRICED_ROWS = [["purr", 0, 0.25, 2], ["bark fin", 1, -0.9, 0.5], ["paw", 1, 1.7, 1]]
+
+
+def priced(folder, rows=PRICED_ROWS, kind=LOADERS[0], **args):
+    """A config for `rows`, which serve for every split."""
+    write_csv(folder / "priced.csv", rows, ["text", "label", "Price", "weight"])
+    files = dict.fromkeys(["train", "valid", "test"], "priced.csv")
+    config = tiny(folder, data_loader={"args": args, "data_files": files})
+    config["data_loader"]["type"] = kind
+    return config
+
+
+@pytest.mark.parametrize(
+    "kind, labels", [(LOADERS[0], [0, 1, 1]), (LOADERS[1], [[1.0, 0], [0, 1], [0, 1]]), (LOADERS[2], [0.0, 1, 1])]
+)
+def test_extra_columns_arrive_as_floats(tmp_path, kind, labels):
+    data, target = loader_of(priced(tmp_path, kind=kind, **EXTRA)).load(np.arange(3), epoch=1)
+    torch.testing.assert_close(data["price"], torch.tensor([0.25, -0.9, 1.7]))
+    torch.testing.assert_close(target, {"labels": torch.tensor(labels), "weight": torch.tensor([2, 0.5, 1])})
+    assert "weight" not in data
+    assert data["input_ids"].dtype == torch.int64
+
+
+@pytest.mark.parametrize("setting", EXTRA)
+def test_an_extra_value_that_is_no_number_is_named(tmp_path, setting):
+    config = priced(tmp_path, [*PRICED_ROWS, ["fin", 0, "cheap", 1]], **{setting: ["price"]})
+    with pytest.raises(DataError, match="line 5: 'price' should be a number"):
+        loader_of(config)
+
+
+def test_collate_pads_rows_and_stacks_single_values(tmp_path):
+    loader = loader_of(priced(tmp_path, pad_multiple=4))
+    first = {"input_ids": np.array([5, 6]), "idf": np.array([0.25, 0.9]), "age": 1.7, "shop": np.int32(3)}
+    second = {"input_ids": np.array([7]), "idf": np.array([1.5]), "age": 2, "shop": np.int32(4)}
+    data, _ = loader.collate([(first, 0), (second, 1)])
+    torch.testing.assert_close(data["idf"], torch.tensor([[0.25, 0.9, 0, 0], [1.5, 0, 0, 0]]))
+    torch.testing.assert_close(data["age"], torch.tensor([1.7, 2]))
+    torch.testing.assert_close(data["shop"], torch.tensor([3, 4]))
+
+
+@pytest.mark.parametrize(
+    "kind, logits, predictions",
+    [
+        (LOADERS[0], [[1.0, 2], [3, -1]], ["1", "0"]),
+        (LOADERS[1], [[1.0, 2], [-3, -1]], [["0", "1"], []]),
+        (LOADERS[2], [[1.5], [-3]], [1.5, -3]),
+    ],
+)
+def test_predictions_are_read_from_a_dict_output(tmp_path, kind, logits, predictions):
+    loader = loader_of(priced(tmp_path, kind=kind, extra_targets=["weight"]))
+    output = {"hidden": torch.ones(2, 5), "logits": torch.tensor(logits)}
+    rows = loader.readable(output, loader.load(np.arange(2), epoch=1))
+    assert [row["prediction"] for row in rows] == predictions
+
+
+def test_the_stock_model_and_loss_refuse_extra_columns(project):
+    message = project.refused(priced(project.root, extra_inputs=["price"]))
+    assert "does not use the input 'price'. Subclass" in message
+    assert "write a loss" in project.refused(priced(project.root, extra_targets=["weight"]))
+
+
+def test_keywords_of_the_transformer_still_reach_it():
+    model = TextClassifier(["a", "b"], architecture=TINY_BERT | {"vocab_size": 9}).eval()
+    inputs = {"input_ids": torch.tensor([[1, 2]]), "position_ids": torch.tensor([[7, 3]]), "output_attentions": False}
+    torch.testing.assert_close(model(**inputs), model.transformer(**inputs).logits)
+    with pytest.raises(ConfigError, match="'kwargs'"):
+        model(**inputs, kwargs=torch.ones(1))
+
+
+def test_the_documented_model_and_loss_learn_from_extra_columns(project, monkeypatch):
+    page = (ROOT / "docs/classification.md").read_text(encoding="utf-8")
+    code = page.partition("```python")[2].partition("```")[0]
+    exec(code, defined := {"__name__": "model"})
+    for name in ("PricedClassifier", "row_weighted_loss"):
+        monkeypatch.setattr(module_model, name, defined[name], raising=False)
+
+    # Only the price tells the label. Most rows say the opposite, and have no weight.
+    rows = [["purr", "dear", 9, 1], ["purr", "cheap", -9, 1]] * 8
+    rows += [["purr", "cheap", 9, 0], ["purr", "dear", -9, 0]] * 12
+    config = priced(project.root, rows, **EXTRA)
+    own = {"model": {"type": "PricedClassifier"}, "loss": "row_weighted_loss"}
+    folder = project.train(merge(config, own | {"trainer": LONG | {"monitor": "min val_loss"}}), "--lr", 0.05).folder
+    assert json.loads(project.run("test", "-r", folder).out)["accuracy"] == 16 / 40
+
+    file = write_csv(project.root / "new.csv", [["purr", -9], ["purr", 9]], ["text", "price"])
+    assert [row["prediction"] for row in project.run("predict", "-r", folder, "--data", file).rows] == ["cheap", "dear"]
+    assert "Give a file" in project.refused("-r", folder, "purr", script="predict")
+    write_csv(file, [["purr", 1], ["purr", ""]], ["text", "price"])
+    assert "line 3: 'price' should be a number" in project.refused("-r", folder, "--data", file, script="predict")
 
 
 def test_numeric_labels_are_one_class_however_written_and_keep_their_order(tmp_path):
@@ -334,6 +431,12 @@ def test_gradient_checkpointing_changes_nothing(project, topics, monkeypatch):
         ("data_loader.args.colour=x", "data_loader.args.colour: unknown key"),
         ("data_loader.args.num_workers=many", "whole number"),
         ("data_loader.args.label_column=class", "no column 'class'"),
+        ('data_loader.args.extra_inputs=["Label"]', "extra_inputs: 'Label' is already"),
+        ('data_loader.args.extra_targets=["text"]', "extra_targets: 'text' is already"),
+        ('data_loader.args.extra_inputs=["input_ids"]', "uses the name 'input_ids'"),
+        ('data_loader.args.extra_targets=["labels"]', "uses the name 'labels'"),
+        ('data_loader.args.extra_inputs=["price"]', "no column 'price'"),
+        ("data_loader.args.extra_inputs=price", "expected a list"),
         ("data_loader.data_files.train=null", "data_files.train is missing"),
         ("tokenizer.args.vocabsize=9", "'vocab_size'"),
         ("tokenizer.type=wordpeice", "'wordpiece'"),
@@ -343,7 +446,7 @@ def test_gradient_checkpointing_changes_nothing(project, topics, monkeypatch):
         ("tokenizer=null", "tokenizer is missing"),
     ],
 )
-def test_a_slip_in_the_recipe_is_named(project, topics, change, words):
+def test_a_mistake_in_the_recipe_is_named(project, topics, change, words):
     assert words in project.refused(tiny(topics), "--set", change)
 
 
