@@ -8,9 +8,12 @@ from utils.errors import ConfigError
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE
 
+# ASCII punctuation, and how byte-level BPE and SentencePiece write a line break (Ċ), a tab (ĉ) and a space (Ġ, ▁).
+_WORD_BREAK = re.compile(r"[!-/:-@\[-`{-~ĊĉĠ▁]")
+
 
 class Masker:
-    """Draws from NumPy's global generator, which the loader seeds for each example and epoch."""
+    """BERT's masking. Draws from NumPy's global generator, which the loader seeds for each example and epoch."""
 
     def __init__(
         self,
@@ -24,38 +27,79 @@ class Masker:
             raise ConfigError("tokenizer: it has no mask token. Use an encoder's tokenizer, or train one.")
         if abs(sum(split) - 1) > 1e-6:
             raise ConfigError(f"data_loader.args.mask_split must add up to 1, but is {list(split)}.")
-        self.mask_id, self.rate, self.split = tokenizer.mask_token_id, rate, split
+        self.mask_id = tokenizer.mask_token_id
+        self.rate = rate
+        self.split = split
+
+        # A special token is never chosen, and never serves as a random replacement.
         self.ordinary = np.ones(len(tokenizer), dtype=bool)
-        added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-        self.ordinary[[*tokenizer.all_special_ids, *added]] = False
+        self.ordinary[tokenizer.all_special_ids] = False
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.special:
+                self.ordinary[token_id] = False
         self.random_ids = np.flatnonzero(self.ordinary)
-        self.word_parts = _word_parts(tokenizer) if whole_word else None
+
+        self.word_parts: tuple[np.ndarray, np.ndarray] | None = None
+        if whole_word:
+            self.word_parts = _word_parts(tokenizer)
 
     def __call__(self, ids: np.ndarray, allowed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """ids [length] -> (the ids to show, the labels: IGNORE where nothing was chosen)."""
-        choice, action = np.random.random((2, len(ids)))
+        """ids [length] -> (the model's input ids, the labels: IGNORE where nothing was chosen).
+
+        `allowed`, bool [length], limits the positions that may be chosen.
+        """
+        # Two draws for each token: whether it is chosen, and what then happens to it.
+        choice_draws, action_draws = np.random.random((2, len(ids)))
         if self.word_parts is not None:  # every piece of a word takes the draw of the first
-            extends, extendable = self.word_parts
-            joined = extends[ids] & np.concatenate([[False], (extendable[ids] & self.ordinary[ids])[:-1]])
-            choice = choice[np.maximum.accumulate(np.where(joined, 0, np.arange(len(ids))))]
-        chosen = (choice < self.rate) & self.ordinary[ids] & (True if allowed is None else allowed)
-        shown = np.where(chosen & (action < self.split[0]), self.mask_id, ids)
-        swapped = chosen & (action >= self.split[0]) & (action < self.split[0] + self.split[1])
-        shown[swapped] = self.random_ids[np.random.randint(len(self.random_ids), size=swapped.sum())]
-        return shown, np.where(chosen, ids, IGNORE)
+            word_starts = self._word_starts(ids, *self.word_parts)
+            choice_draws = choice_draws[word_starts]
+        chosen = (choice_draws < self.rate) & self.ordinary[ids]
+        if allowed is not None:
+            chosen = chosen & allowed
+
+        mask_share, random_share, _ = self.split
+        masked = chosen & (action_draws < mask_share)
+        randomized = chosen & ~masked & (action_draws < mask_share + random_share)
+
+        input_ids = np.where(masked, self.mask_id, ids)
+        replacements = np.random.randint(len(self.random_ids), size=randomized.sum())
+        input_ids[randomized] = self.random_ids[replacements]
+        labels = np.where(chosen, ids, IGNORE)
+        return input_ids, labels
+
+    def _word_starts(self, ids: np.ndarray, extends: np.ndarray, extendable: np.ndarray) -> np.ndarray:
+        """For each position, the position at which its word starts."""
+        word_is_open = extendable[ids] & self.ordinary[ids]
+        follows_open_word = np.concatenate([[False], word_is_open[:-1]])
+        continues_word = extends[ids] & follows_open_word
+        # With the other positions set to 0, a running maximum carries each start through its word.
+        starts = np.where(continues_word, 0, np.arange(len(ids)))
+        return np.maximum.accumulate(starts)
 
 
 def _word_parts(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """By id: whether a token can continue a word, and whether its word can go on after it."""
-    tokens = [token or "" for token in tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))]
-    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
-    if type(model).__name__ == "WordPiece":
+    size = len(tokenizer)
+    tokens = tokenizer.convert_ids_to_tokens(list(range(size)))
+    tokens = [token or "" for token in tokens]  # an unused id has None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model = getattr(backend, "model", None)
+    kind = type(model).__name__
+
+    if kind == "WordPiece":  # marks the pieces that continue a word
         prefix = getattr(model, "continuing_subword_prefix", "##")
-        return np.array([token.startswith(prefix) for token in tokens]), np.ones(len(tokens), dtype=bool)
-    if type(model).__name__ == "WordLevel":
-        return np.zeros(len(tokens), dtype=bool), np.zeros(len(tokens), dtype=bool)
-    # Byte-level BPE and SentencePiece mark a word's start (Ġ, ▁), and write a line break as Ċ.
-    breaks = r"[!-/:-@\[-`{-~ĊĉĠ▁]"
-    extends = [not re.match(breaks, token) for token in tokens]
-    extendable = [token in ("Ġ", "▁") or not re.match(breaks, token[-1:]) for token in tokens]
+        extends = [token.startswith(prefix) for token in tokens]
+        extendable = [True] * size
+    elif kind == "WordLevel":  # every token is a whole word
+        extends = [False] * size
+        extendable = [False] * size
+    else:  # byte-level BPE and SentencePiece mark the start of a word
+        extends = [not _WORD_BREAK.match(token) for token in tokens]
+        extendable = [_leaves_word_open(token) for token in tokens]
     return np.array(extends), np.array(extendable)
+
+
+def _leaves_word_open(token: str) -> bool:
+    if token in ("Ġ", "▁"):  # a lone space belongs to the word after it
+        return True
+    return not _WORD_BREAK.match(token[-1:])

@@ -1,9 +1,8 @@
 """Training a tokenizer on the training text. The same text always gives the same vocabulary."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
@@ -26,6 +25,8 @@ Texts = Callable[[], Iterable[str]]  # called once for each pass, so that the co
 
 @dataclass
 class _Settings:
+    """`tokenizer.args` in the config."""
+
     vocab_size: Positive = 30_000
     min_frequency: Positive = 1
     lowercase: bool = False
@@ -35,63 +36,119 @@ def fit_tokenizer(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
     """`tokenizer` itself, unless the config asked to train one."""
     if not isinstance(tokenizer, UntrainedTokenizer):
         return tokenizer
-    from transformers import PreTrainedTokenizerFast
 
-    settings = _Settings(**Signature.of(_Settings).check(tokenizer.args, "tokenizer.args"))
+    arguments = Signature.of(_Settings).check(tokenizer.args, "tokenizer.args")
+    settings = _Settings(**arguments)
     if settings.vocab_size <= len(SPECIAL):
         raise ConfigError(f"tokenizer.args.vocab_size must be above {len(SPECIAL)}, the number of special tokens.")
-    backend = {"wordpiece": _wordpiece, "bpe": _bpe, "word": _word}[tokenizer.kind](settings, texts)
-    marks = [(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
-    backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
+
+    train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "word": _train_word_level}[tokenizer.kind]
+    backend = train(settings, texts)
     log.info("Trained a %s tokenizer with %d tokens.", tokenizer.kind, backend.get_vocab_size())
-    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return _wrap(backend)
+
+
+def _wrap(backend: Backend) -> Tokenizer:
+    """A transformers tokenizer that adds special tokens as BERT's does."""
+    from transformers import PreTrainedTokenizerFast
+
+    backend.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
+        special_tokens=[(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
+    )
     mask = AddedToken("[MASK]", lstrip=True, special=True)  # it stands for a word together with the space before it
     backend.add_special_tokens([mask])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **SPECIAL | {"mask_token": mask})
+    special_tokens = {**SPECIAL, "mask_token": mask}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+        **special_tokens,
+    )
 
 
-def _backend(model: Any, settings: _Settings, splitter: Any, decoder: Any = None) -> Backend:
+def _backend(model: models.Model, settings: _Settings, pre_tokenizer: pre_tokenizers.PreTokenizer) -> Backend:
+    """The pipeline that every kind shares: normalize, split into words, then apply `model`."""
+    steps: list[normalizers.Normalizer] = [normalizers.NFC()]
+    if settings.lowercase:
+        steps.append(normalizers.Lowercase())
     backend = Backend(model)
-    backend.normalizer = normalizers.Sequence([normalizers.NFC(), *[normalizers.Lowercase()] * settings.lowercase])
-    backend.pre_tokenizer = splitter
-    if decoder:
-        backend.decoder = decoder
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.pre_tokenizer = pre_tokenizer
     return backend
 
 
-def _options(settings: _Settings) -> dict[str, Any]:
-    return {"vocab_size": settings.vocab_size, "min_frequency": settings.min_frequency, "show_progress": show_bars()}
+def _train_wordpiece(settings: _Settings, texts: Texts) -> Backend:
+    learner = _wordpiece_backend(None, settings)
+    # The trainer numbers ##x pieces in hash order and breaks ties by number, so its vocabulary would differ from
+    # run to run. Giving them first, as special tokens, fixes their numbers.
+    pieces = _continuation_pieces(learner, texts)
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=settings.vocab_size,
+        min_frequency=settings.min_frequency,
+        special_tokens=[*SPECIAL.values(), *pieces],
+        show_progress=show_bars(),
+    )
+    learner.train_from_iterator(texts(), trainer)
+    # In a new backend, those pieces are ordinary tokens again.
+    return _wordpiece_backend(learner.get_vocab(), settings)
 
 
-def _wordpiece(settings: _Settings, texts: Texts) -> Backend:
-    def make(vocabulary: dict[str, int] | None) -> Backend:
-        model = models.WordPiece(vocabulary, unk_token="[UNK]")
-        return _backend(model, settings, pre_tokenizers.BertPreTokenizer(), decoders.WordPiece())
+def _wordpiece_backend(vocabulary: dict[str, int] | None, settings: _Settings) -> Backend:
+    model = models.WordPiece(vocabulary, unk_token="[UNK]")
+    backend = _backend(model, settings, pre_tokenizers.BertPreTokenizer())
+    backend.decoder = decoders.WordPiece()
+    return backend
 
-    learner, characters = make(None), set[str]()
+
+def _continuation_pieces(backend: Backend, texts: Texts) -> list[str]:
+    """##x for each character x of the texts that can occur inside a word, in sorted order."""
+    characters: set[str] = set()
     for text in texts():
         characters.update(text)
-    alphabet = {piece for character in characters for piece in learner.normalizer.normalize_str(character)}
-    # The trainer numbers ##x pieces in hash order and breaks ties by number, unless they are given first.
-    pieces = [f"##{c}" for c in sorted(alphabet) if len(learner.pre_tokenizer.pre_tokenize_str(f"a{c}a")) == 1]
-    trainer = trainers.WordPieceTrainer(special_tokens=[*SPECIAL.values(), *pieces], **_options(settings))
-    learner.train_from_iterator(texts(), trainer)
-    return make(learner.get_vocab())  # in which those pieces are ordinary tokens again
+
+    alphabet: set[str] = set()
+    for character in characters:
+        alphabet.update(backend.normalizer.normalize_str(character))
+
+    pieces = []
+    for character in sorted(alphabet):
+        words = backend.pre_tokenizer.pre_tokenize_str(f"a{character}a")
+        if len(words) == 1:  # a space or a punctuation mark would have split it
+            pieces.append(f"##{character}")
+    return pieces
 
 
-def _bpe(settings: _Settings, texts: Texts) -> Backend:
-    backend = _backend(models.BPE(), settings, pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+def _train_bpe(settings: _Settings, texts: Texts) -> Backend:
+    """Byte-level, as in GPT-2. Every byte is in the vocabulary, so no text is unknown."""
+    backend = _backend(models.BPE(), settings, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        special_tokens=list(SPECIAL.values()), initial_alphabet=alphabet, **_options(settings)
+        vocab_size=settings.vocab_size,
+        min_frequency=settings.min_frequency,
+        special_tokens=list(SPECIAL.values()),
+        initial_alphabet=sorted(pre_tokenizers.ByteLevel.alphabet()),
+        show_progress=show_bars(),
     )
     backend.train_from_iterator(texts(), trainer)
     return backend
 
 
-def _word(settings: _Settings, texts: Texts) -> Backend:
-    counts = Counter(word for text in texts() for word in (text.lower() if settings.lowercase else text).split())
-    frequent = sorted((-count, word) for word, count in counts.items() if count >= settings.min_frequency)
-    words = list(dict.fromkeys([*SPECIAL.values(), *(word for _, word in frequent)]))[: settings.vocab_size]
-    model = models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="[UNK]")
+def _train_word_level(settings: _Settings, texts: Texts) -> Backend:
+    """A token for each of the most frequent words. Ties go in alphabetical order."""
+    counts = Counter(_words(texts, settings.lowercase))
+    frequent = [word for word, count in counts.items() if count >= settings.min_frequency]
+    frequent.sort(key=lambda word: (-counts[word], word))
+
+    tokens = list(SPECIAL.values())
+    tokens += [word for word in frequent if word not in SPECIAL.values()]
+    vocabulary = {token: index for index, token in enumerate(tokens[: settings.vocab_size])}
+    model = models.WordLevel(vocabulary, unk_token="[UNK]")
     return _backend(model, settings, pre_tokenizers.WhitespaceSplit())
+
+
+def _words(texts: Texts, lowercase: bool) -> Iterator[str]:
+    for text in texts():
+        if lowercase:
+            text = text.lower()
+        yield from text.split()
