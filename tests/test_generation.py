@@ -250,7 +250,7 @@ def test_plain_language_modelling(project, pairs):
         ("gpt2", 'model.args.architecture={"model_type": "bert"}', "is an encoder"),
     ],
 )
-def test_a_slip_is_named(project, pairs, kind, change, words):
+def test_a_mistake_is_named(project, pairs, kind, change, words):
     assert words in project.refused(tiny(pairs, kind), "--set", change)
 
 

@@ -1,9 +1,12 @@
+"""Batches for training a model to generate text, with the prompts to generate from in evaluation."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, TypedDict
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from base.batching import MicroBatch, hold_out
 from data_loader.generation.pairs import Pair, read_pairs
@@ -16,6 +19,7 @@ from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, unknown_token_id
 from utils.seeding import generator
 from utils.tensors import IGNORE
+from utils.types import Json, JsonObject
 
 
 @dataclass
@@ -29,20 +33,21 @@ class _Example:
 
 
 class _Examples(list[_Example]):
-    lengths: np.ndarray
+    lengths: np.ndarray  # each example's tokens, for grouping by length
 
 
-def _halved(pair: Pair) -> Pair:
-    """A plain language model continues the user's text, or in evaluation the first half of a document."""
-    if not pair.references:
-        return pair
-    text = pair.references[0]
-    middle = space if (space := text.rfind(" ", 0, len(text) // 2 + 1)) > 0 else len(text) // 2
-    return Pair(text[:middle], [text[middle:].strip()], pair.place)
+class _Target(TypedDict):
+    labels: Tensor  # [batch, length], for the loss
+    references: list[list[str]]  # for the metrics on generated text
 
 
-class GenerationLoader(TextLoader):
-    """A batch is (what TextGenerator takes, {"labels": [batch, length], "references": lists of strings})."""
+class GenerationLoader(TextLoader[str, list[str | None]]):
+    """A batch is (what TextGenerator takes, {"labels": [batch, length], "references": lists of strings}).
+
+    With no `input_column`, it trains a plain language model on the texts in `target_column`.
+    """
+
+    dataset: _Examples
 
     def __init__(
         self,
@@ -56,116 +61,226 @@ class GenerationLoader(TextLoader):
         max_target_length: Positive = 128,
         merge_references: bool = False,
         generate_limit: Positive | None = None,
-        **options: Any,
+        **options: Json,
     ) -> None:
         super().__init__(**options)
-        self.input_column, self.target_column, self.encoder_decoder = input_column, target_column, encoder_decoder
+        self.input_column = input_column
+        self.target_column = target_column
+        self.encoder_decoder = encoder_decoder
         if not input_column and (encoder_decoder or chat_template or task_prompt):
             raise ConfigError("data_loader.args: with no input_column, use a decoder-only model and no prompt.")
 
-        pairs = self.read_splits(
-            lambda split: read_pairs(self.files, split, input_column, target_column, merge_references)
-        )
-        # Held out by input, so that no input has references on both sides.
-        if amount := self.options.pop("validation_split", None):
-            parts = hold_out(len(pairs["train"]), amount, generator(self.options.get("seed", 0), "split"))
-            pairs["train"], pairs["valid"] = ([pairs["train"][index] for index in part] for part in parts)
-            self.splits.append("valid")
-        warn_about_overlap({s: [(p.text or p.references[0], p.place) for p in found] for s, found in pairs.items()})
-
-        source = pairs.get("train") or pairs.get("test") or []
-        texts = [text for pair in source for text in (pair.text + (task_prompt or ""), *pair.references)]
+        pairs = self._read_pairs(merge_references)
+        texts = _tokenizer_texts(pairs, task_prompt or "")
         self.tokenizer = fit_tokenizer(tokenizer, lambda: texts)
-        if task_prompt is None:  # a decoder-only model needs some sign of where the input ends
-            task_prompt = "" if encoder_decoder or chat_template or not input_column else "\n"
-        limits = max_input_length, max_target_length
-        self.format = PromptFormat(self.tokenizer, encoder_decoder, task_prompt, chat_template, limits)
-        limit = {"train": 0, "valid": generate_limit, "test": None}
-        self.start({split: self._examples(pairs[split], split, limit[split]) for split in self.splits}, self.collate)
 
-    def _examples(self, pairs: Sequence[Pair], source: str, limit: int | None) -> _Examples:
-        """`limit` inputs, spread evenly, are generated from."""
-        count = len(pairs) if limit is None else min(limit, len(pairs))
-        chosen = {index * len(pairs) // count for index in range(count)}
-        examples, cut_inputs, cut_targets = _Examples(), 0, 0
+        if task_prompt is None:
+            task_prompt = ""
+            if input_column and not encoder_decoder and not chat_template:
+                task_prompt = "\n"  # a decoder-only model needs some sign of where the input ends
+        limits = (max_input_length, max_target_length)
+        self.format = PromptFormat(self.tokenizer, encoder_decoder, task_prompt, chat_template, limits)
+
+        # Generating is slow, so validation may do it for only some inputs. None means all of them.
+        generate_limits = {"train": 0, "valid": generate_limit, "test": None}
+        datasets = {}
+        for split in self.splits:
+            datasets[split] = self._examples(pairs[split], split, generate_limits[split])
+        self.start(datasets, self.collate)
+
+    def _read_pairs(self, merge_references: bool) -> dict[str, list[Pair]]:
+        """The pairs of each split, including a validation split that is held out from training."""
+
+        def read(split: str) -> list[Pair]:
+            return read_pairs(self.files, split, self.input_column, self.target_column, merge_references)
+
+        pairs = self.read_splits(read)
+
+        # The base class would hold out examples, which could leave an input with references on both sides.
+        validation_split = self.options.pop("validation_split", None)
+        if validation_split:
+            every_pair = pairs["train"]
+            rng = generator(self.options.get("seed", 0), "split")
+            kept, held_out = hold_out(len(every_pair), validation_split, rng)
+            pairs["train"] = [every_pair[index] for index in kept]
+            pairs["valid"] = [every_pair[index] for index in held_out]
+            self.splits.append("valid")
+
+        texts = {}
+        for split, split_pairs in pairs.items():
+            texts[split] = [(pair.text or pair.references[0], pair.place) for pair in split_pairs]
+        warn_about_overlap(texts)
+        return pairs
+
+    def _examples(self, pairs: Sequence[Pair], source: str, generate_limit: int | None) -> _Examples:
+        """An example for each reference. At most `generate_limit` inputs get a prompt to generate from."""
+        to_generate = _evenly_spaced(len(pairs), generate_limit)
+        has_input = bool(self.input_column)
+        examples = _Examples()
+        cut_inputs = 0
+        cut_targets = 0
         for index, pair in enumerate(pairs):
-            if self.input_column:
-                context, cut = self.format.prompt(pair.text)
-                shown, prompt = pair, context
+            if has_input:
+                evaluated = pair
+                context, input_was_cut = self.format.prompt(pair.text)
+                prompt = context
             else:
-                context, shown = self.format.start(""), _halved(pair)
-                prompt = self.format.start(shown.text)
-                if cut := len(prompt) > self.format.max_input:  # it is the end that is continued
-                    prompt = context + prompt[len(context) - self.format.max_input :]
-            cut_inputs += cut and (bool(self.input_column) or index in chosen)
+                # The loss is on the whole document. Only generation has an input, the document's first half.
+                evaluated = _halved(pair)
+                context = self.format.start("")
+                prompt, input_was_cut = self._plain_prompt(evaluated.text, context)
+            if input_was_cut and (has_input or index in to_generate):
+                cut_inputs += 1
+
             for number, reference in enumerate(pair.references or [""]):
-                target, cut = self.format.target(reference, continues=bool(self.input_column))
-                examples.append(_Example(shown, context, target, prompt if number == 0 and index in chosen else None))
-                cut_targets += cut
+                target, target_was_cut = self.format.target(reference, continues=has_input)
+                if target_was_cut:
+                    cut_targets += 1
+                example = _Example(evaluated, context, target, prompt=None)
+                if number == 0 and index in to_generate:
+                    example.prompt = prompt
+                examples.append(example)
+
         examples.lengths = np.array([len(example.context) + len(example.target) for example in examples])
-        for side, rows, count, cut_rows in [
-            ("input", [example.context for example in examples], len(pairs), cut_inputs),
-            ("target", [example.target for example in examples], len(examples), cut_targets),
-        ]:
-            unknown = [token for row in rows for token in row].count(unknown_token_id(self.tokenizer))
-            warn_about_tokens(source, count, cut_rows, sum(map(len, rows)), unknown, f"max_{side}_length")
+        contexts = [example.context for example in examples]
+        targets = [example.target for example in examples]
+        self._warn_about_tokens(source, contexts, len(pairs), cut_inputs, "max_input_length")
+        self._warn_about_tokens(source, targets, len(examples), cut_targets, "max_target_length")
         return examples
 
-    def evaluation_order(self, indices: np.ndarray) -> np.ndarray:
-        """Those to generate from come together, by the length of their prompts, to make full batches of them."""
-        order = super().evaluation_order(indices)
-        return order[np.argsort([-len(self.dataset[index].prompt or ()) for index in order], kind="stable")]
+    def _plain_prompt(self, text: str, document_start: list[int]) -> tuple[list[int], bool]:
+        """The ids, and whether `text` was cut. Its end is kept, since that is what the model continues."""
+        ids = self.format.start(text)
+        if len(ids) <= self.format.max_input:
+            return ids, False
+        room = self.format.max_input - len(document_start)
+        return document_start + ids[-room:], True
 
-    def collate(self, examples: list[_Example]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _warn_about_tokens(self, source: str, rows: list[list[int]], texts: int, cut: int, setting: str) -> None:
+        unknown_id = unknown_token_id(self.tokenizer)
+        unknown = sum(row.count(unknown_id) for row in rows)
+        tokens = sum(map(len, rows))
+        warn_about_tokens(source, texts, cut, tokens, unknown, setting)
+
+    def evaluation_order(self, indices: np.ndarray) -> np.ndarray:
+        """Those to generate from come together, longest prompt first, to make full batches of them."""
+        order = super().evaluation_order(indices)
+        prompts = [self.dataset[index].prompt or [] for index in order]
+        prompt_lengths = np.array([len(prompt) for prompt in prompts])
+        return order[np.argsort(-prompt_lengths, kind="stable")]
+
+    def collate(self, examples: list[_Example]) -> tuple[dict[str, Tensor], _Target]:
         """Padding is told apart by length, never by id, as the pad token may be the end token."""
-        limit = self.format.max_input + (0 if self.encoder_decoder else self.format.max_target)
         if self.encoder_decoder:
-            inputs = [e.context for e in examples]
-            labels = self.pad([e.target for e in examples], IGNORE, self.format.max_target)
-        else:  # each position predicts the next token
-            inputs = [e.context + e.target[:-1] for e in examples]
-            labels = self.pad([[IGNORE] * (len(e.context) - 1) + e.target for e in examples], IGNORE, limit)
+            inputs = [example.context for example in examples]
+            label_rows = [example.target for example in examples]
+            input_limit = self.format.max_input
+            label_limit = self.format.max_target
+        else:
+            # Each position predicts the next token, so the labels begin at the context's last position.
+            inputs = []
+            label_rows = []
+            for example in examples:
+                unscored = [IGNORE] * (len(example.context) - 1)
+                inputs.append(example.context + example.target[:-1])
+                label_rows.append(unscored + example.target)
+            input_limit = self.format.max_input + self.format.max_target
+            label_limit = input_limit
+
+        labels = self.pad(label_rows, IGNORE, label_limit)
+        attention_rows = [[1] * len(ids) for ids in inputs]
         data = {
-            "input_ids": self.pad(inputs, self.tokenizer.pad_token_id, limit),
-            "attention_mask": self.pad([[1] * len(ids) for ids in inputs], 0, limit),
+            "input_ids": self.pad(inputs, self.tokenizer.pad_token_id, input_limit),
+            "attention_mask": self.pad(attention_rows, 0, input_limit),
             "targets": labels,
         }
-        if any(example.prompt for example in examples):
-            prompts = [example.prompt or [] for example in examples]
-            data |= {"prompt_ids": pad(prompts, 0), "prompt_lengths": torch.tensor(list(map(len, prompts)))}
-        return data, {"labels": labels, "references": [example.pair.references for example in examples]}
 
-    def describe(self) -> dict[str, Any]:
+        # A row with a prompt length of 0 is not generated from.
+        prompts = [example.prompt or [] for example in examples]
+        if any(prompts):
+            data["prompt_ids"] = pad(prompts, 0)
+            data["prompt_lengths"] = torch.tensor([len(prompt) for prompt in prompts])
+
+        references = [example.pair.references for example in examples]
+        return data, {"labels": labels, "references": references}
+
+    def describe(self) -> JsonObject:
         return {"lengths": [self.format.max_input, self.format.max_target], "end_token": self.format.end}
 
     def read_inputs(self, path: str) -> list[str]:
         column = self.input_column or self.target_column
-        return [text_of(record, column) for record in self.input_records(path, [column])]
+        records = self.input_records(path, [column])
+        return [text_of(record, column) for record in records]
 
     def for_inputs(self, inputs: Sequence[str]) -> Self:
-        return self.for_evaluation(self._examples([Pair(clean(text), [], "input") for text in inputs], "input", None))
+        pairs = [Pair(clean(text), references=[], place="input") for text in inputs]
+        examples = self._examples(pairs, "input", generate_limit=None)
+        return self.for_evaluation(examples)
 
-    def usage(self, model: Any) -> str:
-        auto, start = (
-            ("AutoModelForSeq2SeqLM", "1") if self.encoder_decoder else ("AutoModelForCausalLM", "ids.shape[1]")
-        )
+    def usage(self, model: nn.Module) -> str:
+        # `generate` returns the decoder's start token, or else the prompt, ahead of the new tokens.
+        if self.encoder_decoder:
+            auto_class = "AutoModelForSeq2SeqLM"
+            first_new = "1"
+        else:
+            auto_class = "AutoModelForCausalLM"
+            first_new = "ids.shape[1]"
         return f"""
 import torch
-from transformers import {auto}, AutoTokenizer
+from transformers import {auto_class}, AutoTokenizer
 
-tokenizer, model = AutoTokenizer.from_pretrained(NAME), {auto}.from_pretrained(NAME)
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), {auto_class}.from_pretrained(NAME)
 
 
 def predict(text):  # trained on prompts of up to {self.format.max_input} tokens
     {self.format.as_code(plain=not self.input_column)}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids))[0, {start}:]
+    output = model.generate(ids, attention_mask=torch.ones_like(ids))[0, {first_new}:]
     return tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 """
 
-    def readable(self, output: list[str | None], batch: MicroBatch) -> list[dict[str, Any] | None]:
-        rows: list[dict[str, Any] | None] = []
-        for index, text in zip(batch.indices, output, strict=True):
+    def readable(
+        self, output: list[str | None], batch: MicroBatch[dict[str, Tensor], _Target]
+    ) -> list[JsonObject | None]:
+        """`output` is each example's generated text, or None where it had no prompt."""
+        rows: list[JsonObject | None] = []
+        for index, prediction in zip(batch.indices, output, strict=True):
+            if prediction is None:
+                rows.append(None)
+                continue
             pair = self.dataset[index].pair
-            references = {"references": pair.references} if pair.references else {}
-            rows.append(None if text is None else {"text": pair.text, **references, "prediction": text})
+            row: JsonObject = {"text": pair.text}
+            if pair.references:
+                row["references"] = pair.references
+            row["prediction"] = prediction
+            rows.append(row)
         return rows
+
+
+def _tokenizer_texts(pairs: dict[str, list[Pair]], task_prompt: str) -> list[str]:
+    """What a new tokenizer learns from: the training split, or the test split where there is no other."""
+    texts = []
+    for pair in pairs.get("train") or pairs.get("test") or []:
+        texts.append(pair.text + task_prompt)
+        texts.extend(pair.references)
+    return texts
+
+
+def _evenly_spaced(total: int, limit: int | None) -> set[int]:
+    """At most `limit` indices, spread over range(total)."""
+    count = total
+    if limit is not None:
+        count = min(limit, total)
+    return {number * total // count for number in range(count)}
+
+
+def _halved(pair: Pair) -> Pair:
+    """A plain language model continues the user's text, or in evaluation the first half of a document."""
+    if not pair.references:
+        return pair
+    text = pair.references[0]
+    middle = len(text) // 2
+    # Split between words, if the first half has any spaces.
+    last_space = text.rfind(" ", 0, middle + 1)
+    if last_space > 0:
+        middle = last_space
+    return Pair(text[:middle], [text[middle:].strip()], pair.place)

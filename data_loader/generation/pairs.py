@@ -1,6 +1,5 @@
 """Reading inputs with their references, from a table or from two line-aligned files."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,48 +12,99 @@ from utils.errors import DataError
 
 @dataclass
 class Pair:
-    text: str
+    """One input and every target that counts as right for it."""
+
+    text: str  # empty for a plain language model
     references: list[str]
-    place: str
+    place: str  # the file and line, for messages
 
 
 def read_pairs(files: DataFiles, split: str, input_column: str | None, target_column: str, merge: bool) -> list[Pair]:
     """With `merge`, the rows that share an input become one pair with several references."""
-    columns = [input_column, target_column] if input_column else [target_column]
-    paths = files.paths(split)
-    kinds = {files.options["format"] or EXTENSIONS.get(extension(path), "text") for path in paths if path.is_file()}
-    listed = isinstance(files.patterns[split], list) and len(files.patterns[split]) == 2  # a glob has no direction
-    if input_column and listed and len(paths) == 2 and kinds == {"text"}:
-        records = files.filled(_aligned(files, paths, columns), columns)
+    columns = [target_column]
+    if input_column:
+        columns = [input_column, target_column]
+
+    if input_column and _is_line_aligned(files, split):
+        records = files.filled(_read_aligned(files, split, columns), columns)
     else:
         records = files.read(split, columns)
+
+    # Keyed by the input where rows are merged, and otherwise by the row's number.
     pairs: dict[str | int, Pair] = {}
     for number, record in enumerate(records):
-        text = text_of(record, input_column) if input_column else ""
-        pair = pairs.setdefault(text if merge and text else number, Pair(text, [], record.place))
-        pair.references += _references(record, target_column)
+        text = ""
+        if input_column:
+            text = text_of(record, input_column)
+        key: str | int = number
+        if merge and text:
+            key = text
+        if key not in pairs:
+            pairs[key] = Pair(text, [], record.place)
+        pairs[key].references += _references(record, target_column)
     return list(pairs.values())
 
 
 def _references(record: Record, column: str) -> list[str]:
-    values = record[column] if isinstance(record[column], list) else [record[column]]
+    """A target is one text, or a list of them."""
+    values = record[column]
+    if not isinstance(values, list):
+        values = [values]
     if not values or any(map(is_empty, values)):
         raise DataError(f"{record.place}: {column!r} has an empty reference, or none.")
-    return [text_of(record.with_values({column: value}), column) for value in values]
+
+    references = []
+    for value in values:
+        single = record.with_values({column: value})
+        references.append(text_of(single, column))
+    return references
 
 
-def _aligned(files: DataFiles, paths: list[Path], columns: list[str]) -> Iterator[Record]:
-    sides = [list(read_records(path, keep_blank=True, **files.options)) for path in paths]
-    counts = [next((n for n in range(len(side), 0, -1) if side[n - 1]["text"]), 0) for side in sides]
-    if max(counts) > min(map(len, sides)):  # empty lines at the end of one file are harmless
+def _is_line_aligned(files: DataFiles, split: str) -> bool:
+    """Whether the split is a list of two plain text files: the inputs, then the targets."""
+    paths = files.paths(split)
+    patterns = files.patterns[split]
+    # A glob that matches two files does not say which of them holds the inputs.
+    if not isinstance(patterns, list) or len(patterns) != 2 or len(paths) != 2:
+        return False
+
+    formats = set()
+    for path in filter(Path.is_file, paths):
+        by_extension = EXTENSIONS.get(extension(path), "text")
+        formats.add(files.options["format"] or by_extension)
+    return formats == {"text"}
+
+
+def _read_aligned(files: DataFiles, split: str, columns: list[str]) -> Iterator[Record]:
+    """Line n of the first file and line n of the second, as one record."""
+    input_column, target_column = columns
+    input_path, target_path = files.paths(split)
+    inputs = list(read_records(input_path, keep_blank=True, **files.options))
+    targets = list(read_records(target_path, keep_blank=True, **files.options))
+
+    input_count = _count_lines(inputs)
+    target_count = _count_lines(targets)
+    count = max(input_count, target_count)
+    if count > len(inputs) or count > len(targets):
         raise DataError(
-            f"{paths[0]} has {counts[0]} lines but {paths[1]} has {counts[1]}. "
+            f"{input_path} has {input_count} lines but {target_path} has {target_count}. "
             "Line-aligned files need a target for each input."
         )
-    for source, target in itertools.islice(zip(*sides, strict=False), max(counts)):
-        if source["text"] or target["text"]:
-            at_fault = target if source["text"] and not target["text"] else source
-            yield at_fault.with_values(dict(zip(columns, (source["text"], target["text"]), strict=True)))
+
+    for source, target in zip(inputs[:count], targets[:count], strict=True):
+        values = {input_column: source["text"], target_column: target["text"]}
+        if source["text"] and not target["text"]:
+            yield target.with_values(values)  # so that the error names the file with the empty line
+        elif target["text"]:
+            yield source.with_values(values)
+
+
+def _count_lines(lines: list[Record]) -> int:
+    """Empty lines at the end of a file are harmless, and do not count."""
+    count = len(lines)
+    while count and not lines[count - 1]["text"]:
+        count -= 1
+    return count
 
 
 def sample_names(folder: Path) -> None:
@@ -62,5 +112,6 @@ def sample_names(folder: Path) -> None:
     rows = {}
     for name, text in docstrings():
         if name.islower() and not name.startswith("_"):
-            rows[text.partition(". ")[0].rstrip(".") + "."] = name.replace("_", " ").strip()
+            first_sentence = text.partition(". ")[0].rstrip(".") + "."
+            rows[first_sentence] = name.replace("_", " ").strip()
     write_splits(folder, ["text", "target"], list(rows.items()))

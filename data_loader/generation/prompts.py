@@ -5,21 +5,48 @@ from utils.pretrained import Tokenizer, end_token_id, frame_of
 
 
 class PromptFormat:
+    """Lays out a prompt and its target for the kind of model. In a BERT tokenizer's special tokens:
+
+    encoder-decoder   [CLS] task_prompt input [SEP]              ->  [CLS] target [SEP]
+    decoder-only      [CLS] input task_prompt                    ->  target [SEP]
+    chat              the template around (input task_prompt)    ->  target, then the template's end of turn
+    """
+
     def __init__(
         self, tokenizer: Tokenizer, encoder_decoder: bool, task_prompt: str, chat: bool, limits: tuple[int, int]
     ) -> None:
         if chat and (encoder_decoder or not tokenizer.chat_template):
             raise ConfigError("data_loader.args.chat_template needs a decoder-only model whose tokenizer has one.")
-        self.tokenizer, self.encoder_decoder, self.chat = tokenizer, encoder_decoder, chat
+        self.tokenizer = tokenizer
+        self.encoder_decoder = encoder_decoder
+        self.chat = chat
         self.max_input, self.max_target = limits
         self.opening, self.closing = frame_of(tokenizer)
-        self.end = self._end_of_turn() if chat else end_token_id(tokenizer)
-        # A space belongs to the word after it, as it does in the tokenizer's vocabulary.
-        self.task_prompt = task_prompt if encoder_decoder else task_prompt.rstrip(" ")
-        self.gap = "" if chat or self.task_prompt[-1:].isspace() else " "
+        if chat:
+            self.end = self._end_of_turn()
+        else:
+            self.end = end_token_id(tokenizer)
+
+        # A space belongs to the word after it, as it does in the tokenizer's vocabulary. So a decoder's prompt
+        # loses its last space, and `gap` puts one before the text that follows the task prompt.
+        if not encoder_decoder:
+            task_prompt = task_prompt.rstrip(" ")
+        self.task_prompt = task_prompt
+        self.gap = " "
+        if chat or task_prompt[-1:].isspace():
+            self.gap = ""
+
+        self._check_limits()
+
+    def _check_limits(self) -> None:
+        """Each limit must leave room for at least one token of text."""
         if len(self._prompt_ids("")) >= self.max_input:
             raise ConfigError(f"data_loader.args.max_input_length: {self.max_input} leaves no room beside the prompt.")
-        if self.max_target <= len(self.opening) * encoder_decoder + 1:
+
+        special_tokens = 1  # the end token
+        if self.encoder_decoder:
+            special_tokens += len(self.opening)
+        if self.max_target <= special_tokens:
             raise ConfigError(f"data_loader.args.max_target_length: {self.max_target} leaves no room for text.")
 
     def _encode(self, text: str) -> list[int]:
@@ -27,32 +54,52 @@ class PromptFormat:
 
     def _end_of_turn(self) -> int:
         """The special token with which the template closes an answer. It need not be the end-of-text token."""
+        end_of_text = end_token_id(self.tokenizer)
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "ANSWER"}]
-        after = self._encode(self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("ANSWER")[2])
-        special = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
-        return next((index for index in after if index in special), end_token_id(self.tokenizer))
+        conversation = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        after_answer = conversation.rpartition("ANSWER")[2]
+
+        added_tokens = self.tokenizer.added_tokens_decoder
+        for token_id in self._encode(after_answer):
+            if token_id in added_tokens and added_tokens[token_id].special:
+                return token_id
+        return end_of_text
 
     def _prompt_ids(self, text: str) -> list[int]:
-        if self.encoder_decoder:
-            return self.opening + self._encode(f"{self.task_prompt}{self.gap}{text}".strip()) + self.closing or [
-                self.end
-            ]
+        """The whole prompt, however long."""
         if self.chat:
-            turn = [{"role": "user", "content": text + self.task_prompt}]
-            return self._encode(self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
-        return self.opening + self._encode(text + self.task_prompt) or [self.end]
+            turns = [{"role": "user", "content": text + self.task_prompt}]
+            prompt = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            return self._encode(prompt)
+
+        if self.encoder_decoder:
+            prompt = (self.task_prompt + self.gap + text).strip()
+            ids = self.opening + self._encode(prompt) + self.closing
+        else:
+            ids = self.opening + self._encode(text + self.task_prompt)
+        return ids or [self.end]  # a model cannot run on no tokens
 
     def as_code(self, plain: bool) -> str:
         """`_prompt_ids`, or `start` for a plain language model, as two lines for the model card."""
-        before, prompt, after = self.opening, f"text + {self.task_prompt!r}", []
+        before = self.opening
+        prompt = f"text + {self.task_prompt!r}"
+        after = []
         if self.encoder_decoder:
-            prompt, after = f"({self.task_prompt + self.gap!r} + text).strip()", self.closing
+            prompt = f"({self.task_prompt + self.gap!r} + text).strip()"
+            after = self.closing
         elif self.chat:
-            turn = f'[{{"role": "user", "content": {prompt}}}]'
-            before, prompt = [], f"tokenizer.apply_chat_template({turn}, tokenize=False, add_generation_prompt=True)"
+            before = []
+            turns = f'[{{"role": "user", "content": {prompt}}}]'
+            prompt = f"tokenizer.apply_chat_template({turns}, tokenize=False, add_generation_prompt=True)"
         elif plain:
-            before, prompt = self.opening or [self.end], "text"
-        ids = " + ".join(map(str, filter(None, [before, "tokenizer.encode(prompt, add_special_tokens=False)", after])))
+            before = self.opening or [self.end]
+            prompt = "text"
+
+        ids = "tokenizer.encode(prompt, add_special_tokens=False)"
+        if before:
+            ids = f"{before} + {ids}"
+        if after:
+            ids = f"{ids} + {after}"
         return f"prompt = {prompt}\n    ids = torch.tensor([{ids}])"
 
     def prompt(self, text: str) -> tuple[list[int], bool]:
@@ -60,32 +107,42 @@ class PromptFormat:
         ids = self._prompt_ids(text)
         if len(ids) <= self.max_input:
             return ids, False
-        ends = [
-            end
-            for _, end in self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
-                "offset_mapping"
-            ]
-        ]
-        kept = len(ends)
+
+        # Cut the text rather than the ids, to keep the task prompt and the template. The shorter text may be
+        # tokenized differently where it meets them, so repeat until it fits.
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        token_ends = [end for _, end in encoded["offset_mapping"]]
+        kept_tokens = len(token_ends)
         while len(ids) > self.max_input:
-            kept -= len(ids) - self.max_input
-            ids = self._prompt_ids(text[: ends[kept - 1]] if kept > 0 else "")
+            kept_tokens -= len(ids) - self.max_input
+            kept_characters = 0
+            if kept_tokens > 0:
+                kept_characters = token_ends[kept_tokens - 1]
+            ids = self._prompt_ids(text[:kept_characters])
         return ids, True
 
     def start(self, text: str) -> list[int]:
         """The prompt of a plain language model: the start of a document, and then `text`."""
-        return (self.opening or [self.end]) + self._encode(text)
+        document_start = self.opening or [self.end]
+        return document_start + self._encode(text)
 
     def target(self, text: str, continues: bool = True) -> tuple[list[int], bool]:
         """The ids up to and including the end token, and whether `text` was cut."""
         if self.encoder_decoder:
             ids = self.opening + self._encode(text)
         elif continues and not self.chat:
-            # Encoded after some text, since many tokenizers put a space before whatever they are given first.
-            before = f"a{self.task_prompt}"
-            alone, joined = self._encode(before), self._encode(before + self.gap + text)
-            clean_break = joined[: len(alone)] == alone
-            ids = joined[len(alone) :] if clean_break else self._encode(self.gap + text)
+            ids = self._encode_continuation(text)
         else:
             ids = self._encode(text)
-        return [*ids[: self.max_target - 1], self.end], len(ids) >= self.max_target
+        room = self.max_target - 1
+        return [*ids[:room], self.end], len(ids) > room
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Encode it after a stand-in prompt, since many tokenizers put a space before whatever comes first."""
+        prefix = f"a{self.task_prompt}"
+        prefix_ids = self._encode(prefix)
+        joined_ids = self._encode(prefix + self.gap + text)
+        boundary = len(prefix_ids)
+        if joined_ids[:boundary] == prefix_ids:
+            return joined_ids[boundary:]
+        return self._encode(self.gap + text)  # one token spanned the boundary

@@ -1,5 +1,6 @@
+"""A model that learns from the reference text, and generates its own when it predicts."""
+
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from model.projection import allow_narrowing, logits_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.config.arguments import Amount, Count, Positive, Share, Signature
 from utils.errors import ConfigError
-from utils.pretrained import Tokenizer, end_token_id
+from utils.pretrained import PretrainedConfig, Tokenizer, end_token_id
 from utils.tensors import IGNORE, on_host
+from utils.types import JsonObject
 
 
 @dataclass
@@ -28,14 +30,26 @@ class _Decoding:
     no_repeat_ngram_size: Count = 0
 
     def __post_init__(self) -> None:
-        if not self.do_sample and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
+        """Refuse the settings that would have no effect, or that would fail only at the first validation."""
+        has_sampling_settings = self.temperature != 1 or self.top_k != 0 or self.top_p != 1
+        if has_sampling_settings and not self.do_sample:
             raise ConfigError("model.args.generation: temperature, top_k and top_p need do_sample to be true.")
         if self.num_beams == 1 and self.length_penalty != 1:
             raise ConfigError("model.args.generation: length_penalty needs num_beams above 1.")
         if self.min_new_tokens > self.max_new_tokens:
-            raise ConfigError(f"model.args.generation: min_new_tokens is above the most, {self.max_new_tokens}.")
+            raise ConfigError(f"model.args.generation: min_new_tokens is above max_new_tokens, {self.max_new_tokens}.")
         if not self.temperature or not self.repetition_penalty:
             raise ConfigError("model.args.generation: temperature and repetition_penalty must be above 0.")
+
+    def as_arguments(self) -> JsonObject:
+        """For transformers' GenerationConfig."""
+        arguments = asdict(self)
+        # transformers refuses a whole number for these.
+        arguments["temperature"] = float(self.temperature)
+        arguments["repetition_penalty"] = float(self.repetition_penalty)
+        if not self.do_sample:
+            arguments["top_k"] = None  # or transformers would refuse to save the config
+        return arguments
 
 
 class TextGenerator(TransformerModel):
@@ -47,77 +61,116 @@ class TextGenerator(TransformerModel):
         lengths: list[int],
         end_token: int,
         name: str | None = None,
-        architecture: dict[str, Any] | None = None,
-        generation: dict[str, Any] | None = None,
-        stored_config: dict[str, Any] | None = None,
+        architecture: JsonObject | None = None,
+        generation: JsonObject | None = None,
+        stored_config: JsonObject | None = None,
     ) -> None:
         """`lengths` comes from the loader: the most tokens in an input and in a target. So does `end_token`."""
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
         super().__init__()
-        given = Signature.of(_Decoding).check(generation or {}, "model.args.generation")
-        given.setdefault("max_new_tokens", lengths[1])
-        decoding = _Decoding(**given)
+        max_input = lengths[0]
+        max_target = lengths[1]
+        settings = Signature.of(_Decoding).check(generation or {}, "model.args.generation")
+        settings.setdefault("max_new_tokens", max_target)
+        decoding = _Decoding(**settings)
+
         config = make_config(name, architecture, stored_config, tokenizer)
-        self.tokenizer, self.encoder_decoder = tokenizer, config.is_encoder_decoder
-        if (
-            not self.encoder_decoder
-            and getattr(config, "is_decoder", True) is False
-            and hasattr(config, "type_vocab_size")
-        ):
-            raise ConfigError(f"model.args: {config.model_type} is an encoder, which would see the tokens it predicts.")
-        if self.encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-            config.decoder_start_token_id = tokenizer.pad_token_id
-        auto_class = AutoModelForSeq2SeqLM if self.encoder_decoder else AutoModelForCausalLM
-        self.transformer = make_transformer(auto_class, config, None if stored_config else name)
-        longest = lengths[0], max(lengths[1], decoding.max_new_tokens)
-        setting = (
-            "max_input_length or max_target_length"
-            if self.encoder_decoder
-            else "max_input_length plus max_target_length"
-        )
-        setting += " (or model.args.generation.max_new_tokens)"
-        check_length(self.transformer, max(longest) if self.encoder_decoder else sum(longest), setting)
+        self.tokenizer = tokenizer
+        self.encoder_decoder = config.is_encoder_decoder
+        if self.encoder_decoder:
+            auto_class = AutoModelForSeq2SeqLM
+            if getattr(config, "decoder_start_token_id", None) is None:
+                config.decoder_start_token_id = tokenizer.pad_token_id
+        else:
+            auto_class = AutoModelForCausalLM
+            _check_is_causal(config)
+
+        if stored_config:  # the weights will come from the checkpoint
+            name = None
+        self.transformer = make_transformer(auto_class, config, name)
+        self._check_lengths(max_input, max(max_target, decoding.max_new_tokens))
         allow_narrowing(self.transformer.get_decoder())
+
+        # A chat model may stop at the end of its turn or at the end of the text.
+        end_tokens = {end_token, end_token_id(tokenizer)}
         self.transformer.generation_config = GenerationConfig(
-            **asdict(decoding)
-            | {name: float(getattr(decoding, name)) for name in ("temperature", "repetition_penalty")}
-            | ({} if decoding.do_sample else {"top_k": None}),  # transformers would refuse to save it
-            eos_token_id=sorted({end_token, end_token_id(tokenizer)}),
+            **decoding.as_arguments(),
+            eos_token_id=sorted(end_tokens),
             pad_token_id=tokenizer.pad_token_id,
             decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
         )
 
+    def _check_lengths(self, max_input: int, max_output: int) -> None:
+        """A decoder-only model holds the input and the output in one sequence."""
+        if self.encoder_decoder:
+            longest = max(max_input, max_output)
+            setting = "max_input_length or max_target_length"
+        else:
+            longest = max_input + max_output
+            setting = "max_input_length plus max_target_length"
+        check_length(self.transformer, longest, f"{setting} (or model.args.generation.max_new_tokens)")
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor, targets: Tensor, **prompts: Tensor) -> Tensor:
-        """`targets` [batch, length] is IGNORE where nothing is predicted -> logits [the others, vocabulary]."""
+        """`targets` [batch, length] is IGNORE where nothing is predicted -> logits [the others, vocabulary].
+
+        `prompts` are the batch's other entries, which only `predict` reads.
+        """
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
         if self.encoder_decoder:
             inputs["decoder_input_ids"] = self.transformer.prepare_decoder_input_ids_from_labels(targets)
-        return logits_at(self.transformer, on_host(targets) != IGNORE, **inputs)
+        positions = on_host(targets) != IGNORE
+        return logits_at(self.transformer, positions, **inputs)
 
     def predict(self, data: dict[str, Tensor]) -> list[str | None]:
         """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts."""
         texts: list[str | None] = [None] * len(data["input_ids"])
-        if "prompt_ids" in data:
-            lengths = data["prompt_lengths"]
-            # A ban on repeated n-grams would count a decoder's padding, so then only equal lengths go together.
-            apart = self.transformer.generation_config.no_repeat_ngram_size and not self.encoder_decoder
-            for group in [lengths == length for length in lengths[lengths > 0].unique()] if apart else [lengths > 0]:
-                written = self.generate(data["prompt_ids"][group, : lengths[group].max()], lengths[group])
-                for row, text in zip(group.nonzero().flatten().tolist(), written, strict=True):
-                    texts[row] = text
+        if "prompt_ids" not in data:
+            return texts
+
+        for group in self._groups(data["prompt_lengths"]):
+            lengths = data["prompt_lengths"][group]
+            ids = data["prompt_ids"][group, : lengths.max()]
+            generated = self.generate(ids, lengths)
+            rows = group.nonzero().flatten().tolist()
+            for row, text in zip(rows, generated, strict=True):
+                texts[row] = text
         return texts
+
+    def _groups(self, prompt_lengths: Tensor) -> list[Tensor]:
+        """The rows that can be generated together, each group as a mask [batch]."""
+        has_prompt = prompt_lengths > 0
+        bans_repeats = self.transformer.generation_config.no_repeat_ngram_size
+        if self.encoder_decoder or not bans_repeats:
+            return [has_prompt]
+        # A ban on repeated n-grams would count a decoder's padding, so only equal lengths go together.
+        distinct_lengths = prompt_lengths[has_prompt].unique()
+        return [prompt_lengths == length for length in distinct_lengths]
 
     def generate(self, ids: Tensor, lengths: Tensor) -> list[str]:
         """ids [batch, length], padded on the right."""
-        places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        width = ids.shape[1]
+        columns = torch.arange(width, device=ids.device).expand_as(ids)
         if self.encoder_decoder:
-            mask = places < lengths[:, None]
+            mask = columns < lengths[:, None]
+            first_new = 1  # the output begins with the decoder's start token
         else:
-            # Pad on the left, with the row's first token: a repetition penalty would count the pad token as used.
-            places = places - (ids.shape[1] - lengths[:, None])
-            ids, mask = ids.gather(1, places.clamp(min=0)), places >= 0
+            # A decoder continues from the last column, so move the padding to the left. Pad with the row's first
+            # token, since a repetition penalty would count the pad token as used.
+            padding = width - lengths[:, None]
+            source_columns = columns - padding
+            ids = ids.gather(1, source_columns.clamp(min=0))
+            mask = source_columns >= 0
+            first_new = width  # the output begins with the prompt
+
         output = self.transformer.generate(input_ids=ids, attention_mask=mask.long())
-        new = output[:, 1 if self.encoder_decoder else ids.shape[1] :]
-        texts = self.tokenizer.batch_decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        new_ids = output[:, first_new:]
+        texts = self.tokenizer.batch_decode(new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [text.strip() for text in texts]
+
+
+def _check_is_causal(config: PretrainedConfig) -> None:
+    """AutoModelForCausalLM also builds BERT and its kin, which attend in both directions unless is_decoder is set."""
+    like_bert = hasattr(config, "type_vocab_size")
+    if like_bert and getattr(config, "is_decoder", True) is False:
+        raise ConfigError(f"model.args: {config.model_type} is an encoder, which would see the tokens it predicts.")

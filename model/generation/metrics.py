@@ -6,17 +6,26 @@ The classes are in lower case like the other metrics, as a name is also the logg
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
-from typing import Any
+from types import ModuleType
+from typing import TypedDict
 
 from utils.config.arguments import Positive
 from utils.errors import ConfigError, UserError, require
 from utils.pretrained import from_hub
 
-References = Sequence[Sequence[str]]
+References = Sequence[Sequence[str]]  # for each input, every target that counts as right
 
+# Character ranges of the scripts that are written without spaces.
 _HAN = "\u3400-\u9fff\uf900-\ufaff"
 _UNSPACED = f"{_HAN}\u3040-\u30ff\u0e00-\u0eff"  # also kana, Thai and Lao
+
+
+class _Target(TypedDict):
+    """What these metrics read of a batch's target."""
+
+    references: References
 
 
 def _words(text: str) -> list[str]:
@@ -24,21 +33,37 @@ def _words(text: str) -> list[str]:
     return re.sub(f"([{_UNSPACED}])", r" \1 ", text).split()
 
 
-class _TextMetric:
-    method = "predict"
+def _words_of_each(texts: Sequence[str]) -> list[list[str]]:
+    return [_words(text) for text in texts]
 
-    def __call__(self, output: list[str | None], target: dict[str, Any]) -> float:
-        pairs = [pair for pair in zip(output, target["references"], strict=True) if pair[0] is not None]
-        return self.of(*map(list, zip(*pairs, strict=True))) if pairs else float("nan")
+
+class _TextMetric:
+    """A subclass defines `of`, which scores all the generated texts at once."""
+
+    method = "predict"  # score what the model's `predict` returns, rather than its logits
+
+    def __call__(self, output: list[str | None], target: _Target) -> float:
+        texts = []
+        references = []
+        for text, options in zip(output, target["references"], strict=True):
+            if text is not None:  # a row with no prompt was not generated from
+                texts.append(text)
+                references.append(options)
+        if not texts:
+            return float("nan")
+        return self.of(texts, references)
 
     def of(self, texts: list[str], references: References) -> float:
         raise NotImplementedError
 
-    def need(self, module: str) -> Any:
+    def need(self, module: str) -> ModuleType:
+        """Import a library, or say how to install it."""
         return require(module, "metrics", f"The metric {type(self).__name__}")
 
 
 class exact_match(_TextMetric):
+    """The fraction of texts that equal one of their references."""
+
     def of(self, texts: list[str], references: References) -> float:
         return fmean(text in options for text, options in zip(texts, references, strict=True))
 
@@ -46,27 +71,45 @@ class exact_match(_TextMetric):
 def _by_position(references: References) -> list[list[str | None]]:
     """sacrebleu takes one list for each nth reference, with None where an input has fewer."""
     most = max(map(len, references))
-    return [[options[n] if n < len(options) else None for options in references] for n in range(most)]
+    columns: list[list[str | None]] = [[None] * len(references) for _ in range(most)]
+    for row, options in enumerate(references):
+        for position, reference in enumerate(options):
+            columns[position][row] = reference
+    return columns
 
 
 class bleu(_TextMetric):
     """From 0 to 100. By default the tokenizer is sacrebleu's usual one, unless the references have few spaces."""
 
     def __init__(self, tokenize: str | None = None, lowercase: bool = False) -> None:
-        self.library, self.tokenize, self.lowercase = self.need("sacrebleu"), tokenize, lowercase
-        if tokenize and tokenize not in self.library.BLEU.TOKENIZERS:
-            raise ConfigError(f"metrics: bleu's tokenize is one of {', '.join(self.library.BLEU.TOKENIZERS)}.")
+        self.library = self.need("sacrebleu")
+        self.tokenize = tokenize
+        self.lowercase = lowercase
+        known = self.library.BLEU.TOKENIZERS
+        if tokenize and tokenize not in known:
+            raise ConfigError(f"metrics: bleu's tokenize is one of {', '.join(known)}.")
 
     def of(self, texts: list[str], references: References) -> float:
-        sample = "".join(options[0] for options in references)
-        han, unspaced = (len(re.findall(f"[{script}]", sample)) for script in (_HAN, _UNSPACED))
-        usual = "13a" if unspaced < 0.3 * len(sample) else "zh" if han > 0.9 * unspaced else "char"
-        scorer = self.library.BLEU(self.lowercase, True, self.tokenize or usual)
-        # If no reference has four tokens, even a perfect match would score 0.
-        scorer.effective_order = all(
-            len(scorer.tokenizer(text).split()) < 4 for options in references for text in options
-        )
+        tokenize = self.tokenize or _bleu_tokenizer(references)
+        # `force` silences a warning about text that looks tokenized already.
+        scorer = self.library.BLEU(lowercase=self.lowercase, force=True, tokenize=tokenize)
+
+        # If no reference has four tokens, even a perfect match would score 0. Then count only shorter n-grams.
+        tokenized = map(scorer.tokenizer, chain.from_iterable(references))
+        scorer.effective_order = all(len(reference.split()) < 4 for reference in tokenized)
         return scorer.corpus_score(texts, _by_position(references)).score
+
+
+def _bleu_tokenizer(references: References) -> str:
+    """The name of sacrebleu's tokenizer for the script that the references are in."""
+    sample = "".join(options[0] for options in references)
+    unspaced = len(re.findall(f"[{_UNSPACED}]", sample))
+    han = len(re.findall(f"[{_HAN}]", sample))
+    if unspaced < 0.3 * len(sample):
+        return "13a"  # the standard one, which splits at spaces and punctuation
+    if han > 0.9 * unspaced:
+        return "zh"
+    return "char"
 
 
 class chrf(_TextMetric):
@@ -83,24 +126,34 @@ class rouge1(_TextMetric):
     """The mean F-measure, each against its best reference."""
 
     def __init__(self) -> None:
-        self.kind = type(self).__name__
-        self.scorer = self.need("rouge_score.rouge_scorer").RougeScorer([self.kind], tokenizer=self)
+        self.kind = type(self).__name__  # the library's name for this variant is the class's
+        library = self.need("rouge_score.rouge_scorer")
+        self.scorer = library.RougeScorer([self.kind], tokenizer=self)
 
     def tokenize(self, text: str) -> list[str]:
         """rouge-score's own rule, except that it would drop every letter outside ASCII."""
-        return _words("".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.lower()))
+        characters = []
+        for character in text.lower():
+            if unicodedata.category(character)[0] in "LMN":  # letters, combining marks and numbers
+                characters.append(character)
+            else:
+                characters.append(" ")
+        return _words("".join(characters))
 
     def of(self, texts: list[str], references: References) -> float:
-        pairs = zip(references, texts, strict=True)
-        return fmean(self.scorer.score_multi(options, text)[self.kind].fmeasure for options, text in pairs)
+        scores = []
+        for text, options in zip(texts, references, strict=True):
+            best = self.scorer.score_multi(options, text)[self.kind]
+            scores.append(best.fmeasure)
+        return fmean(scores)
 
 
 class rouge2(rouge1):
-    pass
+    """As rouge1, on pairs of words."""
 
 
 class rougeL(rouge1):
-    pass
+    """As rouge1, on the longest common subsequence."""
 
 
 class wer(_TextMetric):
@@ -110,35 +163,46 @@ class wer(_TextMetric):
         self.library = self.need("jiwer")
 
     def of(self, texts: list[str], references: References) -> float:
-        def errors(reference: str, text: str) -> int:
-            found = self.library.process_words(reference, text)
-            return found.substitutions + found.deletions + found.insertions
+        closest = []
+        for text, options in zip(texts, references, strict=True):
+            # A tie goes to the first in alphabetical order, so the order of the references does not matter.
+            _, reference = min((self._count_errors(option, text), option) for option in options)
+            closest.append(reference)
+        return self.library.wer(closest, texts)
 
-        pairs = zip(texts, references, strict=True)
-        return self.library.wer([min((errors(o, text), o) for o in options)[1] for text, options in pairs], texts)
+    def _count_errors(self, reference: str, text: str) -> int:
+        alignment = self.library.process_words(reference, text)
+        return alignment.substitutions + alignment.deletions + alignment.insertions
 
 
 class gleu(_TextMetric):
+    """Google's variant of BLEU, from 0 to 1."""
+
     def __init__(self) -> None:
         self.library = self.need("nltk.translate.gleu_score")
 
     def of(self, texts: list[str], references: References) -> float:
-        return self.library.corpus_gleu(
-            [list(map(_words, options)) for options in references], list(map(_words, texts))
-        )
+        reference_words = [_words_of_each(options) for options in references]
+        return self.library.corpus_gleu(reference_words, _words_of_each(texts))
 
 
 class meteor(_TextMetric):
+    """The mean score, each against its best reference. Stems and WordNet's synonyms count as matches."""
+
     def __init__(self) -> None:
-        self.library, self.wordnet = self.need("nltk.translate.meteor_score"), self.need("nltk.corpus").wordnet
+        self.library = self.need("nltk.translate.meteor_score")
+        self.wordnet = self.need("nltk.corpus").wordnet
         try:
-            self.wordnet.synsets("word")
+            self.wordnet.synsets("word")  # nltk looks for the data only on first use
         except LookupError:
             raise UserError("The metric meteor needs WordNet. Get it with: python -m nltk.downloader wordnet") from None
 
     def of(self, texts: list[str], references: References) -> float:
-        pairs = zip(references, map(_words, texts), strict=True)
-        return fmean(self.library.meteor_score(map(_words, o), words, wordnet=self.wordnet) for o, words in pairs)
+        scores = []
+        for text, options in zip(texts, references, strict=True):
+            score = self.library.meteor_score(_words_of_each(options), _words(text), wordnet=self.wordnet)
+            scores.append(score)
+        return fmean(scores)
 
 
 class bertscore(_TextMetric):
@@ -153,8 +217,11 @@ class bertscore(_TextMetric):
             self.scorer = library.BERTScorer(model_type=model, num_layers=layers, device="cpu")
 
     def of(self, texts: list[str], references: References) -> float:
-        written = [index for index, text in enumerate(texts) if text]  # the library crashes on an empty one
-        if not written:
+        # The library crashes on an empty text, so those stay out of the call and count as 0.
+        rows = [row for row, text in enumerate(texts) if text]
+        if not rows:
             return 0.0
-        scores = self.scorer.score([texts[index] for index in written], [references[index] for index in written])
-        return scores[2].sum().item() / len(texts)
+        kept_texts = [texts[row] for row in rows]
+        kept_references = [references[row] for row in rows]
+        _precision, _recall, f1 = self.scorer.score(kept_texts, kept_references)
+        return f1.sum().item() / len(texts)
