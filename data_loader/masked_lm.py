@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from data_loader.masking import Masker
@@ -21,27 +21,48 @@ from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of
-from utils.tensors import IGNORE
+from utils.tensors import IGNORE, logits_of
+from utils.types import Json, JsonObject, Nested
 
-Example = tuple[np.ndarray, np.ndarray]  # the ids to show, and the labels
+Example = tuple[np.ndarray, np.ndarray]  # the model's input ids, and the labels
+_Batch = MicroBatch[dict[str, Tensor], Tensor]
+
+
+class _Candidate(TypedDict):
+    """One of the likeliest tokens for a masked position."""
+
+    token: str
+    probability: float
 
 
 class MaskedCorpus:
-    """Each of `rows` is a document and then a separator. An example is a block of them, or one cut to size."""
+    """Each of `rows` is a document and then a separator.
+
+    With `pack`, the documents run end to end and an example is the next block of tokens. Without it, an example is
+    one document, cut to size. Either way `frame`, the ids such as [CLS] and [SEP], goes around it.
+    """
 
     def __init__(
         self, rows: TokenRows, frame: tuple[list[int], list[int]], length: int, pack: bool, masker: Masker
     ) -> None:
-        self.rows, self.frame, self.pack, self.masker = rows, frame, pack, masker
-        marks = sum(map(len, frame))
-        self.room, self.cut = length - marks, 0
+        self.rows = rows
+        self.frame = frame
+        self.pack = pack
+        self.masker = masker
+        frame_length = sum(map(len, frame))
+        self.room = length - frame_length  # the tokens of text in a full example
+        self.cut = 0  # the documents that do not fit
+
         if pack:
-            self.end = len(rows.tokens) - 1  # the frame closes the last document
-            self.lengths = np.full(math.ceil(self.end / self.room), length, dtype=np.int32)
-            self.lengths[-1:] -= -self.end % self.room
+            self.end = len(rows.tokens) - 1  # the frame closes the last document, in place of its separator
+            blocks = math.ceil(self.end / self.room)
+            self.lengths = np.full(blocks, length, dtype=np.int32)
+            unfilled = blocks * self.room - self.end
+            self.lengths[-1:] -= unfilled
         else:
+            # In place, since there may be very many documents.
             self.lengths = rows.lengths()
-            self.lengths += marks - 1
+            self.lengths += frame_length - 1  # the frame replaces the separator
             self.cut = int((self.lengths > length).sum())
             self.lengths.clip(max=length, out=self.lengths)
 
@@ -50,10 +71,15 @@ class MaskedCorpus:
 
     def __getitem__(self, index: int) -> Example:
         if self.pack:
-            ids = self.rows.tokens[index * self.room : min((index + 1) * self.room, self.end)]
+            start = index * self.room
+            stop = min(start + self.room, self.end)
+            ids = self.rows.tokens[start:stop]
         else:
-            ids = self.rows[index][:-1][: self.room]
-        return self.masker(np.concatenate([self.frame[0], ids, self.frame[1]]).astype(np.int64))
+            document = self.rows[index][:-1]  # without its separator
+            ids = document[: self.room]
+        opening, closing = self.frame
+        framed = np.concatenate([opening, ids, closing]).astype(np.int64)
+        return self.masker(framed)
 
 
 class MaskedInputs(list[Example]):
@@ -63,8 +89,10 @@ class MaskedInputs(list[Example]):
     lengths: np.ndarray
 
 
-class MaskedLMLoader(TextLoader):
+class MaskedLMLoader(TextLoader[str, Nested]):
     """A batch is ({input_ids, positions, attention_mask if padded}, labels), each [batch, length]."""
+
+    dataset: MaskedCorpus | MaskedInputs
 
     def __init__(
         self,
@@ -76,48 +104,73 @@ class MaskedLMLoader(TextLoader):
         mask_split: tuple[Share, Share, Share] = (0.8, 0.1, 0.1),
         whole_word: bool = False,
         top_k: Positive = 5,
-        **options: Any,
+        **options: Json,
     ) -> None:
         super().__init__(**options)
-        self.text_column, self.max_length, self.top_k = text_column, max_length, top_k
+        self.text_column = text_column
+        self.max_length = max_length
+        self.top_k = top_k
+
         # Held out by document and before the tokenizer is trained, which the base class could not do.
         self.hold_out = self.options.pop("validation_split", None) or 0
-        self.splits += ["valid"] if self.hold_out else []
-        source = "train" if "train" in self.files.patterns else "test"
-        self.tokenizer = cached_tokenizer(self.splits and self._key(source), tokenizer, lambda: self._texts(source))
-        self.masker = Masker(self.tokenizer, mask_rate, mask_split, whole_word)
+        if self.hold_out:
+            self.splits.append("valid")
 
+        self.tokenizer = self._fit_tokenizer(tokenizer)
+        self.masker = Masker(self.tokenizer, mask_rate, mask_split, whole_word)
         self.frame = frame_of(self.tokenizer)
         if max_length <= sum(map(len, self.frame)):
             raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
+
         datasets = {split: self._corpus(split, pack) for split in self.splits}
-        if "valid" in datasets and (shared := count_shared(datasets["valid"].rows, datasets["train"].rows)):
-            log.warning("%d of %d valid texts also occur in train.", shared, len(datasets["valid"].rows))
+        if "valid" in datasets:
+            _warn_about_shared_texts(datasets["valid"].rows, datasets["train"].rows)
         self.start(datasets, self.collate)
 
-    def _source(self, split: str) -> str:
-        return "train" if self.hold_out else split
+    def _fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """A new tokenizer learns from the training split, or from the test split where there is no other."""
+        split = "train" if "train" in self.files.patterns else "test"
+        key = []
+        if self.splits:  # predicting needs no data files
+            key = self._cache_key(split)
+        return cached_tokenizer(key, tokenizer, lambda: self._texts(split))
 
-    def _key(self, split: str) -> list[Any]:
-        files = [[Path(name).suffixes, digest] for name, digest in self.files.digests(self._source(split)).items()]
+    def _source(self, split: str) -> str:
+        """The split whose files hold the documents of `split`."""
+        if self.hold_out:
+            return "train"
+        return split
+
+    def _cache_key(self, split: str) -> list[Json]:
+        """All that decides a split's documents. A file counts by format and content, so moving it costs nothing."""
+        digests = self.files.digests(self._source(split))
+        files = [[Path(name).suffixes, digest] for name, digest in digests.items()]
         return ["masked_lm", split, files, self.text_column, self.hold_out, self.files.options, self.files.skip_empty]
 
     def _column(self, split: str) -> str:
         """The text column, or in pre-tokenized data that has none, input_ids."""
         for column in (self.text_column, "input_ids"):
             with contextlib.suppress(DataError):
-                next(read_records(self.files.paths(split)[0], columns=[column], split=split, **self.files.options))
+                first_file = self.files.paths(split)[0]
+                records = read_records(first_file, columns=[column], split=split, **self.files.options)
+                next(records)
                 return column
         return self.text_column  # reading it will say what is wrong
 
     def _documents(self, split: str) -> Iterator[tuple[Record, str]]:
+        """Each record of the split, with the name of the column to read."""
         source = self._source(split)
-        column, share = self._column(source), self.hold_out
-        if share >= 1:
-            share /= sum(1 for _ in self.files.read(source, [column]))
+        column = self._column(source)
+        fraction = self.hold_out
+        if fraction >= 1:  # a number of documents
+            total = sum(1 for _ in self.files.read(source, [column]))
+            fraction /= total
+
+        wants_held_out = split == "valid"
         for index, record in enumerate(self.files.read(source, [column])):
-            held = round((index + 1) * share) > round(index * share)  # evenly spaced through the corpus
-            if not share or held == (split == "valid"):
+            # Holding one out whenever the rounded running total goes up spaces them evenly through the corpus.
+            is_held_out = round((index + 1) * fraction) > round(index * fraction)
+            if not fraction or is_held_out == wants_held_out:
                 yield record, column
 
     def _texts(self, split: str) -> Iterator[str]:
@@ -126,93 +179,156 @@ class MaskedLMLoader(TextLoader):
                 raise ConfigError("tokenizer: the data is already tokenized, so name the tokenizer that made it.")
             yield text_of(record, column)
 
-    def _given_ids(self, split: str) -> Iterator[list[int]]:
+    def _pretokenized_ids(self, split: str) -> Iterator[list[int]]:
         """Without the padding and the frame that they may have come with."""
-        size, edges = len(self.tokenizer), {self.tokenizer.pad_token_id, *self.frame[0], *self.frame[1]}
+        vocab_size = len(self.tokenizer)
+        opening, closing = self.frame
+        surrounding = {self.tokenizer.pad_token_id, *opening, *closing}
         for record, column in self._documents(split):
             ids = record[column]
-            if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < size for token in ids):
-                raise DataError(f"{record.place}: {column} should list ids below {size}. Is the tokenizer its own?")
-            inside = [position for position, token in enumerate(ids) if token not in edges]
-            yield ids[inside[0] : inside[-1] + 1] if inside else []
+            if not _is_id_list(ids, vocab_size):
+                raise DataError(
+                    f"{record.place}: {column} should list ids below {vocab_size}. Is the tokenizer its own?"
+                )
+            yield _strip(ids, surrounding)
+
+    def _token_rows(self, split: str) -> Iterator[list[int]]:
+        """What the cache keeps: the ids of each document that has any, and then a separator."""
+        _, closing = self.frame
+        separator = self.tokenizer.pad_token_id
+        if closing:
+            separator = closing[-1]
+
+        if self._column(self._source(split)) == "input_ids":
+            documents = self._pretokenized_ids(split)
+        else:
+            documents = tokenize_stream(self.tokenizer, self._texts(split))
+        for ids in documents:
+            if ids:
+                yield [*ids, separator]
 
     def _corpus(self, split: str, pack: bool) -> MaskedCorpus:
-        def documents() -> Iterator[list[int]]:
-            separator = (self.frame[1] or [self.tokenizer.pad_token_id])[-1]
-            given = self._column(self._source(split)) == "input_ids"
-            for ids in self._given_ids(split) if given else tokenize_stream(self.tokenizer, self._texts(split)):
-                if ids:
-                    yield [*ids, separator]
+        rows = cached_rows(self._cache_key(split), self.tokenizer, lambda: self._token_rows(split), split)
+        if len(rows) == 0:
+            message = f"The {split} data has no tokens."
+            if self.hold_out:
+                message += " Change data_loader.args.validation_split; a document is a line or a row."
+            raise DataError(message)
 
-        rows = cached_rows(self._key(split), self.tokenizer, documents, split)
-        if not len(rows):
-            hint = " Change data_loader.args.validation_split; a document is a line or a row." if self.hold_out else ""
-            raise DataError(f"The {split} data has no tokens.{hint}")
         corpus = MaskedCorpus(rows, self.frame, self.max_length, pack, self.masker)
-        counts = len(rows), corpus.cut, len(rows.tokens) - len(rows), rows.info["unknown"]
-        warn_about_tokens(split, *counts, f"max_length ({self.max_length})")
+        tokens = len(rows.tokens) - len(rows)  # without the separators
+        setting = f"max_length ({self.max_length})"
+        warn_about_tokens(split, len(rows), corpus.cut, tokens, rows.info["unknown"], setting)
         return corpus
 
     def collate(self, examples: list[Example]) -> tuple[dict[str, Tensor], Tensor]:
-        shown, labels = zip(*examples, strict=True)
+        inputs, labels = zip(*examples, strict=True)
         target = self.pad(labels, IGNORE, self.max_length)
         data = {
-            "input_ids": self.pad(shown, self.tokenizer.pad_token_id, self.max_length),
+            "input_ids": self.pad(inputs, self.tokenizer.pad_token_id, self.max_length),
             "positions": target != IGNORE,
         }
-        if min(map(len, shown)) < target.shape[1]:  # attention is faster with no mask
-            data["attention_mask"] = self.pad([np.ones_like(ids) for ids in shown], 0, self.max_length)
+        # Attention is faster with no mask, so a batch without padding gets none.
+        shortest = min(map(len, inputs))
+        if shortest < target.shape[1]:
+            attention_rows = [np.ones_like(ids) for ids in inputs]
+            data["attention_mask"] = self.pad(attention_rows, 0, self.max_length)
         return data, target
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         return {"max_length": self.max_length}
 
     def read_inputs(self, path: str) -> list[str]:
-        return [text_of(record, self.text_column) for record in self.input_records(path, [self.text_column])]
+        records = self.input_records(path, [self.text_column])
+        return [text_of(record, self.text_column) for record in records]
 
     def for_inputs(self, inputs: Sequence[str]) -> Self:
         """[MASK] is understood whatever the tokenizer calls it."""
-        dataset, mask = MaskedInputs(), self.tokenizer.mask_token
+        dataset = MaskedInputs()
         dataset.texts = [clean(text) for text in inputs]
-        for number, text in enumerate((text.replace("[MASK]", mask) for text in dataset.texts), 1):
-            ids = np.array(self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"])
-            if (ids == self.masker.mask_id).sum() < text.count(mask):
-                raise DataError(f"Input {number} has a mask past data_loader.args.max_length ({self.max_length}).")
-            dataset.append((ids, np.where(ids == self.masker.mask_id, ids, IGNORE)))
-        if unmasked := sum((labels == IGNORE).all() for _, labels in dataset):
-            if unmasked == len(dataset):
-                raise DataError('There is no [MASK] to fill. Try: "Return the [MASK] of the file."')
-            log.warning("%d inputs have no [MASK], and come back unchanged.", unmasked)
+        for number, text in enumerate(dataset.texts, start=1):
+            dataset.append(self._encode_input(text, number))
         dataset.lengths = np.array([len(ids) for ids, _ in dataset])
+
+        without_mask = sum((labels == IGNORE).all() for _, labels in dataset)
+        if without_mask:
+            if without_mask == len(dataset):
+                raise DataError('There is no [MASK] to fill. Try: "Return the [MASK] of the file."')
+            log.warning("%d inputs have no [MASK], and come back unchanged.", without_mask)
         return self.for_evaluation(dataset)
 
-    def readable(self, output: Tensor, batch: MicroBatch) -> list[dict[str, Any]]:
-        """`output` is logits [positions of the whole batch, vocabulary]."""
-        decode, positions, rows = self.tokenizer.decode, batch.data["positions"], []
-        top = output.softmax(-1)[:, : len(self.tokenizer)].topk(min(self.top_k, len(self.tokenizer)))
-        counts = positions.sum(1).tolist()
-        for row, (chances, ids) in enumerate(zip(top.values.split(counts), top.indices.split(counts), strict=True)):
-            index = batch.indices[row]
-            candidates = [
-                [{"token": decode([i]).strip(), "probability": float(f"{p:.6g}")} for i, p in zip(*pair, strict=True)]
-                for pair in zip(ids.tolist(), chances.tolist(), strict=True)
-            ]
+    def _encode_input(self, text: str, number: int) -> Example:
+        """The answers are unknown, so the labels only mark the positions to predict."""
+        mask_token = self.tokenizer.mask_token
+        text = text.replace("[MASK]", mask_token)
+        encoded = self.tokenizer(text, truncation=True, max_length=self.max_length)
+        ids = np.array(encoded["input_ids"])
+        is_mask = ids == self.masker.mask_id
+        if is_mask.sum() < text.count(mask_token):
+            raise DataError(f"Input {number} has a mask past data_loader.args.max_length ({self.max_length}).")
+        return ids, np.where(is_mask, ids, IGNORE)
+
+    def readable(self, output: Nested, batch: _Batch) -> list[JsonObject]:
+        """`output` is logits [chosen positions of the whole batch, vocabulary], or a dict with them under "logits"."""
+        # A model's vocabulary may be padded with ids that the tokenizer cannot decode.
+        vocab_size = len(self.tokenizer)
+        probabilities = logits_of(output).softmax(-1)[:, :vocab_size]
+        top = probabilities.topk(min(self.top_k, vocab_size))
+
+        # Give each example its own positions.
+        counts = batch.data["positions"].sum(1).tolist()
+        top_ids = top.indices.split(counts)
+        top_probabilities = top.values.split(counts)
+
+        rows = []
+        for row, index in enumerate(batch.indices):
+            candidates = self._candidates(top_ids[row], top_probabilities[row])
             if isinstance(self.dataset, MaskedInputs):
                 text = self.dataset.texts[index]
-                fields = {"text": text, "prediction": self._fill(text, [options[0]["token"] for options in candidates])}
+                best_tokens = [options[0]["token"] for options in candidates]
+                fields = {"text": text, "prediction": self._fill(text, best_tokens)}
             else:
-                shown, chosen = (
-                    part[row, : self.dataset.lengths[index]] for part in (batch.data["input_ids"], positions)
-                )
-                fields = {
-                    "text": decode(shown),
-                    "label": decode(shown.where(~chosen, batch.target[row, : len(shown)])),
-                    "prediction": decode(shown.masked_scatter(chosen, ids[:, 0])),
-                }
-            rows.append(fields | {"candidates": candidates})
+                fields = self._decode_example(batch, row, best_ids=top_ids[row][:, 0])
+            rows.append({**fields, "candidates": candidates})
         return rows
 
-    def usage(self, model: Any) -> str:
+    def _candidates(self, top_ids: Tensor, top_probabilities: Tensor) -> list[list[_Candidate]]:
+        """Both are [one example's chosen positions, top_k]."""
+        candidates = []
+        for ids, probabilities in zip(top_ids.tolist(), top_probabilities.tolist(), strict=True):
+            options = []
+            for token_id, probability in zip(ids, probabilities, strict=True):
+                token = self.tokenizer.decode([token_id]).strip()
+                rounded = float(f"{probability:.6g}")
+                options.append(_Candidate(token=token, probability=rounded))
+            candidates.append(options)
+        return candidates
+
+    def _decode_example(self, batch: _Batch, row: int, best_ids: Tensor) -> dict[str, str]:
+        """An example of the corpus as the model saw it, as it was written, and as the model filled it in."""
+        length = self.dataset.lengths[batch.indices[row]]
+        input_ids = batch.data["input_ids"][row, :length]
+        chosen = batch.data["positions"][row, :length]
+        labels = batch.target[row, :length]
+        return {
+            "text": self.tokenizer.decode(input_ids),
+            "label": self.tokenizer.decode(labels.where(chosen, input_ids)),
+            "prediction": self.tokenizer.decode(input_ids.masked_scatter(chosen, best_ids)),
+        }
+
+    def _fill(self, text: str, tokens: list[str]) -> str:
+        """The user's own text, with each mask replaced by the next of `tokens`."""
+
+        def replace(match: re.Match[str]) -> str:
+            token = tokens.pop(0)
+            if token.startswith("##"):  # a word piece joins the word before it
+                return token.removeprefix("##")
+            return match["space"] + token
+
+        mask_token = re.escape(self.tokenizer.mask_token)
+        return re.sub(rf"(?P<space>\s*)(?:\[MASK\]|{mask_token})", replace, text)
+
+    def usage(self, model: nn.Module) -> str:
         return f"""
 from transformers import pipeline
 
@@ -223,19 +339,30 @@ def predict(text):
     return fill(text.replace("[MASK]", fill.tokenizer.mask_token), top_k={self.top_k})
 """
 
-    def _fill(self, text: str, tokens: list[str]) -> str:
-        """The user's own text, with each mask replaced. A ##piece joins the word before it."""
 
-        def replace(match: re.Match[str]) -> str:
-            token = tokens.pop(0)
-            return token[2:] if token.startswith("##") else match[1] + token
+def _warn_about_shared_texts(valid: TokenRows, train: TokenRows) -> None:
+    shared = count_shared(valid, train)
+    if shared:
+        log.warning("%d of %d valid texts also occur in train.", shared, len(valid))
 
-        return re.sub(rf"(\s*)(?:\[MASK\]|{re.escape(self.tokenizer.mask_token)})", replace, text)
+
+def _is_id_list(value: Json, vocab_size: int) -> bool:
+    if not isinstance(value, list):
+        return False
+    return all(type(token) is int and 0 <= token < vocab_size for token in value)
+
+
+def _strip(ids: list[int], unwanted: set[int]) -> list[int]:
+    """Like str.strip: drop the `unwanted` ids from both ends."""
+    kept = [position for position, token in enumerate(ids) if token not in unwanted]
+    if not kept:
+        return []
+    return ids[kept[0] : kept[-1] + 1]
 
 
 def sample_text(folder: Path) -> None:
     """Split as sample://topics is, so that pretraining never sees the classifier's validation or test texts."""
-    texts = list(dict.fromkeys(text for _, text in docstrings()))
+    distinct_texts = dict.fromkeys(text for _, text in docstrings())
     for split in ("train", "valid", "test"):
-        lines = (f"{text}\n" for text in texts if split_of(text) == split)
+        lines = [f"{text}\n" for text in distinct_texts if split_of(text) == split]
         (folder / f"{split}.txt").write_text("".join(lines), encoding="utf-8")

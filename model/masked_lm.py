@@ -1,12 +1,11 @@
 """Masked language modelling."""
 
-from typing import Any
-
 from torch import Tensor
 
 from model.projection import allow_narrowing, logits_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.pretrained import Tokenizer
+from utils.types import JsonObject
 
 
 class MaskedLM(TransformerModel):
@@ -16,15 +15,17 @@ class MaskedLM(TransformerModel):
         self,
         tokenizer: Tokenizer,
         name: str | None = None,
-        architecture: dict[str, Any] | None = None,
+        architecture: JsonObject | None = None,
         max_length: int | None = None,
-        stored_config: dict[str, Any] | None = None,
+        stored_config: JsonObject | None = None,
     ) -> None:
         from transformers import AutoModelForMaskedLM
 
         super().__init__()
         config = make_config(name, architecture, stored_config, tokenizer)
-        self.transformer = make_transformer(AutoModelForMaskedLM, config, None if stored_config else name)
+        if stored_config:  # the weights will come from the checkpoint
+            name = None
+        self.transformer = make_transformer(AutoModelForMaskedLM, config, name)
         check_length(self.transformer, max_length)
         allow_narrowing(self.transformer.base_model)
 

@@ -1,62 +1,97 @@
 """Running a transformers model's vocabulary head on chosen positions only.
 
-The head is often most of the arithmetic, and it works on each position separately. So the body's output is
-narrowed on its way to the head, which needs no knowledge of either.
+The head is often most of the arithmetic, and it works on each position separately. So a forward hook narrows the
+body's output on its way to the head, which needs no knowledge of either.
 """
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from torch import Tensor, nn
 
+from utils.pretrained import PretrainedModel
 from utils.tensors import on_host, to_device
 
-_call = threading.local()  # DataParallel runs its replicas in threads, and they share their hooks
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
+
+# What a module of transformers returns. The hidden states come first.
+_Output: TypeAlias = "tuple[Tensor, ...] | ModelOutput"
+
+# `logits_at` leaves its positions here for the hooks, and the hook that narrows clears them. They are per thread
+# because DataParallel runs its replicas in threads, and the replicas share their hooks.
+_pending = threading.local()
+
 # In these, nothing after the last attention mixes positions, so the last feed-forward block is spared too.
 _LIKE_BERT = ("BertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel")
 
 
-def allow_narrowing(body: Any) -> None:
+def allow_narrowing(body: PretrainedModel) -> None:
     """Call once, on the module whose first output is the hidden states that the head reads."""
     body.register_forward_hook(_after_body)
-    if type(body).__name__ in _LIKE_BERT and not body.config.is_decoder and not body.config.chunk_size_feed_forward:
-        for layer in body.encoder.layer[-1:]:
-            layer.attention.register_forward_hook(_after_attention, with_kwargs=True)
+    if not _is_like_bert(body):
+        return
+    # A decoder's cross-attention and a chunked feed-forward block both need the sequence in its own shape.
+    if body.config.is_decoder or body.config.chunk_size_feed_forward:
+        return
+    layers = body.encoder.layer
+    if layers:
+        layers[-1].attention.register_forward_hook(_after_attention, with_kwargs=True)
 
 
-def _after_body(body: nn.Module, inputs: Any, output: Any) -> Any:
-    return _narrow(output, getattr(_call, "positions", None))
+def logits_at(transformer: PretrainedModel, positions: Tensor, **inputs: object) -> Tensor:
+    """positions: bool [batch, length] -> logits [chosen, vocabulary], in the order of `tensor[positions]`."""
+    if _is_like_bert(transformer.base_model):
+        inputs["narrow_to"] = positions
+
+    _pending.positions = positions
+    try:
+        logits = transformer(**inputs).logits
+        narrowed = _pending.positions is None
+    finally:
+        _pending.positions = None
+
+    if narrowed:
+        return logits.squeeze(0)
+    # No hook could narrow this architecture, so the head ran on every position. That is only slower.
+    return _take(logits, positions)
 
 
-def _after_attention(attention: nn.Module, inputs: Any, keywords: dict[str, Any], output: Any) -> Any:
+def _is_like_bert(body: nn.Module) -> bool:
+    return type(body).__name__ in _LIKE_BERT
+
+
+def _after_body(body: nn.Module, args: tuple[object, ...], output: _Output) -> "_Output | None":
+    positions = getattr(_pending, "positions", None)
+    return _narrow(output, positions)
+
+
+def _after_attention(
+    attention: nn.Module, args: tuple[object, ...], kwargs: dict[str, Tensor], output: _Output
+) -> "_Output | None":
     """The positions come as a keyword, which gradient checkpointing gives again when it repeats the layer."""
-    return _narrow(output, keywords.get("narrow_to"))
+    return _narrow(output, kwargs.get("narrow_to"))
 
 
-def _narrow(output: Any, positions: Tensor | None) -> Any:
-    if positions is None or output[0].shape[:2] != positions.shape:
+def _narrow(output: _Output, positions: Tensor | None) -> "_Output | None":
+    """Replace the hidden states with [1, chosen, width]. None tells PyTorch to keep the output as it is."""
+    if positions is None:
         return None
-    _call.positions, hidden = None, _take(output[0], positions).unsqueeze(0)
+    hidden = output[0]
+    if hidden.shape[:2] != positions.shape:
+        return None
+
+    narrowed = _take(hidden, positions).unsqueeze(0)
+    _pending.positions = None
     if isinstance(output, tuple):
-        return (hidden, *output[1:])
-    output[next(iter(output.keys()))] = hidden
+        return (narrowed, *output[1:])
+    first_key = next(iter(output.keys()))
+    output[first_key] = narrowed
     return output
 
 
 def _take(values: Tensor, positions: Tensor) -> Tensor:
     """`values[positions]`, with the indices found on the host: on a GPU, their number would have to be waited for."""
     indices = on_host(positions).flatten().nonzero().squeeze(1)
-    return values.flatten(0, 1).index_select(0, to_device(indices, values.device))
-
-
-def logits_at(transformer: Any, positions: Tensor, **inputs: Any) -> Tensor:
-    """positions: bool [batch, length] -> logits [chosen, vocabulary], in the order of `tensor[positions]`."""
-    _call.positions = positions
-    if type(transformer.base_model).__name__ in _LIKE_BERT:
-        inputs["narrow_to"] = positions
-    try:
-        logits = transformer(**inputs).logits
-        narrowed = _call.positions is None
-    finally:
-        _call.positions = None
-    return logits.squeeze(0) if narrowed else _take(logits, positions)  # an unusual architecture is only slower
+    indices = to_device(indices, values.device)
+    return values.flatten(0, 1).index_select(0, indices)

@@ -1,12 +1,12 @@
 """The loss and metrics of any model that predicts tokens at chosen positions.
 
-`output` is logits [chosen, vocabulary]. `target` is [batch, length], with IGNORE at the other positions,
-or a dict with that under "labels".
+`output` is logits [chosen, vocabulary], or a dict with them under "logits".
+`target` is [batch, length], with IGNORE at the other positions, or a dict with that under "labels".
 The metrics keep two sums, so their memory does not grow with the data.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,14 +14,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from utils.config.arguments import Share
-from utils.tensors import IGNORE, on_host, to_device
+from utils.tensors import IGNORE, labels_of, logits_of, on_host, to_device
+from utils.types import Nested
 
-Target = Tensor | dict[str, Any]
+Target = Tensor | Mapping[str, Nested]
 
 
-def _labels(target: Target) -> Tensor:
-    labels = target if isinstance(target, Tensor) else target["labels"]
-    return to_device(on_host(labels)[on_host(labels) != IGNORE], labels.device)
+def _chosen_labels(target: Target) -> Tensor:
+    """[chosen], to line up with the logits. They are picked on the host, so that nothing waits for the GPU."""
+    labels = labels_of(target)
+    host_labels = on_host(labels)
+    chosen = host_labels[host_labels != IGNORE]
+    return to_device(chosen, labels.device)
+
+
+class _AutogradContext(Protocol):
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
@@ -31,47 +41,66 @@ class _SummedCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        log_chances = logits.log_softmax(1, dtype=torch.float32)
-        ctx.save_for_backward(log_chances, labels[:, None])
-        return -log_chances.gather(1, labels[:, None]).sum()
+    def forward(ctx: _AutogradContext, logits: Tensor, labels: Tensor) -> Tensor:
+        log_probs = logits.log_softmax(1, dtype=torch.float32)
+        label_column = labels[:, None]
+        ctx.save_for_backward(log_probs, label_column)
+        return -log_probs.gather(1, label_column).sum()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _AutogradContext, grad_loss: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():
             raise RuntimeError("For second derivatives, use F.cross_entropy in model/token_scores.py.")
-        log_chances, labels = ctx.saved_tensors
-        return log_chances.exp_().mul_(scale).scatter_add_(1, labels, -scale.expand(labels.shape)), None
+        log_probs, label_column = ctx.saved_tensors
+        # The gradient is grad_loss * (softmax - one_hot(labels)), computed in place.
+        grad_logits = log_probs.exp_().mul_(grad_loss)
+        grad_logits.scatter_add_(1, label_column, -grad_loss.expand(label_column.shape))
+        return grad_logits, None
 
 
 class TokenCrossEntropy:
+    """Gives a sum and a count, so that the mean is over all of a step's tokens however the batch is split."""
+
     def __init__(self, label_smoothing: Share | None = 0.0) -> None:
         self.label_smoothing = label_smoothing or 0.0
 
     def count(self, target: Target) -> dict[str, int]:
-        return {"tokens": len(_labels(target))}
+        return {"tokens": len(_chosen_labels(target))}
 
-    def __call__(self, output: Tensor, target: Target) -> dict[str, Tensor]:
-        labels = _labels(target)
-        if not self.label_smoothing:
-            return {"tokens": _SummedCrossEntropy.apply(output, labels)}
-        return {
-            "tokens": F.cross_entropy(output.float(), labels, reduction="sum", label_smoothing=self.label_smoothing)
-        }
+    def __call__(self, output: Nested, target: Target) -> dict[str, Tensor]:
+        logits = logits_of(output)
+        labels = _chosen_labels(target)
+        if self.label_smoothing:
+            loss = F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=self.label_smoothing)
+        else:
+            loss = _SummedCrossEntropy.apply(logits, labels)
+        return {"tokens": loss}
 
 
 class perplexity:  # in lower case like the other metrics, as the name is also the logged one
-    def statistics(self, output: Tensor, target: Target) -> Sequence[Tensor | int]:
-        return F.cross_entropy(output.float(), _labels(target), reduction="sum"), len(output)
+    """The exponential of the mean cross-entropy per token, with no label smoothing."""
+
+    def statistics(self, output: Nested, target: Target) -> Sequence[Tensor | int]:
+        logits = logits_of(output)
+        loss = F.cross_entropy(logits.float(), _chosen_labels(target), reduction="sum")
+        return loss, len(logits)
 
     def score(self, totals: np.ndarray) -> float:
-        with np.errstate(all="ignore"):
-            return np.exp(totals[0] / totals[1])
+        loss, tokens = totals
+        with np.errstate(all="ignore"):  # no tokens give nan, and a huge loss gives inf
+            return np.exp(loss / tokens)
 
 
 class masked_accuracy:
-    def statistics(self, output: Tensor, target: Target) -> Sequence[Tensor | int]:
-        return (output.argmax(-1) == _labels(target)).sum(), len(output)
+    """The fraction of chosen positions at which the likeliest token is the right one."""
+
+    def statistics(self, output: Nested, target: Target) -> Sequence[Tensor | int]:
+        logits = logits_of(output)
+        correct = logits.argmax(-1) == _chosen_labels(target)
+        return correct.sum(), len(logits)
 
     def score(self, totals: np.ndarray) -> float:
-        return totals[0] / totals[1] if totals[1] else float("nan")
+        correct, tokens = totals
+        if not tokens:
+            return float("nan")
+        return correct / tokens

@@ -112,6 +112,31 @@ def test_scores_are_those_of_the_whole_set_under_fixed_masks(project, corpus):
     assert "[MASK]" not in "".join(row["label"] for row in rows)
 
 
+@pytest.mark.parametrize("label_smoothing", [0, 0.1])
+def test_a_model_may_return_more_than_its_logits(project, corpus, monkeypatch, label_smoothing):
+    loss = {"type": "TokenCrossEntropy", "args": {"label_smoothing": label_smoothing}}
+    config = tiny(corpus, trainer={"epochs": 1}) | {"loss": loss}
+
+    def train_test_and_predict():
+        folder = project.train(config).folder
+        scores = json.loads(project.run("test", "-r", folder).out)
+        assert scores.keys() == {"loss", "perplexity", "masked_accuracy"}
+        filled = project.run("predict", "-r", folder, "my old [MASK]").rows
+        return folder, [scores, records(folder / "test/predictions.jsonl"), filled]
+
+    plain_run, expected = train_test_and_predict()
+    plain_forward = MaskedLM.forward
+
+    def forward(self, positions, **inputs):
+        logits = plain_forward(self, positions, **inputs)
+        return {"z_loss": logits.logsumexp(-1).square().sum(), "logits": logits}
+
+    monkeypatch.setattr(MaskedLM, "forward", forward)
+    run, results = train_test_and_predict()
+    assert_same_run(run, plain_run)
+    assert results == expected
+
+
 def test_nothing_masked_gives_a_finite_loss(project, corpus):
     result = project.train(tiny(corpus, data_loader={"args": {"mask_rate": 0}}))
     assert "skipped" not in result.err
@@ -186,7 +211,7 @@ def test_spawned_workers_and_gradient_checkpointing_change_nothing(project, corp
     assert_same_run(project.saved / config["name"] / "a", project.train(config).folder)
 
 
-def test_slips(project, corpus):
+def test_mistakes_are_named(project, corpus):
     assert "'num_hidden_layers'" in project.refused(tiny(corpus), "--set", "model.args.architecture.num_layers=1")
     assert "add up to 1" in project.refused(tiny(corpus), "--set", "data_loader.args.mask_split=[1,1,0]")
     assert "does not support gpt2" in project.refused(
