@@ -17,36 +17,51 @@ from pathlib import Path
 
 
 def write_corpus(source: Path, path: Path, megabytes: int) -> None:
-    rng, lines = random.Random(0), [line.split() for line in source.read_text("utf-8").splitlines() if line.strip()]
+    rng = random.Random(0)
+    lines = source.read_text("utf-8").splitlines()
+    sentences = [line.split() for line in lines if line.strip()]
     with path.open("wb") as file:
         while file.tell() < megabytes * 10**6:
-            words = rng.choice(lines)
-            file.write(f"{' '.join(rng.sample(words, len(words)))}\n".encode())
+            words = rng.choice(sentences)
+            shuffled = " ".join(rng.sample(words, len(words)))
+            file.write(f"{shuffled}\n".encode())
+
+
+class _MemoryWatcher(threading.Thread):
+    """Samples this process's memory, other than mapped file pages, which the system can take back at any time."""
+
+    peak_kilobytes = 0
+
+    def run(self) -> None:
+        status = Path("/proc/self/status")
+        while match := re.search(r"RssAnon:\s*(\d+)", status.read_text()):
+            self.peak_kilobytes = max(self.peak_kilobytes, int(match[1]))
+            time.sleep(0.01)
 
 
 def prepare(corpus: Path, changes: list[str]) -> tuple[float, float, float]:
-    """Seconds, processor seconds, and peak megabytes other than mapped file pages, up to the first batch."""
-    import transformers
+    """Seconds, CPU seconds and peak megabytes, up to the first batch."""
+    # transformers imports a class on first use, which must happen before the clock starts.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401
 
     import data_loader as module_data
     from parse_config import ConfigParser
 
-    transformers.PreTrainedTokenizerFast, transformers.AutoTokenizer  # noqa: B018 (imported before the clock starts)
-    peaks = [0]
-
-    def watch() -> None:
-        while match := re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text()):
-            peaks[0] = max(peaks[0], int(match[1]))
-            time.sleep(0.01)
-
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = _MemoryWatcher(daemon=True)
+    watcher.start()
     settings = [f'data_loader.data_files={{"train": "{corpus}"}}', "trainer.verbosity=0", *changes]
-    config = ConfigParser.from_args(argparse.Namespace(config="configs/masked_lm.json", set=settings), training=False)
-    started, processor = time.monotonic(), time.process_time()
-    next(config.init_obj("data_loader", module_data).steps(1))
-    seconds = time.monotonic() - started, time.process_time() - processor
-    time.sleep(0.05)
-    return *seconds, peaks[0] / 1000
+    args = argparse.Namespace(config="configs/masked_lm.json", set=settings)
+    config = ConfigParser.from_args(args, training=False)
+
+    wall_start = time.monotonic()
+    cpu_start = time.process_time()
+    loader = config.init_obj("data_loader", module_data)
+    next(loader.steps(1))
+    wall_seconds = time.monotonic() - wall_start
+    cpu_seconds = time.process_time() - cpu_start
+
+    time.sleep(0.05)  # for the watcher to take a last sample
+    return wall_seconds, cpu_seconds, watcher.peak_kilobytes / 1000
 
 
 def main() -> None:
@@ -55,14 +70,18 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[20, 200], metavar="MB")
     parser.add_argument("--set", action="append", default=[])
     args = parser.parse_args()
+
+    spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FIRELIGHTER_CACHE"] = folder
         for size in args.sizes:
-            write_corpus(args.file, corpus := Path(folder) / f"{size}.txt", size)
+            corpus = Path(folder) / f"{size}.txt"
+            write_corpus(args.file, corpus, size)
             for start in ("first", "second"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                    wall, processor, memory = fresh.submit(prepare, corpus, args.set).result()
-                print(f"{size} MB, {start} start: {wall:.1f} s ({processor:.1f} s of CPU), {memory:.0f} MB", flush=True)
+                # A new process each time, so that only the cache on disk carries over.
+                with ProcessPoolExecutor(1, spawn) as executor:
+                    wall, cpu, memory = executor.submit(prepare, corpus, args.set).result()
+                print(f"{size} MB, {start} start: {wall:.1f} s ({cpu:.1f} s of CPU), {memory:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,14 @@ from parse_config import ConfigParser
 from utils.run.checkpoint import load_weights
 
 
+def _unigram_losses(tokens: np.ndarray, ordinary: np.ndarray) -> torch.Tensor:
+    """Each id's negative log probability, with add-one smoothing over the `ordinary` ids, which can be chosen."""
+    counts = np.bincount(tokens, minlength=len(ordinary)) + 1
+    counts[~ordinary] = 0
+    probabilities = torch.from_numpy(counts / counts.sum())
+    return -probabilities.log()
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -27,17 +35,20 @@ def main() -> None:
     model = config.init_obj("model", module_model).eval()
     load_weights(model, config.checkpoint)
 
-    # Add-one smoothing, over the tokens that can be chosen.
-    counts = (np.bincount(loader.dataset.rows.tokens, minlength=len(loader.tokenizer)) + 1) * loader.masker.ordinary
-    unigram = -torch.from_numpy(counts / counts.sum()).log()
-    ours = baseline = positions = 0.0
+    unigram_losses = _unigram_losses(loader.dataset.rows.tokens, loader.masker.ordinary)
+    model_loss = 0.0
+    unigram_loss = 0.0
+    count = 0
     for data, target in loader.split_validation():
-        masked = data["input_ids"][data["positions"]] == loader.tokenizer.mask_token_id
-        labels = target[data["positions"]][masked]
-        ours += F.cross_entropy(model(**data)[masked], labels, reduction="sum").item()
-        baseline += unigram[labels].sum().item()
-        positions += len(labels)
-    print(f"{positions:,.0f} masked positions: model {ours / positions:.3f}, unigram {baseline / positions:.3f} nats")
+        # The model gives logits for every chosen position. Keep those that show the mask token.
+        chosen = data["positions"]
+        masked = data["input_ids"][chosen] == loader.tokenizer.mask_token_id
+        logits = model(**data)[masked]
+        labels = target[chosen][masked]
+        model_loss += F.cross_entropy(logits, labels, reduction="sum").item()
+        unigram_loss += unigram_losses[labels].sum().item()
+        count += len(labels)
+    print(f"{count:,} masked positions: model {model_loss / count:.3f}, unigram {unigram_loss / count:.3f} nats")
 
 
 if __name__ == "__main__":
