@@ -94,8 +94,8 @@ class Enumeration:
             places = {gap: model.neighbours(states[gap : gap + 2].flatten()) for gap in range(len(canvas) + 1)}
         else:
             places = {place: states[place] for place, item in enumerate(canvas) if item < 0}
-        chances = torch.cat([model.location(state) for state in places.values()]).double().softmax(0).tolist()
-        for (place, state), p_place in zip(places.items(), chances, strict=True):
+        probs = torch.cat([model.location(state) for state in places.values()]).double().softmax(0).tolist()
+        for (place, state), p_place in zip(places.items(), probs, strict=True):
             for word, p_word in self.word_probabilities(state, place == len(canvas)).items():
                 if self.kind == "InsT":
                     found[place, word, None] = (*canvas[:place], word, *canvas[place:]), (p_place, p_word, 1.0)
@@ -118,11 +118,11 @@ class Enumeration:
         while frontier:
             following = defaultdict(float)
             for canvas, probability in frontier.items():
-                for after, chances in self.actions(canvas).values():
+                for after, probs in self.actions(canvas).values():
                     finished = STOP in after if self.kind == "InsT" else min(after) > 0
                     after = tuple(item for item in after if item != STOP)
                     if len(after) <= length:
-                        (done if finished else following)[after] += probability * math.prod(chances)
+                        (done if finished else following)[after] += probability * math.prod(probs)
             frontier = following
         return done
 
@@ -140,8 +140,8 @@ class Enumeration:
             before, after = (self.canvas_of(sentence, order[:count]) for count in (step, step + 1))
             place = len(self.canvas_of(sentence[:position], order[: step + 1]))
             place -= place > 0 and after[place - 1] < 0  # the blank on its left is new
-            (chances,) = [p for key, (to, p) in self.actions(before).items() if key[0] == place and to == after]
-            total += np.log(chances)
+            (probs,) = [p for key, (to, p) in self.actions(before).items() if key[0] == place and to == after]
+            total += np.log(probs)
         if self.kind == "InsT":
             total += np.log(self.actions(sentence)[len(sentence), STOP, None][1])
         return total
@@ -161,14 +161,14 @@ class Enumeration:
         empty = {sum(item > 0 for item in canvas[:place]) for place, item in enumerate(canvas) if item < 0}
         opened = set(empty)
         while True:
-            chances = defaultdict(dict)
+            probs = defaultdict(dict)
             for (gap, word, _), (_, p) in self.actions(words).items():
-                chances[STOP if word == STOP else gap][word] = math.prod(p)
+                probs[STOP if word == STOP else gap][word] = math.prod(p)
             choices = empty or {STOP, *(opened if len(words) < MAX_LENGTH else ())}
-            gap = max(choices, key=lambda choice: sum(chances[choice].values()))
+            gap = max(choices, key=lambda choice: sum(probs[choice].values()))
             if gap == STOP:
                 return words
-            words = (*words[:gap], max(chances[gap], key=chances[gap].get), *words[gap:])
+            words = (*words[:gap], max(probs[gap], key=probs[gap].get), *words[gap:])
             empty = {other + (other > gap) for other in empty - {gap}}
             opened = {other + (other > gap) for other in opened} | {gap + 1}
 
@@ -199,7 +199,7 @@ def test_lblm_sums_to_one_over_the_sentences_of_a_length(length):
 
 @every_kind
 @pytest.mark.parametrize("seed", [0, 1])
-def test_the_sum_over_orders_is_the_chance_of_writing_the_sentence(kind, seed):
+def test_the_sum_over_orders_is_the_probability_of_writing_the_sentence(kind, seed):
     model = make_model(kind, seed)
     enumeration, sentences = Enumeration(model), list(itertools.product(NAMES, repeat=3))
     exact = [enumeration.distribution(3)[sentence] for sentence in sentences]

@@ -1,7 +1,6 @@
 """The three models. They differ in how they read a canvas, and in what a new word leaves beside it."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,43 +8,70 @@ from torch import Tensor, nn
 
 from model.infilling.base import InfillingModel
 from model.infilling.canvas import OPTIONAL, CanvasBatch, compact_rows
+from utils.types import Json
+
+_BLM_SPLITS = 4  # two bits: a new blank on the left, and one on the right
 
 
 class BLM(InfillingModel):
     """The Blank Language Model. A word replaces a blank, and may leave a new one on its left and on its right."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: Json) -> None:
         super().__init__(**options)
+        if self.reads_lengths:  # LBLM has a kind of blank, and a split, for each length
+            n_blanks = self.max_length
+            n_splits = self.max_length
+        else:
+            n_blanks = 1
+            n_splits = _BLM_SPLITS
+
         width = self.size.width
-        blanks, splits = (self.max_length, self.max_length) if self.reads_lengths else (1, 4)
-        self.marks = nn.Embedding(blanks, width)
-        self.split = nn.Sequential(nn.Linear(2 * width, 2 * width), nn.ReLU(), nn.Linear(2 * width, splits))
+        self.marks = nn.Embedding(n_blanks, width)
+        self.split = nn.Sequential(
+            nn.Linear(2 * width, 2 * width),
+            nn.ReLU(),
+            nn.Linear(2 * width, n_splits),
+        )
         if self.source:
             self.load_exported(self.source)
 
     def gap_states(self, canvas: CanvasBatch) -> Tensor:
         """The encoder reads the words and the blanks. The state of any other gap is never used."""
-        blanks = self.vocab_size + canvas.gaps.clamp(1, self.marks.num_embeddings) - 1
-        ids = torch.stack([blanks, F.pad(canvas.words, (0, 1))], dim=2).flatten(1)  # gap, word, gap, word...
-        present = torch.stack([canvas.gaps > 0, canvas.gap_numbers < canvas.counts[:, None]], dim=2).flatten(1)
-        states = self.encode(*compact_rows(ids, present))
-        places = (present.cumsum(1)[:, ::2] - 1).clamp(min=0)
-        return states.gather(1, places[..., None].expand(-1, -1, states.shape[2]))
+        blank_kinds = canvas.gaps.clamp(1, self.marks.num_embeddings) - 1
+        blank_ids = self.vocab_size + blank_kinds
+        word_ids = F.pad(canvas.words, (0, 1))
+        is_blank = canvas.gaps > 0
+        is_word = canvas.gap_numbers < canvas.counts[:, None]
+
+        # Lay out gap, word, gap, word..., and squeeze out the empty gaps and the padding.
+        ids = _alternate(blank_ids, word_ids)
+        present = _alternate(is_blank, is_word)
+        ids, lengths = compact_rows(ids, present)
+        states = self.encode(ids, lengths)
+
+        # The gaps were in the even columns. Find where each has moved to.
+        gap_positions = (present.cumsum(1)[:, ::2] - 1).clamp(min=0)
+        index = gap_positions[..., None].expand(-1, -1, states.shape[2])
+        return states.gather(1, index)
 
     def gap_log_probs(self, states: Tensor, canvas: CanvasBatch) -> Tensor:
-        return self.location(states)[..., 0].float().masked_fill(canvas.gaps == 0, -math.inf).log_softmax(1)
+        logits = self.location(states)[..., 0].float()
+        return _masked_log_softmax(logits, excluded=canvas.gaps == 0)
 
     def split_logits(self, states: Tensor, words: Tensor) -> Tensor:
-        return self.split(torch.cat([states, self.embedding(words)], dim=1)).float()
+        features = torch.cat([states, self.embedding(words)], dim=1)
+        return self.split(features).float()
 
     def split_log_probs(self, states: Tensor, words: Tensor, owed: Tensor) -> Tensor:
         return self.split_logits(states, words).log_softmax(1)
 
     def split_of(self, left: Tensor, right: Tensor) -> Tensor:
-        return 2 * (left > 0) + (right > 0)
+        left_bit = (left > 0).long()
+        right_bit = (right > 0).long()
+        return 2 * left_bit + right_bit
 
     def split_sides(self, owed: Tensor) -> tuple[Tensor, Tensor]:
-        splits = torch.arange(4, device=owed.device)
+        splits = torch.arange(_BLM_SPLITS, device=owed.device)
         return splits // 2, splits % 2
 
 
@@ -56,14 +82,16 @@ class LBLM(BLM):
 
     def split_log_probs(self, states: Tensor, words: Tensor, owed: Tensor) -> Tensor:
         _, right = self.split_sides(owed)
-        return self.split_logits(states, words).masked_fill(right < 0, -math.inf).log_softmax(1)
+        logits = self.split_logits(states, words)
+        return _masked_log_softmax(logits, excluded=right < 0)  # the left cannot take more than the blank holds
 
     def split_of(self, left: Tensor, right: Tensor) -> Tensor:
         return left
 
     def split_sides(self, owed: Tensor) -> tuple[Tensor, Tensor]:
         left = torch.arange(self.max_length, device=owed.device)
-        return left, owed[:, None] - 1 - left
+        right = owed[:, None] - 1 - left
+        return left, right
 
 
 class InsT(InfillingModel):
@@ -71,27 +99,39 @@ class InsT(InfillingModel):
 
     stops = True
 
-    def __init__(self, insert_anywhere: bool = False, **options: Any) -> None:
+    def __init__(self, insert_anywhere: bool = False, **options: Json) -> None:
         super().__init__(**options)
         self.insert_anywhere = insert_anywhere
-        self.marks = nn.Embedding(2, self.size.width)  # start and end
-        self.neighbours = nn.Linear(2 * self.size.width, self.size.width)
-        self.stop = nn.Linear(self.size.width, 1)
+        width = self.size.width
+        self.marks = nn.Embedding(2, width)  # start and end
+        self.neighbours = nn.Linear(2 * width, width)
+        self.stop = nn.Linear(width, 1)
         if self.source:
             self.load_exported(self.source)
 
     def gap_states(self, canvas: CanvasBatch) -> Tensor:
-        ids = F.pad(canvas.words, (1, 1), value=self.vocab_size)
-        states = self.encode(ids.scatter(1, canvas.counts[:, None] + 1, self.vocab_size + 1), canvas.counts + 2)
-        return self.neighbours(torch.cat([states[:, :-1], states[:, 1:]], dim=2))
+        """A gap's state is made from those on either side of it. Start and end marks give the outer gaps two."""
+        start_id = self.vocab_size
+        end_id = self.vocab_size + 1
+        ids = F.pad(canvas.words, (1, 1), value=start_id)
+        end_positions = canvas.counts[:, None] + 1
+        ids = ids.scatter(1, end_positions, end_id)
+        states = self.encode(ids, canvas.counts + 2)
+
+        before = states[:, :-1]
+        after = states[:, 1:]
+        return self.neighbours(torch.cat([before, after], dim=2))
 
     def gap_log_probs(self, states: Tensor, canvas: CanvasBatch) -> Tensor:
         padding = canvas.gap_numbers > canvas.counts[:, None]
-        return self.location(states)[..., 0].float().masked_fill(padding, -math.inf).log_softmax(1)
+        logits = self.location(states)[..., 0].float()
+        return _masked_log_softmax(logits, excluded=padding)
 
     def word_logits(self, states: Tensor, in_last_gap: Tensor) -> Tensor:
-        stop = self.stop(states).float().masked_fill(~in_last_gap[:, None], -math.inf)
-        return torch.cat([super().word_logits(states, in_last_gap), stop], dim=1)
+        stop = self.stop(states).float()
+        stop = stop.masked_fill(~in_last_gap[:, None], -math.inf)
+        words = super().word_logits(states, in_last_gap)
+        return torch.cat([words, stop], dim=1)
 
     # There is only one split, which leaves both sides open.
 
@@ -102,20 +142,43 @@ class InsT(InfillingModel):
         return torch.zeros_like(left)
 
     def split_sides(self, owed: Tensor) -> tuple[Tensor, Tensor]:
-        return owed.new_full((1,), OPTIONAL), owed.new_full((1,), OPTIONAL)
+        left = owed.new_full((1,), OPTIONAL)
+        right = owed.new_full((1,), OPTIONAL)
+        return left, right
+
+    # Filling.
 
     def starting_gaps(self, canvas: CanvasBatch, between_words: Tensor) -> Tensor:
-        return torch.where(canvas.gaps > 0, 1, OPTIONAL * (between_words & self.insert_anywhere))
+        """A blank is owed one word. Other gaps are closed, unless `insert_anywhere` opens those between words."""
+        gaps = torch.zeros_like(canvas.gaps)
+        if self.insert_anywhere:
+            gaps = gaps.masked_fill(between_words, OPTIONAL)
+        return gaps.masked_fill(canvas.gaps > 0, 1)
 
     def next_gap_scores(self, states: Tensor, canvas: CanvasBatch) -> Tensor:
         """The last gap's probability is divided between writing there and stopping, as either may be ruled out."""
         scores = self.gap_log_probs(states, canvas)
-        last = canvas.gap_numbers == canvas.counts[:, None]
-        tokens = self.word_logits(states[last], last.any(1)).log_softmax(1)
+        is_last = canvas.gap_numbers == canvas.counts[:, None]
+        token_log_probs = self.word_logits(states[is_last], is_last.any(1)).log_softmax(1)
+        stop_scores = scores[is_last] + token_log_probs[:, -1]
+        scores[is_last] += token_log_probs[:, :-1].logsumexp(1)
+
         # Blanks come first: a model that would leave one empty would otherwise overfill the others.
-        blanks = canvas.gaps > 0
-        all_filled = ~blanks.any(1)
-        stop = (scores[last] + tokens[:, -1]).masked_fill(~all_filled, -math.inf)
-        scores[last] += tokens[:, :-1].logsumexp(1)
-        allowed = blanks | ((canvas.gaps == OPTIONAL) & (all_filled & (canvas.room(self.max_length) > 0))[:, None])
-        return torch.cat([scores.masked_fill(~allowed, -math.inf), stop[:, None]], dim=1)
+        is_blank = canvas.gaps > 0
+        is_optional = canvas.gaps == OPTIONAL
+        all_filled = ~is_blank.any(1)
+        may_grow = all_filled & (canvas.room(self.max_length) > 0)
+        allowed = is_blank | (is_optional & may_grow[:, None])
+
+        scores = scores.masked_fill(~allowed, -math.inf)
+        stop_scores = stop_scores.masked_fill(~all_filled, -math.inf)
+        return torch.cat([scores, stop_scores[:, None]], dim=1)
+
+
+def _alternate(first: Tensor, second: Tensor) -> Tensor:
+    """Two of [batch, n] -> [batch, 2n], taking a column from each in turn."""
+    return torch.stack([first, second], dim=2).flatten(1)
+
+
+def _masked_log_softmax(logits: Tensor, excluded: Tensor) -> Tensor:
+    return logits.masked_fill(excluded, -math.inf).log_softmax(1)
