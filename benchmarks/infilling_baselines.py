@@ -7,11 +7,12 @@ import argparse
 import math
 import sys
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 import data_loader as module_data
+from data_loader.infilling import Batch, Sentence
+from model.infilling.decoding import Fillings
 from model.infilling.scores import InfillingBLEU
 from parse_config import ConfigParser
 from utils.errors import UserError, run_script
@@ -20,17 +21,17 @@ from utils.files import to_json
 CANDIDATES = 20  # the most frequent tokens are tried as the constant word
 
 
-def unigram_perplexity(counts: Counter[int], vocabulary: int, rows: list[Any]) -> float:
+def unigram_perplexity(counts: Counter[int], vocabulary: int, rows: list[Sentence]) -> float:
     """With add-one smoothing. It is told each sentence's length, which BLM and InsT must pay for."""
     total = counts.total() + vocabulary
     tokens = [token for row in rows for token in row]
     return math.exp(sum(math.log(total / (counts[t.id] + 1)) for t in tokens) / sum(t.ends_word for t in tokens))
 
 
-def constant_bleu(batches: list[Any], word: str) -> float:
+def constant_bleu(batches: list[Batch], word: str) -> float:
     metric, parts = InfillingBLEU(), []
     for data, target in batches:
-        output = []
+        output: Fillings = []
         for row in data["hidden"].tolist():
             gaps = [""]
             for hidden in row:

@@ -7,7 +7,6 @@ import argparse
 import statistics
 import sys
 import time
-from typing import Any
 
 import torch
 
@@ -46,7 +45,7 @@ def main() -> None:
             times[mode].append((time.process_time() - cpu, time.perf_counter() - wall))
 
     differing = sum(one != other for one, other in zip(*filled.values(), strict=True))
-    report: dict[str, Any] = {"sentences": loader.n_samples, "differing": differing}
+    report: dict[str, object] = {"sentences": loader.n_samples, "differing": differing}
     for column, clock in enumerate(("cpu", "wall")):
         median = {mode: statistics.median(pair[column] for pair in times[mode]) for mode in sizes}
         report[f"{clock}_seconds"] = median | {"speed_up": median["single"] / median["batched"]}

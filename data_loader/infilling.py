@@ -5,10 +5,11 @@ import random
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, NotRequired, Self, TypedDict, cast
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from data_loader.readers import Record
@@ -19,10 +20,9 @@ from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer
+from utils.types import Json, JsonObject
 
 BLANK = re.compile(r"(_{3,}|<blank(?:_\d+)?>)")
-
-Example = tuple[dict[str, Any], dict[str, Any]]
 
 
 class _Token(NamedTuple):
@@ -31,55 +31,95 @@ class _Token(NamedTuple):
     ends_word: bool
 
 
-# What stands in a user's text for ___, and n times over for <blank_n>.
-_ANY_LENGTH, _ONE_TOKEN = _Token(0, "___", True), _Token(0, "<blank_1>", True)
+class _Target(TypedDict):
+    """A batch's target, with one entry per sentence in each field."""
+
+    lengths: Tensor  # in tokens
+    words: Tensor  # how many
+    text: list[str]
+    given: list[list[str]]  # the `text` of each token that is not hidden
+
+
+class _Filling(TypedDict):
+    """What a model's `predict` gives for a sentence: the text in each gap between its given tokens."""
+
+    start: list[str]
+    end: list[str]
+    steps: NotRequired[list[list[str]]]
+
+
+Sentence = list[_Token]
+Example = tuple[dict[str, object], dict[str, object]]
+Batch = tuple[dict[str, Tensor], _Target]
+
+# Placeholders for the blanks in a user's text: ___ becomes one _ANY_LENGTH, and <blank_n> n of _ONE_TOKEN.
+_ANY_LENGTH = _Token(0, "___", ends_word=True)
+_ONE_TOKEN = _Token(0, "<blank_1>", ends_word=True)
 
 
 class InfillingDataset:
     """Rows of tokens. With `blank_share` they are whole sentences, and without it they have blanks of their own."""
 
-    def __init__(self, rows: list[list[_Token]], blank_share: float | None) -> None:
-        self.rows, self.blank_share = rows, blank_share
+    def __init__(self, rows: list[Sentence], blank_share: float | None) -> None:
+        self.rows = rows
+        self.blank_share = blank_share
         self.lengths = np.array([len(row) for row in rows], dtype=np.int32)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _hidden(self, row: list[_Token]) -> list[bool]:
-        if self.blank_share is None:
-            return [token is _ANY_LENGTH or token is _ONE_TOKEN for token in row]
-        word_of = list(itertools.accumulate((token.ends_word for token in row[:-1]), initial=0))
-        words = sorted({word for word, token in zip(word_of, row, strict=True) if token.text})
-        chosen = set(random.sample(words, int(self.blank_share * len(words) + 0.5)))
-        return [word in chosen for word in word_of]
-
     def __getitem__(self, index: int) -> Example:
         """Every random choice is made or seeded here, so none depends on the rest of the batch."""
         row = self.rows[index]
-        hidden = self._hidden(row)
-        data = {
+        length = len(row)
+        word_ends = [token.ends_word for token in row]
+        if self.blank_share is None:
+            hidden = [token is _ANY_LENGTH or token is _ONE_TOKEN for token in row]
+        else:
+            hidden = _hide_words(row, self.blank_share)
+
+        data: dict[str, object] = {
             "tokens": [token.id for token in row],
-            "lengths": len(row),
-            "order": random.sample(range(len(row)), len(row)),
+            "lengths": length,
+            "order": random.sample(range(length), length),  # the step at which each token is written
             "progress": random.getrandbits(23) / 2**23,  # stays below 1 in float32, even when multiplied
             "seed": random.getrandbits(63),
             # The rest is for filling.
             "hidden": hidden,
-            "word_ends": [token.ends_word for token in row],
+            "word_ends": word_ends,
             "lacks_length": any(token is _ANY_LENGTH for token in row),
             "demands_length": any(token is _ONE_TOKEN for token in row),
         }
-        target = {
-            "lengths": len(row),
-            "words": sum(token.ends_word for token in row),
+        target: dict[str, object] = {
+            "lengths": length,
+            "words": sum(word_ends),
             "text": " ".join(token.text for token in row if token.text),
             "given": [token.text for token, hide in zip(row, hidden, strict=True) if not hide],
         }
         return data, target
 
 
-class InfillingLoader(TextLoader):
+def _hide_words(row: Sentence, share: float) -> list[bool]:
+    """For each token, whether it is hidden. Whole words are drawn at random, and the end token never is."""
+    word_of_token = []
+    candidates = set()
+    word = 0
+    for token in row:
+        word_of_token.append(word)
+        if token.text:
+            candidates.add(word)
+        if token.ends_word:
+            word += 1
+
+    count = int(share * len(candidates) + 0.5)  # halves round up, unlike with round()
+    chosen = set(random.sample(sorted(candidates), count))
+    return [word in chosen for word in word_of_token]
+
+
+class InfillingLoader(TextLoader[Record, list[_Filling]]):
     """One sentence a row. Words are what spaces separate, and the tokenizer is given one at a time."""
+
+    dataset: InfillingDataset
 
     def __init__(
         self,
@@ -90,120 +130,220 @@ class InfillingLoader(TextLoader):
         join_sentences: bool = False,
         blank_share: Share = 0.3,
         drop_overlap: bool = False,
-        **options: Any,
+        **options: Json,
     ) -> None:
         super().__init__(**options)
-        self.text_column, self.max_length, self.blank_share = text_column, max_length, blank_share
-        self.join_sentences, self.drop_overlap = join_sentences, drop_overlap
-        texts = self.read_splits(self._read)
-        if drop_overlap and "train" in self.splits:
-            texts["train"] = self._without_overlap(texts["train"])
-        if not drop_overlap:
-            warn_about_overlap({split: [(text, repr(shorten(text))) for text in rows] for split, rows in texts.items()})
-        texts = {split: texts[split] for split in self.splits}
-        source = texts.get("train") or texts.get("test") or []
-        self.tokenizer = tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in source))
+        self.text_column = text_column
+        self.max_length = max_length
+        self.blank_share = blank_share
+        self.join_sentences = join_sentences
+        self.drop_overlap = drop_overlap
 
-        eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        if add_eos and (eos is None or max_length == 1):
-            raise ConfigError("data_loader.args.add_eos needs a tokenizer with an end token, and max_length above 1.")
-        self.ending = [_Token(eos, "", True)] if add_eos else []
-        blanks = [index for token, index in tokenizer.get_vocab().items() if BLANK.search(token)]
-        self.non_words = {*tokenizer.all_special_ids, *blanks} - {tokenizer.unk_token_id, eos}
-        # Some tokenizers, such as GPT-2's, know the start of a word only by the space before it.
-        self.space = "" if " " in tokenizer.decode(2 * tokenizer.encode("a", add_special_tokens=False)).strip() else " "
-        self.start({split: self._dataset(rows, split) for split, rows in texts.items()}, self.collate)
+        texts = self._read_texts()
+        corpus = texts.get("train") or texts.get("test") or []
+        self.tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in corpus))
+
+        self.ending: Sentence = []  # what follows each sentence
+        if add_eos:
+            self.ending.append(self._end_token())
+        self.non_words = _non_word_ids(self.tokenizer)
+        self.space = _word_prefix(self.tokenizer)
+
+        datasets = {split: self._dataset(texts[split], split) for split in self.splits}
+        self.start(datasets, self.collate)
+
+    # From the files to batches.
+
+    def _read_texts(self) -> dict[str, list[str]]:
+        """The texts of each split in use. Overlap between training and the others is dropped, or else reported."""
+        texts = self.read_splits(self._read)
+        if not self.drop_overlap:
+            _warn_about_shared_texts(texts)
+        elif "train" in self.splits:
+            texts["train"] = self._without_overlap(texts["train"])
+        return {split: texts[split] for split in self.splits}
 
     def _read(self, split: str) -> list[str]:
-        return [" ".join(text_of(row, self.text_column).split()) for row in self.files.read(split, [self.text_column])]
+        """With single spaces between words, so that texts which differ only in spacing are equal."""
+        texts = []
+        for record in self.files.read(split, [self.text_column]):
+            words = text_of(record, self.text_column).split()
+            texts.append(" ".join(words))
+        return texts
 
     def _without_overlap(self, texts: list[str]) -> list[str]:
-        held = {text for split in ("valid", "test") if split in self.files.patterns for text in self._read(split)}
-        kept = [text for text in texts if text not in held]
+        held_out: set[str] = set()
+        for split in ("valid", "test"):
+            if split in self.files.patterns:
+                held_out.update(self._read(split))
+
+        kept = [text for text in texts if text not in held_out]
         if not kept:
             raise DataError("data_loader.args.drop_overlap leaves nothing: every training text is in valid or test.")
-        log.info("Left out %d of %d training texts, which occur in valid or test.", len(texts) - len(kept), len(texts))
+        dropped = len(texts) - len(kept)
+        log.info("Left out %d of %d training texts, which occur in valid or test.", dropped, len(texts))
         return kept
 
-    def _spell(self, texts: Iterable[str]) -> dict[str, list[_Token]]:
+    def _end_token(self) -> _Token:
+        eos_id = _eos_id(self.tokenizer)
+        if eos_id is None or self.max_length == 1:
+            raise ConfigError("data_loader.args.add_eos needs a tokenizer with an end token, and max_length above 1.")
+        return _Token(eos_id, "", ends_word=True)
+
+    def _tokenize_words(self, texts: Iterable[str]) -> dict[str, list[_Token]]:
         """The tokens of each word in `texts`. What a model cannot write, such as a literal [PAD], is unknown."""
         words = sorted({word for text in texts for word in text.split()})
-        encoded = self.tokenizer([self.space + word for word in words or [""]], add_special_tokens=False)["input_ids"]
-        stand_in = self.tokenizer.unk_token_id
-        if stand_in is None:
-            stand_in = self.tokenizer.encode("?", add_special_tokens=False)[0]
-        spellings = {}
-        for word, ids in zip(words, encoded, strict=False):
-            ids = [stand_in if index in self.non_words else index for index in ids] or [stand_in]
-            last = -1 if word.endswith("@@") else len(ids) - 1
-            spellings[word] = [_Token(index, "" if n else word, n == last) for n, index in enumerate(ids)]
-        return spellings
+        if not words:  # a tokenizer refuses an empty batch
+            return {}
+        prefixed = [self.space + word for word in words]
+        encoded = self.tokenizer(prefixed, add_special_tokens=False)["input_ids"]
+
+        unknown_id = self.tokenizer.unk_token_id
+        if unknown_id is None:
+            unknown_id = self.tokenizer.encode("?", add_special_tokens=False)[0]
+
+        word_tokens = {}
+        for word, ids in zip(words, encoded, strict=True):
+            writable = [unknown_id if token_id in self.non_words else token_id for token_id in ids]
+            word_tokens[word] = _tokens_of_word(word, writable or [unknown_id])
+        return word_tokens
 
     def _dataset(self, texts: list[str], split: str) -> InfillingDataset:
-        spellings = self._spell(texts)
-        rows = [[token for word in text.split() for token in spellings[word]] for text in texts]
-        room = self.max_length - len(self.ending)
-        cut = 0 if self.join_sentences else sum(len(row) > room for row in rows)
-        unknown = [token.id for row in rows for token in row].count(self.tokenizer.unk_token_id)
-        warn_about_tokens(split, len(rows), cut, sum(map(len, rows)), unknown, f"max_length ({self.max_length})")
+        word_tokens = self._tokenize_words(texts)
+        rows = []
+        for text in texts:
+            rows.append([token for word in text.split() for token in word_tokens[word]])
+
         if self.join_sentences:
-            stream = [token for row in rows for token in row + self.ending]
-            rows = [stream[start : start + self.max_length] for start in range(0, len(stream), self.max_length)]
+            self._warn_about_tokens(split, rows, truncated=0)
+            rows = self._pack(rows)
         else:
+            room = self.max_length - len(self.ending)
+            truncated = sum(len(row) > room for row in rows)
+            self._warn_about_tokens(split, rows, truncated)
             rows = [row[:room] + self.ending for row in rows]
         return InfillingDataset(rows, self.blank_share)
 
-    @staticmethod
-    def collate(examples: list[Example]) -> Example:
-        data, target = ({key: [row[key] for row in rows] for key in rows[0]} for rows in zip(*examples, strict=True))
-        tensors = {key: pad(rows, 0) if isinstance(rows[0], list) else torch.tensor(rows) for key, rows in data.items()}
-        masks = {key: tensors[key].bool() for key in ("hidden", "word_ends")}
-        return tensors | masks, target | {key: torch.tensor(target[key]) for key in ("lengths", "words")}
+    def _warn_about_tokens(self, split: str, rows: list[Sentence], truncated: int) -> None:
+        ids = [token.id for row in rows for token in row]
+        unknown = ids.count(self.tokenizer.unk_token_id)
+        warn_about_tokens(split, len(rows), truncated, len(ids), unknown, f"max_length ({self.max_length})")
 
-    def describe(self) -> dict[str, Any]:
+    def _pack(self, rows: list[Sentence]) -> list[Sentence]:
+        """Join the sentences end to end, and cut the result into rows of `max_length`."""
+        stream: Sentence = []
+        for row in rows:
+            stream += row + self.ending
+        starts = range(0, len(stream), self.max_length)
+        return [stream[start : start + self.max_length] for start in starts]
+
+    @staticmethod
+    def collate(examples: list[Example]) -> Batch:
+        """All of the data becomes tensors, padded with zeros. The target's texts stay in lists."""
+        data_rows, target_rows = zip(*examples, strict=True)
+
+        data = {}
+        for key in data_rows[0]:
+            column = [row[key] for row in data_rows]
+            if isinstance(column[0], list):
+                data[key] = pad(column, 0)
+            else:
+                data[key] = torch.tensor(column)
+        for key in ("hidden", "word_ends"):  # `pad` gives integers
+            data[key] = data[key].bool()
+
+        target: dict[str, object] = {}
+        for key in target_rows[0]:
+            target[key] = [row[key] for row in target_rows]
+        for key in ("lengths", "words"):
+            target[key] = torch.tensor(target[key])
+        return data, cast(_Target, target)
+
+    # For checkpoints.
+
+    def describe(self) -> JsonObject:
         return {"max_length": self.max_length, "non_words": sorted(self.non_words)}
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
-        shapes_training = self.drop_overlap and "test" in self.files.patterns
-        return super().fingerprints() | ({"test": self.files.digests("test")} if shapes_training else {})
+        fingerprints = super().fingerprints()
+        if self.drop_overlap and "test" in self.files.patterns:  # then the test files decide what is trained on
+            fingerprints["test"] = self.files.digests("test")
+        return fingerprints
+
+    # Filling a user's texts.
 
     def read_inputs(self, path: str) -> list[Record]:
         return self.input_records(path, [self.text_column])
 
-    def for_inputs(self, inputs: Sequence[Any]) -> Self:
-        """Nothing is cut here, as every word must come back."""
-        texts = [text if isinstance(text, str) else text_of(text, self.text_column) for text in inputs]
-        spellings = self._spell(BLANK.sub(" ", text) for text in texts)
-        rows = [self._parse(text, spellings) + ([] if self.join_sentences else self.ending) for text in texts]
-        if long := sum(len(row) > self.max_length for row in rows):
-            log.warning("%d inputs have more tokens than any that the model was trained on.", long)
-        if whole := sum(not BLANK.search(text) for text in texts):
-            log.warning("%d inputs have no blank. Write one as ___, <blank> or, for LBLM, <blank_3>.", whole)
-        return self.for_evaluation(InfillingDataset(rows, None))
+    def for_inputs(self, inputs: Sequence[Record | str]) -> Self:
+        """Nothing is truncated here, as every word must come back."""
+        texts = [self._input_text(item) for item in inputs]
+        word_tokens = self._tokenize_words(BLANK.sub(" ", text) for text in texts)
+        rows = [self._parse(text, word_tokens) for text in texts]
+        if not self.join_sentences:
+            rows = [row + self.ending for row in rows]
 
-    def _parse(self, text: str, spellings: dict[str, list[_Token]]) -> list[_Token]:
-        row: list[_Token] = []
-        run = 0.0  # blanks that touch are one blank
-        for word in BLANK.sub(r" \1 ", text).split():
+        too_long = sum(len(row) > self.max_length for row in rows)
+        if too_long:
+            log.warning("%d inputs have more tokens than any that the model was trained on.", too_long)
+        without_blank = sum(not BLANK.search(text) for text in texts)
+        if without_blank:
+            log.warning("%d inputs have no blank. Write one as ___, <blank> or, for LBLM, <blank_3>.", without_blank)
+        return self.for_evaluation(InfillingDataset(rows, blank_share=None))
+
+    def _input_text(self, item: Record | str) -> str:
+        if isinstance(item, str):
+            return item
+        return text_of(item, self.text_column)
+
+    def _parse(self, text: str, word_tokens: dict[str, list[_Token]]) -> Sentence:
+        """The tokens of a user's text, with placeholders for its blanks."""
+        row: Sentence = []
+        joined_length = 0.0  # blanks that touch are one blank
+        spaced = BLANK.sub(r" \1 ", text)  # a blank may be written right against a word
+        for word in spaced.split():
             if not BLANK.fullmatch(word):
-                row, run = row + spellings[word], 0
-            elif not word.startswith("<blank_"):
-                row.append(_ANY_LENGTH)
-            else:
-                length = float(word.removeprefix("<blank_")[:-1])  # int() refuses very long numbers
-                if not length or (run := run + length) > self.max_length:
+                row += word_tokens[word]
+                joined_length = 0.0
+            elif word.startswith("<blank_"):
+                digits = word.removeprefix("<blank_").removesuffix(">")
+                length = float(digits)  # int() refuses very long numbers
+                joined_length += length
+                if length == 0 or joined_length > self.max_length:
                     raise DataError(f"{shorten(text)!r}: a blank's length must be from 1 to {self.max_length}.")
                 row += [_ONE_TOKEN] * int(length)
+            else:
+                row.append(_ANY_LENGTH)
         return row
 
-    def usage(self, model: Any) -> str:
-        settings = {"max_length": self.max_length, "add_eos": bool(self.ending), "join_sentences": self.join_sentences}
+    def readable(self, output: list[_Filling], batch: MicroBatch[dict[str, Tensor], _Target]) -> list[JsonObject]:
+        """Each sentence with its blanks ("text") and with them filled ("prediction")."""
+        target = batch.target
+        rows = []
+        for filling, given, text in zip(output, target["given"], target["text"], strict=True):
+            row: JsonObject = {}
+            if self.dataset.blank_share is not None:  # we made the blanks, so we know what they hide
+                row["original"] = text
+            row["text"] = _interleave(filling["start"], given)
+            row["prediction"] = _interleave(filling["end"], given)
+            if "steps" in filling:
+                row["steps"] = [_interleave(gaps, given) for gaps in filling["steps"]]
+            rows.append(row)
+        return rows
+
+    def usage(self, model: nn.Module) -> str:
+        class_name = type(model).__name__
+        settings = {
+            "max_length": self.max_length,
+            "add_eos": bool(self.ending),
+            "join_sentences": self.join_sentences,
+        }
         return f"""
 # Run this in the project that trained the model: it needs that code.
 from data_loader.infilling import InfillingLoader
-from model.infilling.models import {type(model).__name__}
+from model.infilling.models import {class_name}
 
-model = {type(model).__name__}.from_pretrained(NAME)
+model = {class_name}.from_pretrained(NAME)
 settings = {settings}
 loader = InfillingLoader(model.tokenizer, batch_size=1, training=False, **settings)
 
@@ -214,23 +354,67 @@ def predict(text):  # such as "the ___ was good ."
     return inputs.readable(model.predict(batch.data), batch)[0]["prediction"]
 """
 
-    def readable(self, output: list[dict[str, Any]], batch: MicroBatch) -> list[dict[str, Any]]:
-        rows = []
-        for filled, given, text in zip(output, batch.target["given"], batch.target["text"], strict=True):
-            row: dict[str, Any] = {} if self.dataset.blank_share is None else {"original": text}
-            row |= {"text": _weave(filled["start"], given), "prediction": _weave(filled["end"], given)}
-            if "steps" in filled:
-                row["steps"] = [_weave(gaps, given) for gaps in filled["steps"]]
-            rows.append(row)
-        return rows
+
+def _warn_about_shared_texts(texts: dict[str, list[str]]) -> None:
+    """Line numbers are not kept, so the warning quotes the text as its place."""
+    with_places = {}
+    for split, rows in texts.items():
+        with_places[split] = [(text, repr(shorten(text))) for text in rows]
+    warn_about_overlap(with_places)
 
 
-def _weave(gaps: list[str], given: list[str]) -> str:
-    return " ".join(filter(None, itertools.chain(*itertools.zip_longest(gaps, given))))
+def _eos_id(tokenizer: Tokenizer) -> int | None:
+    """BERT's tokenizers have no end token, and end a sentence with their separator."""
+    if tokenizer.eos_token_id is None:
+        return tokenizer.sep_token_id
+    return tokenizer.eos_token_id
+
+
+def _non_word_ids(tokenizer: Tokenizer) -> set[int]:
+    """What a model must never write: anything that looks like a blank, and special tokens but unknown and end."""
+    ids = set(tokenizer.all_special_ids)
+    for token, token_id in tokenizer.get_vocab().items():
+        if BLANK.search(token):
+            ids.add(token_id)
+    return ids - {tokenizer.unk_token_id, _eos_id(tokenizer)}
+
+
+def _word_prefix(tokenizer: Tokenizer) -> str:
+    """A space for tokenizers, such as GPT-2's, that know the start of a word only by the space before it."""
+    word = tokenizer.encode("a", add_special_tokens=False)
+    twice = tokenizer.decode(word + word).strip()
+    if " " in twice:  # it keeps words apart by itself
+        return ""
+    return " "
+
+
+def _tokens_of_word(word: str, ids: list[int]) -> list[_Token]:
+    is_whole = not word.endswith("@@")  # in text that is already split by BPE, @@ says that the word goes on
+    last = len(ids) - 1
+    tokens = []
+    for index, token_id in enumerate(ids):
+        text = word if index == 0 else ""
+        ends_word = is_whole and index == last
+        tokens.append(_Token(token_id, text, ends_word))
+    return tokens
+
+
+def _interleave(gaps: list[str], given: list[str]) -> str:
+    """The sentence: gap, given token, gap and so on, without the empty ones."""
+    pairs = itertools.zip_longest(gaps, given)
+    pieces = itertools.chain.from_iterable(pairs)
+    return " ".join(piece for piece in pieces if piece)
 
 
 def sample_infilling(folder: Path) -> None:
     """Short sentences, in lower case and with punctuation split off."""
-    sentences = {part for _, text in docstrings() for part in re.split(r"(?<=\.) ", text.lower())}
-    plain = sorted(text for text in sentences if re.fullmatch(r"[a-z]+(,? [a-z]+){3,15}\.", text))
-    write_splits(folder, ["text"], [[re.sub(r"([,.])", r" \1", text)] for text in plain])
+    sentences: set[str] = set()
+    for _, text in docstrings():
+        sentences.update(re.split(r"(?<=\.) ", text.lower()))
+
+    rows = []
+    for sentence in sorted(sentences):
+        if re.fullmatch(r"[a-z]+(,? [a-z]+){3,15}\.", sentence):  # 4 to 16 plain words
+            spaced = re.sub(r"([,.])", r" \1", sentence)
+            rows.append([spaced])
+    write_splits(folder, ["text"], rows)
