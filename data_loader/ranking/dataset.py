@@ -6,16 +6,19 @@ A row is the number of documents, then HEADER numbers for each, then each one's 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from data_loader.masking import Masker
 from data_loader.ranking.logs import Result
 from data_loader.text_loader import warn_about_tokens
+from data_loader.token_cache import TokenRows
 from utils.pretrained import Tokenizer, unknown_token_id
 
 HEADER = 5  # length, where the document starts, position, click, grade
+
+# An example: columns with an entry for each document, which is an array over its tokens or else one number.
+Query = dict[str, list[np.ndarray] | np.ndarray]
 
 
 @dataclass
@@ -25,10 +28,10 @@ class Summary:
     positions: dict[str, str] = field(default_factory=dict)  # each, with the place where it is first seen
     graded: bool = False
     clicks: int = 0
-    rows: int = 0
-    cut: int = 0
+    rows: int = 0  # documents
+    cut: int = 0  # documents truncated to max_length
     tokens: int = 0
-    unknown: int = 0
+    unknown: int = 0  # tokens
 
     def warn(self, source: str, max_length: int) -> None:
         warn_about_tokens(source, self.rows, self.cut, self.tokens, self.unknown, f"max_length ({max_length})")
@@ -37,33 +40,51 @@ class Summary:
 def encode_lists(
     lists: Iterable[list[Result]], tokenizer: Tokenizer, max_length: int, summary: Summary
 ) -> Iterator[list[int]]:
-    """By the very call that an exported model is given, so the two cannot differ."""
-    separator, separator_id, unknown_id = tokenizer.sep_token, tokenizer.sep_token_id, unknown_token_id(tokenizer)
+    """A row of the cache for each list. `summary` is filled in along the way."""
+    separator = tokenizer.sep_token
+    separator_id = tokenizer.sep_token_id
+    unknown_id = unknown_token_id(tokenizer)
     for results in lists:
         queries = [result.query for result in results]
         documents = [result.title + separator + result.abstract for result in results]
+        # The very call that an exported model is given, so the two cannot differ.
         pairs = tokenizer(queries, documents, truncation=True, max_length=max_length, return_token_type_ids=True)
+
         header = [len(results)]
+        all_ids = []
         for result, ids, segments in zip(results, pairs["input_ids"], pairs["token_type_ids"], strict=True):
-            start = segments.index(1) if 1 in segments else ids.index(separator_id) + 1  # RoBERTa has no segments
+            start = _document_start(ids, segments, separator_id)
             header += [len(ids), start, result.position or 0, result.click or 0, result.grade or 0]
-            if result.position:
-                summary.positions.setdefault(str(result.position), result.place)
-            summary.clicks += result.click or 0
-        ids = list(itertools.chain(*pairs["input_ids"]))
-        summary.graded = results[0].grade is not None
-        summary.rows += len(results)
-        summary.cut += sum(bool(pair.overflowing) for pair in pairs.encodings or [])
-        summary.tokens += len(ids)
-        summary.unknown += ids.count(unknown_id)
-        yield header + ids
+            all_ids += ids
+
+        _count_labels(summary, results)
+        encodings = pairs.encodings or []  # only a fast tokenizer has them
+        summary.cut += sum(bool(encoding.overflowing) for encoding in encodings)
+        summary.tokens += len(all_ids)
+        summary.unknown += all_ids.count(unknown_id)
+        yield header + all_ids
+
+
+def _document_start(ids: list[int], segments: list[int], separator_id: int) -> int:
+    if 1 in segments:
+        return segments.index(1)
+    return ids.index(separator_id) + 1  # RoBERTa has no segments
+
+
+def _count_labels(summary: Summary, results: list[Result]) -> None:
+    summary.rows += len(results)
+    summary.graded = results[0].grade is not None
+    for result in results:
+        if result.position:
+            summary.positions.setdefault(str(result.position), result.place)
+        summary.clicks += result.click or 0
 
 
 @dataclass
 class QueryDataset:
     """An example is a query: a dict of columns, each with one entry per document."""
 
-    rows: Any  # TokenRows, or a list of arrays
+    rows: TokenRows | list[np.ndarray]
     lengths: np.ndarray  # the tokens of all its documents
     summary: Summary
     source: Callable[[], Iterable[list[Result]]]  # reads the texts again, for readable predictions
@@ -73,19 +94,35 @@ class QueryDataset:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Query:
         row = np.array(self.rows[index], dtype=np.int64)
-        header, ids = np.split(row[1:], [HEADER * row[0]])
-        lengths, starts, positions, clicks, grades = header.reshape(-1, HEADER).T
-        ends = lengths.cumsum()
-        in_document = np.arange(len(ids)) >= np.repeat(ends - lengths + starts, lengths)
-        by_token = {"input_ids": ids, "token_type_ids": in_document, "attention_mask": np.ones_like(ids)}
+        header_end = 1 + HEADER * row[0]
+        header = row[1:header_end].reshape(-1, HEADER)
+        lengths, document_starts, positions, clicks, grades = header.T
+        ids = row[header_end:]
+
+        # The (query, document) pairs lie end to end in `ids`. They are masked together, and then cut apart.
+        pair_ends = lengths.cumsum()
+        pair_starts = pair_ends - lengths
+        in_document = np.arange(len(ids)) >= np.repeat(pair_starts + document_starts, lengths)
+        per_token = {
+            "input_ids": ids,
+            "token_type_ids": in_document,
+            "attention_mask": np.ones_like(ids),
+        }
         if self.masker:
-            by_token["input_ids"], by_token["labels"] = self.masker(ids, in_document | self.mask_query)
-        bounds = list(itertools.pairwise([0, *ends.tolist()]))
-        example: dict[str, Any] = {key: [values[a:b] for a, b in bounds] for key, values in by_token.items()}
+            maskable = in_document | self.mask_query
+            per_token["input_ids"], per_token["labels"] = self.masker(ids, maskable)
+
+        bounds = list(itertools.pairwise([0, *pair_ends.tolist()]))
+        example: Query = {}
+        for key, values in per_token.items():
+            example[key] = [values[start:end] for start, end in bounds]
+
+        # The header holds zeros for the labels that a split lacks.
         if self.summary.positions:
-            example |= {"position": positions, "click": clicks}
+            example["position"] = positions
+            example["click"] = clicks
         if self.summary.graded:
             example["grade"] = grades
         return example

@@ -3,7 +3,9 @@
 import itertools
 from pathlib import Path
 
-from data_loader.ranking.logs import Result
+import numpy as np
+
+from data_loader.ranking.logs import TEXT_FIELDS, Result
 from data_loader.ranking.propensities import write_propensities
 from data_loader.ranking.simulation import ClickSimulator, write_results
 from utils.seeding import generator
@@ -13,29 +15,57 @@ ITEMS = ["scarf", "coat", "hat", "shirt", "jumper"]
 FABRICS = ["wool", "cotton", "linen", "silk", "fleece", "denim"]
 STOCK = ["sold out", "in stock"]
 
+_SHOWINGS = {"train": range(300), "valid": range(300, 320), "test": range(320, 340)}
+
 
 def shop_judgments() -> list[list[Result]]:
     """Ten products a query. The right item earns two grades, and the right colour and being in stock one each."""
-    rng, judged = generator("shop"), []
+    rng = generator("shop")
+    judged = []
     for number, (colour, item) in enumerate(itertools.product(COLOURS, ITEMS), 1):
-        products: dict[tuple[str, str], int] = {}
-        while len(products) < 10:
-            its_colour = colour if rng.random() < 0.3 else rng.choice(COLOURS)
-            its_item = item if rng.random() < 0.4 else rng.choice(ITEMS)
-            stock = int(rng.integers(2))
-            texts = f"{its_colour} {its_item}", f"{rng.choice(FABRICS)} and {STOCK[stock]}"
-            products[texts] = 2 * (its_item == item) + (its_colour == colour) + stock
+        grades: dict[tuple[str, str], int] = {}
+        while len(grades) < 10:  # the same product may be drawn twice
+            title, abstract, grade = _draw_product(rng, colour, item)
+            grades[title, abstract] = grade
+
         query = f"{colour} {item}"
-        judged.append(
-            [Result("", 0, str(number), query, *texts, grade=int(grade)) for texts, grade in products.items()]
-        )
+        results = []
+        for (title, abstract), grade in grades.items():
+            results.append(Result("", 0, str(number), query, title, abstract, grade=grade))
+        judged.append(results)
     return judged
+
+
+def _draw_product(rng: np.random.Generator, wanted_colour: str, wanted_item: str) -> tuple[str, str, int]:
+    """Its title, its abstract, and its grade for a query."""
+    colour = _draw_favouring(rng, COLOURS, wanted_colour, 0.3)
+    item = _draw_favouring(rng, ITEMS, wanted_item, 0.4)
+    in_stock = int(rng.integers(2))
+    fabric = rng.choice(FABRICS)
+
+    grade = 0
+    if item == wanted_item:
+        grade += 2
+    if colour == wanted_colour:
+        grade += 1
+    if in_stock:
+        grade += 1
+    return f"{colour} {item}", f"{fabric} and {STOCK[in_stock]}", grade
+
+
+def _draw_favouring(rng: np.random.Generator, options: list[str], favourite: str, probability: float) -> str:
+    """`favourite` with that probability, and otherwise any of the options."""
+    if rng.random() < probability:
+        return favourite
+    return rng.choice(options)
 
 
 def sample_clicks(folder: Path) -> None:
     """The splits are different showings of the same queries."""
-    judged, simulator = shop_judgments(), ClickSimulator()
-    write_results(folder / "judgments.csv", itertools.chain(*judged), [*Result._fields[2:6], "grade"])
+    judged = shop_judgments()
+    write_results(folder / "judgments.csv", itertools.chain(*judged), [*TEXT_FIELDS, "grade"])
+
+    simulator = ClickSimulator()
     write_propensities(folder / "propensities.csv", simulator.propensities())
-    for split, showings in {"train": range(300), "valid": range(300, 320), "test": range(320, 340)}.items():
+    for split, showings in _SHOWINGS.items():
         write_results(folder / f"{split}.csv", simulator.simulate(judged, showings))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_loader.ranking.logs import Result
+from data_loader.ranking.logs import FILE_FIELDS, Result
 from utils.config.arguments import Amount, Positive, Share
 from utils.files import atomic_write
 from utils.seeding import generator
@@ -20,7 +20,7 @@ class ClickSimulator:
 
     top: Positive = 10  # results shown
     eta: Amount = 1.0  # a position is examined with probability 1 / position ** eta
-    click_noise: Share = 0.1  # the chance of a click on an examined document of grade 0
+    click_noise: Share = 0.1  # the probability of a click on an examined document of grade 0
     ranking_noise: Amount = 2.0  # drawn once per document: the ranker's lasting mistakes
     showing_noise: Amount = 1.0  # drawn at each showing; without it, position and relevance cannot be told apart
     seed: int = 0
@@ -30,26 +30,42 @@ class ClickSimulator:
 
     def simulate(self, judged: Sequence[list[Result]], showings: range) -> Iterator[Result]:
         """Each query once for each number in `showings`. Other numbers give other clicks from the same ranker."""
-        best = max(result.grade or 0 for results in judged for result in results)
-        examined = np.array(list(self.propensities().values()))
+        best_grade = max(result.grade or 0 for results in judged for result in results)
+        examination = np.array(list(self.propensities().values()))
         for results in judged:
-            query = results[0].query_id, results[0].query
+            query_id = results[0].query_id
+            query = results[0].query
             grades = np.array([result.grade for result in results])
-            attractive = self.click_noise + (1 - self.click_noise) * (2**grades - 1) / max(2**best - 1, 1)
-            scores = generator(self.seed, "ranker", *query).normal(grades, self.ranking_noise)
+            attractiveness = self._attractiveness(grades, best_grade)
+            ranker_rng = generator(self.seed, "ranker", query_id, query)
+            ranker_scores = ranker_rng.normal(grades, self.ranking_noise)
+
             for showing in showings:
-                rng = generator(self.seed, "showing", showing, *query)
-                order = np.argsort(-rng.normal(scores, self.showing_noise), kind="stable")[: self.top]
-                clicks = rng.random(len(order)) < examined[: len(order)] * attractive[order]
-                for position, (index, click) in enumerate(zip(order, clicks, strict=True), 1):
-                    yield results[index]._replace(query_id=f"{query[0]}#{showing}", position=position, click=int(click))
+                rng = generator(self.seed, "showing", showing, query_id, query)
+                scores = rng.normal(ranker_scores, self.showing_noise)
+                shown = np.argsort(-scores, kind="stable")[: self.top]
+
+                # A document is clicked if its position is examined and it is found attractive.
+                click_probabilities = examination[: len(shown)] * attractiveness[shown]
+                clicks = rng.random(len(shown)) < click_probabilities
+
+                showing_id = f"{query_id}#{showing}"
+                for position, (index, click) in enumerate(zip(shown, clicks, strict=True), 1):
+                    yield results[index]._replace(query_id=showing_id, position=position, click=int(click))
+
+    def _attractiveness(self, grades: np.ndarray, best_grade: int) -> np.ndarray:
+        """The probability of a click once examined: `click_noise` at grade 0, rising with the gain to 1."""
+        gains = 2**grades - 1
+        best_gain = max(2**best_grade - 1, 1)
+        return self.click_noise + (1 - self.click_noise) * gains / best_gain
 
 
-def write_results(path: Path, results: Iterable[Result], fields: Sequence[str] = Result._fields[2:]) -> None:
+def write_results(path: Path, results: Iterable[Result], fields: Sequence[str] = FILE_FIELDS) -> None:
     """As CSV, with the columns that the loader looks for by default."""
     with atomic_write(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(fields)
-        writer.writerows([getattr(result, field) for field in fields] for result in results)
-        text.detach()
+        for result in results:
+            writer.writerow([getattr(result, field) for field in fields])
+        text.detach()  # flushes, and leaves the file for atomic_write to close
