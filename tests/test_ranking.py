@@ -58,8 +58,8 @@ def test_each_objective_trains_and_is_scored_by_its_own_click_model(project, log
 
     seen = [1 / row["position"] if objective.startswith("ips") else 1 for row in rows]
     logits = torch.stack([row["prediction"] + table[row["position"] - 1] for row in rows])
-    chances = (torch.tensor(seen) * logits.sigmoid()).tolist()
-    assert scores["click_nll"] == pytest.approx(log_loss([row["click"] for row in rows], chances), rel=1e-5)
+    probs = (torch.tensor(seen) * logits.sigmoid()).tolist()
+    assert scores["click_nll"] == pytest.approx(log_loss([row["click"] for row in rows], probs), rel=1e-5)
     queries = defaultdict(lambda: [(0, -99)])  # scikit-learn refuses a list of one
     for row in rows:
         queries[row["query_id"]].append((2 ** row["grade"] - 1, row["prediction"]))

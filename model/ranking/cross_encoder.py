@@ -1,22 +1,26 @@
 """The cross-encoder of Hager et al., "Unbiased Learning to Rank Meets Reality" (SIGIR 2024)."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from model.projection import allow_narrowing, logits_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
-from utils.pretrained import Tokenizer
+from utils.pretrained import PretrainedModel, Tokenizer
 from utils.publish.sections import Curves, Section
+from utils.types import JsonObject
 
 LEARNS_EXAMINATION = ("two_tower", "dla")
 
 
 def examination_curve(logits: Tensor, positions: list[int]) -> dict[int, float]:
     """exp(e_k - e_1) at each of `positions`, the first of which stands for position 1."""
-    return {position: float((logits[position - 1] - logits[positions[0] - 1]).exp()) for position in positions}
+    curve = {}
+    for position in positions:
+        log_ratio = logits[position - 1] - logits[positions[0] - 1]
+        curve[position] = float(log_ratio.exp())
+    return curve
 
 
 class CrossEncoder(TransformerModel):
@@ -26,25 +30,34 @@ class CrossEncoder(TransformerModel):
         self,
         tokenizer: Tokenizer,
         name: str | None = None,
-        architecture: dict[str, Any] | None = None,
-        stored_config: dict[str, Any] | None = None,
+        architecture: JsonObject | None = None,
+        stored_config: JsonObject | None = None,
         objective: str | None = None,  # this and the rest come from the loader
         max_length: int | None = None,
         masked_lm: bool = False,
         shown_positions: list[int] | None = None,
-        stored_propensities: dict[str, Any] | None = None,
+        stored_propensities: JsonObject | None = None,
     ) -> None:
         from transformers import AutoModelForSequenceClassification
 
         super().__init__()
+        # A classifier with one output, whatever head the named model had.
         config = make_config(name, architecture, stored_config, tokenizer)
-        config.id2label, config.label2id, config.problem_type = {0: "relevance"}, {"relevance": 0}, None
-        name = None if stored_config else name
+        config.id2label = {0: "relevance"}
+        config.label2id = {"relevance": 0}
+        config.problem_type = None
+        if stored_config:  # the weights will come from the checkpoint
+            name = None
         self.transformer = make_transformer(AutoModelForSequenceClassification, config, name)
         check_length(self.transformer, max_length)
-        self.token_head = _token_head(self.transformer, name) if masked_lm else None
-        self.learns_examination, self.positions = objective in LEARNS_EXAMINATION, shown_positions or [1]
-        self.propensities = (stored_propensities or {}).get("table")
+
+        self.token_head: nn.Module | None = None
+        if masked_lm:
+            self.token_head = _token_head(self.transformer, name)
+
+        self.learns_examination = objective in LEARNS_EXAMINATION
+        self.positions = shown_positions or [1]
+        self.propensities = (stored_propensities or {}).get("table")  # only for the report
         # Present under every objective, so that one optimizer.groups entry suits them all.
         self.examination = nn.Parameter(torch.zeros(max(self.positions)))
 
@@ -56,35 +69,46 @@ class CrossEncoder(TransformerModel):
             inputs.pop("token_type_ids", None)
         encoded = self.transformer(**inputs, output_hidden_states=masked is not None)
         output = {"relevance": encoded.logits[:, 0].float()}
-        if position is not None and self.learns_examination:  # one deeper than any in training counts as the last
-            output["examination"] = self.examination[position.clamp(max=len(self.examination)) - 1]
+
+        if position is not None and self.learns_examination:
+            position = position.clamp(max=len(self.examination))  # one deeper than any in training counts as the last
+            output["examination"] = self.examination[position - 1]
         if masked is not None and self.token_head is not None:
             output["tokens"] = logits_at(self.token_head, masked, inputs_embeds=encoded.hidden_states[-1])
         return output
 
     def report(self) -> list[Section]:
+        """The position bias that was learnt, or else the one that training was given."""
         if self.learns_examination:
             curve = examination_curve(self.examination.detach(), self.positions)
             note = "exp(e_k - e_1), relative to the first position. It is approximate for two-tower."
             return [Curves("Position bias", "position", {"learnt": list(curve.items())}, note)]
-        given = [(position, value) for position, value in self.propensities or []]
-        return [Curves("Position bias", "position", {"given": given}, "The propensities.")] if given else []
+        if self.propensities:
+            points = [(position, value) for position, value in self.propensities]
+            return [Curves("Position bias", "position", {"given": points}, "The propensities.")]
+        return []
 
 
-def _token_head(transformer: Any, name: str | None) -> nn.Module:
+def _token_head(transformer: PretrainedModel, name: str | None) -> nn.Module:
     """The same architecture's masked LM without its body, so that one pass of the encoder serves both heads."""
     from transformers import AutoModelForMaskedLM
 
     head = make_transformer(AutoModelForMaskedLM, copy.deepcopy(transformer.config), name)
-    if head.get_output_embeddings().weight is head.get_input_embeddings().weight:
-        head.get_output_embeddings().weight = transformer.get_input_embeddings().weight
+
+    # An output layer that is tied to the embeddings must be tied to those of the body that is kept.
+    output_layer = head.get_output_embeddings()
+    if output_layer.weight is head.get_input_embeddings().weight:
+        output_layer.weight = transformer.get_input_embeddings().weight
+
     setattr(head, head.base_model_prefix, _NoBody())
     allow_narrowing(head.base_model)
     return head
 
 
 class _NoBody(nn.Module):
-    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
+    """Stands in for an encoder, and passes on the hidden states that it is given as `inputs_embeds`."""
+
+    def forward(self, *_args: object, inputs_embeds: Tensor, **_kwargs: object) -> object:
         from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
         return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=inputs_embeds)

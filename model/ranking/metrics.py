@@ -14,11 +14,18 @@ Tensors = dict[str, Tensor]
 
 
 class _Mean:
+    """For a metric whose `statistics` are a sum and a count."""
+
     def score(self, totals: np.ndarray) -> float:
-        return totals[0] / totals[1] if totals[1] else np.nan
+        total, count = totals
+        if not count:
+            return np.nan
+        return total / count
 
 
 class _MeanOverQueries(_Mean):
+    """For a metric of each query's top `k` documents. A subclass defines `of_query`."""
+
     def __init__(self, k: Positive = 10) -> None:
         self.k = k
 
@@ -28,35 +35,67 @@ class _MeanOverQueries(_Mean):
     def statistics(self, output: Tensors, target: Tensors) -> tuple[float, int]:
         if "grade" not in target:
             return 0, 0
-        scores, grades = (values.cpu().double().numpy() for values in (output["relevance"], target["grade"]))
-        queries = [rows[rows >= 0] for rows in target["rows"].cpu().numpy()]
-        total = np.nan if np.isnan(scores).any() else sum(self.of_query(scores[q], grades[q]) for q in queries)
-        return total, len(queries)
+        scores = output["relevance"].cpu().double().numpy()
+        grades = target["grade"].cpu().double().numpy()
+        queries = target["rows"].cpu().numpy()
+        if np.isnan(scores).any():  # sorting would hide them
+            return np.nan, len(queries)
+
+        values = []
+        for padded_rows in queries:
+            rows = padded_rows[padded_rows >= 0]
+            values.append(self.of_query(scores[rows], grades[rows]))
+        return sum(values), len(queries)
 
 
 class dcg(_MeanOverQueries):
+    """Discounted cumulative gain."""
+
     def of_query(self, scores: np.ndarray, grades: np.ndarray) -> float:
-        _, tie, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
-        gains = np.repeat(np.bincount(tie, 2**grades - 1) / sizes, sizes)[: self.k]
-        return float(gains @ (1 / np.log2(np.arange(len(gains)) + 2)))
+        # Documents with equal scores form a group, the highest first. Each is given its group's mean gain.
+        _, group, group_sizes = np.unique(-scores, return_inverse=True, return_counts=True)
+        gains = 2**grades - 1
+        mean_gains = np.bincount(group, gains) / group_sizes
+        top_gains = np.repeat(mean_gains, group_sizes)[: self.k]
+
+        ranks = np.arange(1, len(top_gains) + 1)
+        discounts = 1 / np.log2(ranks + 1)
+        return float(top_gains @ discounts)
 
 
 class ndcg(dcg):
-    def of_query(self, scores: np.ndarray, grades: np.ndarray) -> float:
-        return super().of_query(scores, grades) / super().of_query(grades, grades) if grades.any() else 0.0
+    """DCG as a share of that of the ideal order. A query with no relevant document scores 0."""
 
-
-class mrr(_MeanOverQueries):
     def of_query(self, scores: np.ndarray, grades: np.ndarray) -> float:
         if not grades.any():
             return 0.0
-        best = scores[grades >= 1].max()
-        above, tied, relevant = (scores > best).sum(), (scores == best).sum(), (grades[scores == best] >= 1).sum()
-        total, not_yet = 0.0, 1.0
-        for passed in range(min(tied - relevant + 1, self.k - above)):  # draw the tied documents one by one
-            here = not_yet * relevant / (tied - passed)
-            total, not_yet = total + here / (above + passed + 1), not_yet - here
-        return total
+        ideal = super().of_query(grades, grades)
+        return super().of_query(scores, grades) / ideal
+
+
+class mrr(_MeanOverQueries):
+    """The reciprocal rank of the first document with a grade of 1 or more."""
+
+    def of_query(self, scores: np.ndarray, grades: np.ndarray) -> float:
+        if not grades.any():
+            return 0.0
+        is_relevant = grades >= 1
+        best_score = scores[is_relevant].max()
+        is_tied = scores == best_score
+        n_above = (scores > best_score).sum()
+        n_tied = is_tied.sum()
+        n_relevant = (is_tied & is_relevant).sum()
+
+        # Draw the tied documents one by one, until a relevant one is certain or the top k are full.
+        n_draws = min(n_tied - n_relevant + 1, self.k - n_above)
+        expected = 0.0
+        p_not_found = 1.0
+        for drawn in range(n_draws):
+            p_found_here = p_not_found * n_relevant / (n_tied - drawn)
+            rank = n_above + drawn + 1
+            expected += p_found_here / rank
+            p_not_found -= p_found_here
+        return expected
 
 
 class click_nll(_Mean):
@@ -65,10 +104,13 @@ class click_nll(_Mean):
     def statistics(self, output: Tensors, target: Tensors) -> tuple[Tensor | float, int]:
         if "click" not in target:
             return 0, 0
-        logits = output["relevance"] + output.get("examination", 0)
+        logits = output["relevance"]
+        if "examination" in output:
+            logits = logits + output["examination"]
         if "propensity" in target:
-            seen = target["propensity"].clamp(max=1)
-            logits = seen.log() - torch.logaddexp(
-                (1 - seen).log(), -logits
-            )  # logit(p sigmoid(r)), which cannot overflow
-        return F.binary_cross_entropy_with_logits(logits, target["click"], reduction="sum"), len(logits)
+            # logit(p sigmoid(r)), in a form that cannot overflow.
+            examined = target["propensity"].clamp(max=1)
+            log_unexamined = (1 - examined).log()
+            logits = examined.log() - torch.logaddexp(log_unexamined, -logits)
+        nll = F.binary_cross_entropy_with_logits(logits, target["click"], reduction="sum")
+        return nll, len(logits)
