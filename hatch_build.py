@@ -4,13 +4,12 @@ import runpy
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class TemplateHook(BuildHookInterface):
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+    def initialize(self, version: str, build_data: dict[str, dict[str, str]]) -> None:
         script = runpy.run_path(str(Path(self.root) / "new_project.py"))
         self.scratch = tempfile.TemporaryDirectory()
         with zipfile.ZipFile(path := Path(self.scratch.name) / script["ARCHIVE"], "w") as archive:
@@ -18,5 +17,5 @@ class TemplateHook(BuildHookInterface):
                 archive.writestr(zipfile.ZipInfo(name), content)
         build_data["force_include"][str(path)] = f"firelighter/{path.name}"
 
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+    def finalize(self, version: str, build_data: dict[str, object], artifact_path: str) -> None:
         self.scratch.cleanup()

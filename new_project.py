@@ -20,10 +20,10 @@ FOLDERS = {
     **{"configs": "*.json", "docs": "*.md", "tests": "**/*.py", "tests/fixtures": "*"},
 }
 TOP = ["train.py", "test.py", "predict.py", "export.py", "parse_config.py", "ranking_tools.py", "config.json"]
-TOP += ["pyproject.toml", "constraints.txt", "Makefile", "LICENSE", ".gitignore"]
+TOP += ["pyproject.toml", "constraints.txt", "Makefile", "LICENSE", ".gitignore", "example.ipynb"]
 # About the template itself, or in need of several recipes.
 NOT_COPIED = ["tests/test_new_project.py", "tests/test_across_recipes.py", "benchmarks/speed/*", "docs/speed.md"]
-NOT_COPIED += ["docs/new_project.md"]
+NOT_COPIED += ["docs/new_project.md", "tests/test_released_names.py", "tests/fixtures/released_names.json"]
 TEMPLATE_PACKAGES = ["accelerate", "lightning", "build", "hatchling"]
 
 
@@ -40,7 +40,8 @@ RECIPES = {
     "classification": Recipe(
         "configs/classification.json",
         "*classification* data_loader/data_loaders.py data_loader/label*.py model/model.py configs/banking77.json "
-        "configs/korean_* tests/fixtures/format1.*",
+        "configs/korean_* tests/fixtures/format1.* example.ipynb",
+        "nbclient nbformat",
     ),
     "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm* benchmarks/corpus_scaling.py" + _CACHE + _TOKENS),
     "generation": Recipe(
@@ -114,14 +115,21 @@ def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
         for path, content in files.items()
         if not any(fnmatch(path, pattern) for pattern in NOT_COPIED) and (not owners(path) or owners(path) & {*recipes})
     }
-    texts = {path: data.decode().replace("\r\n", "\n") for path, data in files.items() if not path.endswith(".pth")}
+    texts = {
+        path: data.decode().replace("\r\n", "\n") for path, data in files.items() if not path.endswith((".pth", ".zip"))
+    }
+    if "classification" not in recipes:  # one edit subclasses its model
+        sections = texts["docs/editing.md"].split("\n## ")
+        texts["docs/editing.md"] = "\n## ".join(section for section in sections if "TextClassifier" not in section)
 
     # The tests read the recipe's own copy, which leaves config.json free to edit.
     package = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-") or "project"
     title = json.dumps(re.sub(r"[^\w-]+", "_", name), ensure_ascii=False)
     texts["config.json"] = re.sub(r'(?<="name": )"\w+"', title, texts[RECIPES[recipes[0]].config], count=1)
     for path in (path for path in texts if "classification" in owners(path)):
-        texts[path] = re.sub(r'(ROOT / "|-c |`)config\.json', rf"\1{RECIPES['classification'].config}", texts[path])
+        texts[path] = re.sub(
+            r'(ROOT / "|-c |`|train\(\\")config\.json', rf"\1{RECIPES['classification'].config}", texts[path]
+        )
 
     needed = {package for recipe in recipes for package in RECIPES[recipe].packages.split()}
     unwanted = {*TEMPLATE_PACKAGES, *(package for r in RECIPES.values() for package in r.packages.split())} - needed

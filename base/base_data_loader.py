@@ -143,6 +143,13 @@ class BaseDataLoader(Generic[Input, Output]):
             return batching.group_by_length(order, lengths, self.batch_size, self.max_tokens, rng)
         return batching.cut(order, lengths, self.batch_size, self.max_tokens)
 
+    def random_batch(self) -> np.ndarray:
+        """The indices of a batch that is neither sorted nor grouped, to try things on."""
+        count = min(self.n_samples, self.batch_size or EVAL_BATCH_SIZE)
+        places = generator(self.seed, "random batch").choice(self.n_samples, count, replace=False)
+        order = np.array([self.sampler[place] for place in places])
+        return batching.cut(order, self.lengths, self.batch_size, self.max_tokens)[0]
+
     def _evaluation_plan(self, order: np.ndarray) -> Plan:
         size = self.eval_batch_size
         tokens = self.eval_max_tokens
@@ -185,6 +192,20 @@ class BaseDataLoader(Generic[Input, Output]):
             generator=torch.Generator(),  # or starting it would draw from the global one
         )
         return iterate_shielded(loader)
+
+    def micro_batches(self, batch: np.ndarray, epoch: int, rank: int, processes: int) -> list[MicroBatch]:
+        """One process's part of a step's batch."""
+        size, tokens = self.micro_limits
+        shards = batching.shard_batch(batch, self.lengths, processes, size, tokens, self.micro_padding)
+        micro_batches = [self.load(indices, epoch) for indices in shards[rank]]
+
+        # Every process must take part in the step's last backward pass, and under FSDP in every one.
+        needed = 1
+        if self.pad_micro_batches:
+            needed = max(map(len, shards))
+        while len(micro_batches) < needed:
+            micro_batches.append(self.load(batch[-1:], epoch, weight=0.0))
+        return micro_batches
 
     def load(self, indices: np.ndarray, epoch: int, weight: float = 1.0) -> MicroBatch:
         """Read and collate these examples. Each has a seed of its own, so the rest of the batch cannot change it."""
@@ -264,14 +285,4 @@ class _Steps(torch.utils.data.Dataset[list[MicroBatch]]):
         batch = self.plan[step]
         if loader.evaluating:
             return [loader.load(batch, self.epoch)]
-        size, tokens = loader.micro_limits
-        shards = batching.shard_batch(batch, loader.lengths, self.world_size, size, tokens, loader.micro_padding)
-        micro_batches = [loader.load(indices, self.epoch) for indices in shards[self.rank]]
-
-        # Every process must take part in the step's last backward pass, and under FSDP in every one.
-        needed = 1
-        if loader.pad_micro_batches:
-            needed = max(map(len, shards))
-        while len(micro_batches) < needed:
-            micro_batches.append(loader.load(batch[-1:], self.epoch, weight=0.0))
-        return micro_batches
+        return loader.micro_batches(batch, self.epoch, self.rank, self.world_size)

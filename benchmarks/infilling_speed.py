@@ -14,10 +14,10 @@ import data_loader as module_data
 import model as module_model
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
+from utils.config.weights import load_weights
 from utils.errors import UserError, run_script
 from utils.files import to_json
 from utils.hardware.devices import autocast
-from utils.run.checkpoint import load_weights
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import data_loader as module_data
 import model as module_model
 from parse_config import ConfigParser
-from utils.run.checkpoint import load_weights
+from utils.config.weights import load_weights
 
 
 def _unigram_losses(tokens: np.ndarray, ordinary: np.ndarray) -> torch.Tensor:

@@ -112,7 +112,7 @@ class _Lookup(torch.autograd.Function):
         return F.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:
         (ids,) = ctx.saved_tensors  # type: ignore[attr-defined]
         weight, padding_idx = vars(ctx)["weight"], vars(ctx)["padding_idx"]
         sparse = _goes_only_to_grad(weight)

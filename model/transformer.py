@@ -30,6 +30,7 @@ class TransformerModel(BaseModel):
     """Holds a transformers model as `transformer`, the same name in every recipe, so that --init finds its weights."""
 
     transformer: PretrainedModel
+    training_only: tuple[str, ...] = ()  # other attributes with weights, which predicting does without
 
     @property
     def reads_segments(self) -> bool:
@@ -46,6 +47,12 @@ class TransformerModel(BaseModel):
     def export(self, folder: Path, arguments: JsonObject) -> None:
         """In transformers' own format, to be loaded by its Auto classes."""
         self.transformer.save_pretrained(folder)
+        parts = {name.partition(".")[0] for name in self.state_dict()}
+        if left_out := sorted(parts - {"transformer", *self.training_only}):
+            log.warning(
+                f"The export holds the transformer without {listing(left_out)}, so it will not predict as the "
+                f"checkpoint does. To keep all the weights, set export = BaseModel.export in {type(self).__name__}."
+            )
         # The tokenizer is saved next, and must not give the model an input that it would misread.
         tokenizer = arguments.get("tokenizer")
         if tokenizer is not None and not self.reads_segments:

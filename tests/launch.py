@@ -3,8 +3,10 @@
 The environment can hold a run at a known step, so that a test never races it:
 HOLD_AT=N writes HOLD_DIR/held<rank> (with the process id) in step N and waits for HOLD_DIR/go.
 A job "stop-at N ..." is train.py with a SIGTERM reaching the last process alone during step N.
+A job "with HEADING" applies that edit of docs/editing.md to the jobs after it. "with-toy NAME" uses a toy trainer.
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -15,21 +17,22 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import edits
 import toys
 
 import export
 import predict
 import test
 import train
-from trainer import Trainer
+from base import BaseTrainer
 from utils.errors import run_script
 from utils.hardware import processes
 
-take_step = Trainer.train_step
+start_step = BaseTrainer.start_step
 stop_at = None
 
 
-def watched_step(self, micro_batches):
+def watched_step(self):
     step = self.state.step + 1
     if step == stop_at and processes.rank() == processes.world_size() - 1:
         signal.raise_signal(signal.SIGTERM)
@@ -40,14 +43,19 @@ def watched_step(self, micro_batches):
         deadline = time.monotonic() + 300
         while not (folder / "go").exists() and time.monotonic() < deadline:
             time.sleep(0.01)
-    return take_step(self, micro_batches)
+    start_step(self)
 
 
 if __name__ == "__main__":
     toys.install()
-    Trainer.train_step = watched_step
+    BaseTrainer.start_step = watched_step
     multiprocessing.set_start_method(os.environ.get("START_METHOD"))
+    edited = contextlib.ExitStack()
     for name, *args in json.loads(sys.argv[1]):
+        if name in ("with", "with-toy"):
+            edited.close()
+            edited.enter_context(edits.applied(*args) if name == "with" else toys.trainer(*args))
+            continue
         stop_at = int(args.pop(0)) if name == "stop-at" else None
         script = {"test": test, "predict": predict, "export": export}.get(name, train)
         status = run_script(lambda: script.main(args))  # noqa: B023

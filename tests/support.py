@@ -23,7 +23,7 @@ import export
 import predict
 import test
 import train
-from trainer import Trainer
+from base import BaseTrainer
 from utils.config.read import merge
 from utils.errors import run_script
 
@@ -172,15 +172,15 @@ class Project:
 
     def train_until(self, step, *args):
         """Train, with a SIGTERM arriving during `step`."""
-        original = Trainer.train_step
+        original = BaseTrainer.start_step
 
-        def signalled(self, micro_batches):
+        def signalled(self):
             if self.state.step + 1 == step:
                 signal.raise_signal(signal.SIGTERM)
-            return original(self, micro_batches)
+            original(self)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Trainer, "train_step", signalled)
+            patch.setattr(BaseTrainer, "start_step", signalled)
             return self.train(*args, status=143)
 
     def start(self, *command, env=None):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import edits
 import numpy as np
 import pytest
 import torch
@@ -240,17 +241,17 @@ def test_keywords_of_the_transformer_still_reach_it():
 
 
 def test_the_documented_model_and_loss_learn_from_extra_columns(project, monkeypatch):
-    page = (ROOT / "docs/classification.md").read_text(encoding="utf-8")
-    code = page.partition("```python")[2].partition("```")[0]
+    headings = ["An extra input column", "Weights for examples or classes"]
+    code = "".join(edits.sections()[heading][0][1] for heading in headings)
     exec(code, defined := {"__name__": "model"})
-    for name in ("PricedClassifier", "row_weighted_loss"):
+    for name in ("PricedClassifier", "WeightedRows"):
         monkeypatch.setattr(module_model, name, defined[name], raising=False)
 
     # Only the price tells the label. Most rows say the opposite, and have no weight.
     rows = [["purr", "dear", 9, 1], ["purr", "cheap", -9, 1]] * 8
     rows += [["purr", "cheap", 9, 0], ["purr", "dear", -9, 0]] * 12
     config = priced(project.root, rows, **EXTRA)
-    own = {"model": {"type": "PricedClassifier"}, "loss": "row_weighted_loss"}
+    own = {"model": {"type": "PricedClassifier"}, "loss": "WeightedRows"}
     folder = project.train(merge(config, own | {"trainer": LONG | {"monitor": "min val_loss"}}), "--lr", 0.05).folder
     assert json.loads(project.run("test", "-r", folder).out)["accuracy"] == 16 / 40
 

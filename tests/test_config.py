@@ -3,6 +3,7 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 import toys
@@ -12,6 +13,7 @@ import model as module_model
 from parse_config import ConfigParser
 from utils.config.read import read_config
 from utils.errors import ConfigError
+from utils.files import to_json
 
 
 @pytest.mark.parametrize(
@@ -245,3 +247,37 @@ def test_a_constructor_gets_only_what_it_names(project):
         patch.setattr(toys, "ToySpy", ToySpy, raising=False)
         config = ConfigParser({"seed": 7, "arch": {"type": "ToySpy", "args": {"mine": 1}}}, training=False)
         assert config.init_obj("arch", toys).given == (7, {"mine": 1})
+
+
+@pytest.mark.parametrize("key", ["optimizer", "optimizer_d"])
+def test_a_group_s_own_weight_decay_reaches_norms_and_biases_in_any_optimizer(key):
+    model = toys.ToyModel()
+    spec = {"type": "AdamW", "weight_decay": 0.3, "groups": [{"pattern": r"layers\.1", "weight_decay": 0.7}]}
+    optimizer = ConfigParser({key: spec}, training=False).init_obj(key, torch.optim, model)
+    decay = {p: group["weight_decay"] for group in optimizer.param_groups for p in group["params"]}
+    assert [decay[p] for p in model.parameters()] == [0.3, 0, 0.7, 0.7, 0.3, 0]
+
+
+def test_a_type_error_inside_a_model_is_not_blamed_on_the_config():
+    class Faulty(toys.ToyModel):
+        def __init__(self, width=8):
+            torch.nn.Linear(1, 1, width=width)
+
+    class PassingOn(toys.ToyModel):
+        def __init__(self, **options):
+            super().__init__(width=4, **options)
+
+    def build(name, args):
+        config = ConfigParser({"model": {"type": name, "args": args}}, training=False, extra=[Faulty, PassingOn])
+        config.init_obj("model", module_model)
+
+    with pytest.raises(TypeError, match="width"):
+        build("Faulty", {"width": 3})
+    for key in ("width", "colour"):
+        with pytest.raises(ConfigError, match=f"model.args.{key}: unknown key"):
+            build("PassingOn", {key: 3})
+
+
+def test_numpy_scalars_and_tensors_are_written_as_numbers():
+    row = {"a": np.float32(0.5), "b": np.int64(2), "c": np.True_, "d": np.array([1, np.nan]), "e": torch.tensor(3)}
+    assert to_json(row) == '{"a": 0.5, "b": 2, "c": true, "d": [1.0, null], "e": 3}'

@@ -2,6 +2,8 @@
 
 import ast
 import dataclasses
+import graphlib
+import importlib.metadata
 import json
 import os
 import re
@@ -9,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import recipes
@@ -44,6 +47,50 @@ def test_imports_run_one_way(part):
     ours = {path.stem for path in ROOT.glob("*.py")} | MAY_IMPORT.keys()
     for file in [ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py"):
         assert {name.partition(".")[0] for name in imports_of(file)} & ours <= MAY_IMPORT[part], file
+
+
+SOURCE = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for part in [*MAY_IMPORT, *(f"{name}.py" for name in SCRIPTS)]
+    for file in ([ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py"))
+}
+
+
+def test_there_is_no_import_circle_among_files_or_among_the_folders_of_utils():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = {}
+    for module, file in SOURCE.items():
+        found = {name if name in SOURCE else name.rpartition(".")[0] for name in imports_of(file)}
+        graph[module] = found & SOURCE.keys() - {module}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCE)
+
+    layers = ["utils.config", "utils.hardware", "utils.run", "utils.publish"]
+
+    def layer(module):
+        return next((number for number, name in enumerate(layers) if module.startswith(name)), -1)
+
+    for module, imported in graph.items():
+        if module.startswith("utils") and not module.startswith("utils.compat"):
+            assert max(map(layer, imported), default=-1) <= layer(module), module
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    entries = project["dependencies"] + [
+        entry for extra in project["optional-dependencies"].values() for entry in extra
+    ]
+    declared = {re.split("[<>=]", entry)[0].replace("_", "-") for entry in entries}
+    imported = {name.partition(".")[0] for file in SOURCE.values() for name in imports_of(file)}
+    providers = importlib.metadata.packages_distributions()
+    for name in imported - SOURCE.keys() - sys.stdlib_module_names:
+        assert declared & {package.lower().replace("_", "-") for package in providers[name]}, name
+
+
+def test_the_project_itself_uses_no_old_import_path():
+    from utils.compat.names import MOVED_MODULES
+
+    for module, file in SOURCE.items():
+        assert not [name for name in imports_of(file) if {name, name.rpartition(".")[0]} & MOVED_MODULES.keys()], module
 
 
 def test_the_docs_list_exactly_the_trainer_keys():

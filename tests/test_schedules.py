@@ -76,3 +76,21 @@ def test_plateau_follows_the_monitor_and_its_direction(project):
 def test_a_schedule_shorter_than_the_run_is_refused(project):
     config = toy_config(lr_scheduler={"type": "OneCycleLR", "args": {"max_lr": 0.1, "total_steps": 5}})
     assert "total_steps" in project.refused(config)
+
+
+@pytest.mark.parametrize("kind", ["SequentialLR", "ChainedScheduler"])
+def test_a_composite_of_warm_up_schedulers_steps_with_the_optimizer(project, kind):
+    parts = [{"type": "WarmupConstant", "args": {"warmup": 4}}, {"type": "WarmupLinear", "args": {"total_steps": 10}}]
+    args = {"schedulers": parts, "milestones": [5]} if kind == "SequentialLR" else {"schedulers": parts[:1]}
+    config = toy_config(trainer={"log_every": 1}) | {"lr_scheduler": {"type": kind, "args": args}}
+    folder = project.train_until(7, config).folder
+    project.train("-r", folder)
+    rest = [1 - step / 10 if kind == "SequentialLR" else 1 for step in range(10)]
+    assert list(logged(folder, "lr").values()) == pytest.approx([0.02 * x for x in [0, 0.25, 0.5, 0.75, 1, *rest]])
+
+
+def test_a_scheduler_s_state_may_be_an_array(project):
+    config = toy_config(trainer={"log_every": 1}) | {"lr_scheduler": {"type": "ToyArraySchedule"}}
+    folder = project.train_until(7, config).folder
+    project.train("-r", folder)
+    assert list(logged(folder, "lr").values()) == pytest.approx([0.02 * 0.9**step for step in range(1, 16)])

@@ -135,3 +135,29 @@ def test_cutting_off_padding_changes_nothing(project, monkeypatch):
     passes = len(sizes)
     assert_same_run(project.train(config, "--set", "trainer.micro_batch_padding=1").folder, whole, 1e-5)
     assert len(sizes) > 2 * passes
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_only_the_model_that_is_sped_up_changes(kind, monkeypatch):
+    plain, fast = stock(kind), stock(kind)
+    fast_layers.speed_up(fast)
+    shapes, dropout = [], fast_layers.dropout
+    monkeypatch.setattr(fast_layers, "dropout", lambda values, p: shapes.append(values.shape) or dropout(values, p))
+    plain(**inputs(kind))
+    assert not shapes
+    if kind != "llama":  # whose heads share keys
+        fast(**inputs(kind))
+        assert (3, 2, 7, 7) in shapes
+
+
+def test_an_embedding_s_gradient_is_dense_wherever_it_can_be_seen(monkeypatch):
+    fast_layers.speed_up(model := stock("bert"))
+    table, seen = model.eval().bert.embeddings.position_embeddings.weight, []
+    (direct,) = torch.autograd.grad(model(**inputs("bert")).logits.sum(), table)
+    monkeypatch.setattr(torch.Tensor, "to_dense", lambda self, old=torch.Tensor.to_dense: seen.append(1) or old(self))
+    model(**inputs("bert")).logits.sum().backward()
+    assert seen  # so the fast path was taken
+    torch.testing.assert_close(direct, table.grad)
+    table.register_hook(seen.append)
+    model(**inputs("bert")).logits.sum().backward()
+    assert [value.is_sparse for value in seen if torch.is_tensor(value)] == [False]

@@ -15,6 +15,7 @@ import model as module_model
 from model.loss import cross_entropy
 from model.metric import accuracy
 from parse_config import ConfigParser
+from train import train
 from trainer import Trainer
 from utils.config.read import merge
 from utils.errors import ConfigError, Interrupted
@@ -264,3 +265,44 @@ def test_cuda_mixed_precision_learns_and_resumes_on_the_cpu(project, precision):
     folder = project.train_until(12, toy_config(n_gpu=1, trainer={"precision": precision})).folder
     project.train("-r", folder, "--set", "n_gpu=0", "--set", "trainer.precision=fp32")
     assert logged(folder, "val_loss")[15] < logged(folder, "val_loss")[5]
+
+
+def test_drop_last_leaves_out_a_random_remainder_in_training_only(project):
+    config = token_config(data_loader={"args": {"drop_last": True}})
+    loader = ConfigParser(config, training=False).init_obj("data_loader", module_data)
+    epochs = [list(loader.plan(epoch)) for epoch in range(1, 9)]
+    assert {len(batch) for batches in epochs for batch in batches} == {6}
+    dropped = [set(loader.sampler) - {i for batch in batches for i in batch} for batches in epochs]
+    assert len({int(loader.lengths[index]) for (index,) in dropped}) > 1  # and not always the shortest
+    assert sum(map(len, loader.split_validation().plan(0))) == 101
+    assert last(project.train(config).folder)["step"] == 8
+    assert "drop_last leaves nothing" in project.refused(config, "--bs", 26)
+    assert "max_tokens" in project.refused(config, "--set", "data_loader.args.max_tokens=50")
+
+
+def test_a_validation_loss_of_zero_can_be_the_best(project):
+    values = [0.0, 0.0, 0.3]
+
+    def scripted(output, target):
+        return cross_entropy(output, target) if output.requires_grad else torch.tensor(values.pop(0))
+
+    data = {"args": {"validation_split": 5, "rows": 42}}
+    result = train(toy_config(loss="scripted", data_loader=data), {"trainer.save_dir": project.saved}, extra=[scripted])
+    assert (load(result.best)["step"], result.scores["val_loss"]) == (5, 0)
+
+
+def test_an_exception_in_validation_leaves_each_module_in_its_mode(project):
+    model = toys.ToyModel()
+    trainer, _ = by_hand(project, model, DataLoader(toys.Points(8, 0, 0), 4))
+    trainer.optimizer.register_step_post_hook(lambda *_: model.layers[3].eval() and None)
+    model.register_forward_hook(lambda module, *_: None if module.training else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert (model.training, [layer.training for layer in model.layers]) == (True, [True, True, True, False, True])
+
+
+def test_a_wrapped_plain_loader_can_be_iterated(project):
+    points = toys.Points(10, 0, 0)
+    trainer, _ = by_hand(project, toys.ToyModel(), DataLoader(points, 4))
+    assert torch.equal(torch.cat([target for _, target in trainer.data_loader]), points.y)
+    assert sum(len(target) for _, target in trainer.eval_loaders["val"]) == 11

@@ -1,6 +1,7 @@
 """Small models, loaders, losses and metrics, written the way a user would write them."""
 
 import random
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 
 import data_loader
 import model
+import train
 from base import BaseDataLoader, BaseModel
+from trainer import Trainer
 
 
 class Points:
@@ -41,9 +44,10 @@ class ToyLoader(BaseDataLoader):
         validation_split=0.0,
         num_workers=0,
         training=True,
+        eval_batch_size=None,
     ):
         dataset = Points(rows if training else 101, int(training), noise, poisoned)
-        super().__init__(dataset, batch_size, shuffle, validation_split, num_workers)
+        super().__init__(dataset, batch_size, shuffle, validation_split, num_workers, eval_batch_size=eval_batch_size)
 
 
 class ToyModel(BaseModel):
@@ -135,6 +139,18 @@ class ToyNumpySchedule(torch.optim.lr_scheduler.LRScheduler):
         return [rate * self.curve(self.table[self.last_epoch]) for rate in self.base_lrs]
 
 
+class ToyArraySchedule(torch.optim.lr_scheduler.LRScheduler):
+    interval = "step"
+
+    def __init__(self, optimizer):
+        self.factors = np.ones(1)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.factors = np.append(self.factors, 0.9)
+        return [float(rate * self.factors.prod()) for rate in self.base_lrs]
+
+
 SCORES = []
 
 
@@ -151,6 +167,104 @@ def toy_steep(output, target, factor=1.0):
 def toy_kinked(output, target):
     """Finite, with a gradient that is not."""
     return (output - output.detach()).abs().sqrt().mean()
+
+
+class ToyTwoViews(BaseModel):
+    """A classifier whose training passes alternate between two outputs: dropout that does not depend on the cut."""
+
+    def __init__(self, tokenizer, label_names):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(len(tokenizer), len(label_names), padding_idx=tokenizer.pad_token_id)
+        self.passes = 0
+
+    def forward(self, input_ids, **_):
+        self.passes += self.training
+        return self.bag(input_ids) * (3 if self.passes % 2 else 1)
+
+
+class ToyFeatures(ToyModel):
+    """Gives more than its logits, with its first layer frozen."""
+
+    def __init__(self, frozen=False, **options):
+        super().__init__(**options)
+        self.layers[:2].requires_grad_(not frozen)
+
+    def forward(self, x):
+        features = self.layers[:4](x)
+        return {"features": features, "logits": self.layers[4](features), "size": features.square().mean(), "no": None}
+
+
+def toy_logits_loss(output, target):
+    return F.cross_entropy(output["logits"], target) + 0.1 * output["size"]
+
+
+class ToyContrastive(nn.Module):
+    """Compares every pair of rows, with a learnt scale. The last term depends on the order of the rows."""
+
+    whole_batch = True
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, output, target):
+        features = output["features"]
+        same = (target[:, None] == target).float()
+        pairs = F.cross_entropy(self.scale * features @ features.T, same / same.sum(1, keepdim=True))
+        return pairs + toy_logits_loss(output, target) + 0.1 * features.diff(dim=0).square().sum()
+
+
+def toy_class_weights(output, target):
+    return F.cross_entropy(output, target, torch.tensor([1.0, 5.0, 0.2]))
+
+
+def toy_token_mean(output, target):
+    """A mean over tokens that does not say so."""
+    return F.cross_entropy(output.transpose(1, 2), target, reduction="sum") / (target != -100).sum().clamp(min=1)
+
+
+class Unfreezing(Trainer):
+    """At one step only, so that a resumed run must remember it."""
+
+    def train_step(self, micro_batches):
+        if self.state.step == 5:
+            self.model.requires_grad_(True)
+        return super().train_step(micro_batches)
+
+
+class AddingAGroup(Trainer):
+    def epochs(self):
+        for epoch in super().epochs():
+            if epoch == 2:
+                self.model.requires_grad_(True)
+                self.optimizer.add_param_group({"params": self.model.layers[:2].parameters(), "lr": 0.05})
+            yield epoch
+
+
+class WithAHead(Trainer):
+    """A module outside the model, and a count of its own."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.head = self.stateful["head"] = nn.Linear(8, 1)
+        self.optimizer.add_param_group({"params": self.head.parameters()})
+        self.stateful["seen"] = {"steps": 0, "history": np.zeros(0)}
+
+    def compute_loss(self, model, batch):
+        output, losses = super().compute_loss(model, batch)
+        losses["head"] = F.mse_loss(self.head(output["features"])[:, 0], batch.data[:, 0])
+        return output, losses
+
+    def train_step(self, micro_batches):
+        seen = self.stateful["seen"]
+        seen["steps"] += 1
+        seen["history"] = np.append(seen["history"], seen["steps"])
+        return super().train_step(micro_batches) | {"total": seen["history"].sum()}
+
+
+def trainer(name):
+    """A context in which train.py uses this one."""
+    return patch.object(train, "Trainer", globals()[name])
 
 
 def install():

@@ -20,7 +20,7 @@ from base.parameters import TrainedParameters
 from trainer import whole_batch
 from trainer.whole_batch import LossCall, Recorder
 from utils.errors import ConfigError, listing
-from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, world_size
+from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
 from utils.log import log
 from utils.run.state import RunState, StepLoss, add_by_name
 from utils.seeding import derive_seed, preserve_generators, seed_everything
@@ -210,11 +210,8 @@ class TrainingLoss(LossFunction):
         """Surrounds the passes over a step's micro-batches. A whole-batch loss runs `forward` on them all first."""
         is_cut = len(micro_batches) > 1 or world_size() > 1
         stand_in: LossCall | None = None
-        if self._check_is_due() and is_cut:
-            with self._without_compiling():
-                self._check(self._record_step(micro_batches, forward, CHECK_BYTES))
-        elif self._check_is_due():  # the gradient is right either way, so the check needs no pass of its own
-            stand_in = self._checking(micro_batches[0])
+        if self._check_is_due():
+            stand_in = self._check_step(micro_batches, forward, is_cut)
 
         if self.whole_batch and is_cut:
             recorder = self._record_step(micro_batches, forward, float("inf"))
@@ -240,11 +237,25 @@ class TrainingLoss(LossFunction):
             return False
         return self.detected is None or (self.state.step + 1).bit_count() == 1
 
-    def _without_compiling(self) -> contextlib.AbstractContextManager[object]:
-        """A pass with no gradients would be compiled anew, which takes far longer than the check."""
-        if self.parameters.parallel.settings.compile:
-            return torch.compiler.set_stance("force_eager")
-        return contextlib.nullcontext()
+    def _check_step(self, micro_batches: list[MicroBatch], forward: Forward, is_cut: bool) -> LossCall | None:
+        """Returns a stand-in, if the check is to be made when the loss is called."""
+        # A batch of one length, or from a sorted file, may have rows that are all alike. So first try a mixed one.
+        has_alike_rows = self.loader.lengths is not None or not self.loader.shuffle
+        if self.detected is None and has_alike_rows:
+            mixed = self.loader.micro_batches(self.loader.random_batch(), self.state.epoch, rank(), world_size())
+            self._check_in_own_pass(mixed, forward)
+        if self.detected:
+            return None
+        if not is_cut:  # the gradient is right either way, so the check needs no pass of its own
+            return self._checking(micro_batches[0])
+        self._check_in_own_pass(micro_batches, forward)
+        return None
+
+    def _check_in_own_pass(self, micro_batches: list[MicroBatch], forward: Forward) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.parameters.parallel.settings.compile:  # it would compile anew, which takes far longer
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._check(self._record_step(micro_batches, forward, CHECK_BYTES))
 
     def _checking(self, batch: MicroBatch) -> LossCall:
         def check_and_call(output: Nested, target: Nested) -> Losses:

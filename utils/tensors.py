@@ -21,9 +21,9 @@ def map_tensors(function: Callable[[Tensor], object], value: T) -> T:
         mapped = function(value)
     elif isinstance(value, Mapping):
         mapped = {key: map_tensors(function, item) for key, item in value.items()}
-    elif type(value) is list:
+    elif isinstance(value, list) and type(value) is list:
         mapped = [map_tensors(function, item) for item in value]
-    elif type(value) is tuple:
+    elif isinstance(value, tuple) and type(value) is tuple:  # a named one cannot be rebuilt so
         mapped = tuple(map_tensors(function, item) for item in value)
     return cast(T, mapped)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
+from base.contracts import Dataset
 from data_loader.masking import Masker
 from data_loader.ranking.dataset import HEADER, Query, QueryDataset, Summary, encode_lists
 from data_loader.ranking.logs import Columns, Result, gather_lists, read_results
@@ -225,7 +226,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             data["masked"] = target["labels"] != IGNORE
         return data, target
 
-    def for_evaluation(self, dataset: QueryDataset | None = None, indices: np.ndarray | None = None) -> Self:
+    def for_evaluation(self, dataset: Dataset | None = None, indices: np.ndarray | None = None) -> Self:
         """Nothing is masked in evaluation."""
         loader = super().for_evaluation(dataset, indices)
         loader.dataset = dataclasses.replace(loader.dataset, masker=None)

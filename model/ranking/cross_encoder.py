@@ -26,6 +26,8 @@ def examination_curve(logits: Tensor, positions: list[int]) -> dict[int, float]:
 class CrossEncoder(TransformerModel):
     """`transformer` alone scores relevance. The position table and the masked-LM head only help to train it."""
 
+    training_only = ("examination", "token_head")
+
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -37,6 +37,7 @@ MOVED_MODULES = {
 
 # By module, the names that are not simply in its successor.
 MOVED_NAMES = {
+    "trainer.trainer": {"MAX_BAD_STEPS": "base.base_trainer:MAX_BAD_STEPS"},
     "utils": {"prepare_device": "utils.hardware.devices:prepare_device"},
     "utils.batching": {"share_out": "base.batching:shard_batch"},
     "utils.binding": {"Offers": "utils.config.binding:Defaults"},

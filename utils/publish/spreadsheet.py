@@ -26,7 +26,7 @@ def _cell(value: object) -> object:
 
 def _flat(row: JsonObject) -> JsonObject:
     """An object, such as the probabilities, becomes a column for each of its keys."""
-    flat = {}
+    flat: JsonObject = {}
     for key, value in row.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{name}": value[name] for name in sorted(value)}

@@ -24,7 +24,7 @@ def add_by_name(parts: Iterable[Mapping[str, Summand]]) -> dict[str, Summand]:
 
 def loss_means(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
     """`loss`, and `<term>_loss` for each term where there are several. A count of zero adds nothing."""
-    terms = {}
+    terms: dict[str, float] = {}
     for name, total in sums.items():
         label = name.removesuffix("_loss") + "_loss"
         if name == "loss":  # the total takes that name

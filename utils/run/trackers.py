@@ -47,7 +47,7 @@ def _mlflow_name(name: str) -> str:
 def _mlflow_params(value: Json, path: str = "") -> dict[str, str]:
     """The config as text by dotted path."""
     if isinstance(value, dict):
-        params = {}
+        params: dict[str, str] = {}
         for key, item in value.items():
             params |= _mlflow_params(item, f"{path}.{key}".removeprefix("."))
         return params
