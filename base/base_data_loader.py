@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, default_collate
 from base import batching
 from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
+from base.holding_out import SPLIT_SEED, Rows, split_rows
+from utils.building import checkpoint_in_use
 from utils.compat import keeps_old_names
 from utils.config.arguments import Amount, Count, Positive, conform
 from utils.errors import ConfigError, DataError, shorten
@@ -21,7 +23,7 @@ from utils.run.signals import exit_with_parent, iterate_shielded
 from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
 from utils.tensors import count_rows, has_rows, map_tensors, take_rows
 from utils.text_files import TextFile
-from utils.types import JsonObject, Nested
+from utils.types import Checkpoint, JsonObject, Nested, State
 
 Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
 Output = TypeVar("Output")  # what the model's `predict` returns for a batch
@@ -32,6 +34,8 @@ EVAL_BATCH_SIZE = 128  # the most, unless the config says otherwise
 @keeps_old_names
 class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
+
+    held_out_record: State | None = None  # which rows are held out, for the checkpoint
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class BaseDataLoader(Generic[Input, Output]):
         eval_batch_size: Positive | None = None,
         eval_max_tokens: Positive | None = None,
         seed: int | None = None,
+        split_seed: Count = SPLIT_SEED,
     ) -> None:
         # A subclass with no annotations passes its arguments on unchecked.
         self.batch_size = conform(batch_size, Positive | None, "data_loader.args.batch_size")
@@ -74,9 +79,20 @@ class BaseDataLoader(Generic[Input, Output]):
         self._passes = 0
         self.sampler: range | np.ndarray = range(len(dataset))  # the indices of this split
         self.held_out: np.ndarray | None = None
+        self._validation_split = validation_split
+        self._split_seed = split_seed
         if validation_split and len(dataset):
-            rng = generator(self.seed, "split")
-            self.sampler, self.held_out = batching.hold_out(len(dataset), validation_split, rng, self._array("strata"))
+            self.hold_out_rows(checkpoint_in_use())
+
+    def hold_out_rows(self, checkpoint: Checkpoint | None) -> None:
+        """Set validation_split of the rows aside: those that the run of `checkpoint` did, if there is one."""
+        rows = Rows(len(self.dataset), self._array("strata"), self._array("text_keys"), self._array("group_keys"))
+        if files := self.fingerprints().get("train"):
+            rows.file_digests = list(files.values())
+        split = split_rows(rows, self._validation_split, self._split_seed, checkpoint)
+        self.sampler = split.kept
+        self.held_out = split.held_out
+        self.held_out_record = split.record
 
     def _check_settings(self) -> None:
         if not self.batch_size and not self.max_tokens:

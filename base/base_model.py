@@ -16,6 +16,9 @@ from utils.types import Json, JsonObject, Nested
 class BaseModel(nn.Module):
     """Called as `model(data)` for a tensor and `model(**data)` for a dict. It returns its output, never the loss."""
 
+    # True if its first weights already do the job, with no new head. The run is then validated at step 0 too.
+    starts_trained = False
+
     def describe(self) -> JsonObject:
         """Constructor arguments, as JSON data, that rebuild this architecture from a checkpoint alone."""
         return {}

@@ -151,7 +151,7 @@ def hold_out(
         held = max(1, round(count * amount))
     order = rng.permutation(count)
     if classes is not None:
-        order = _interleave_classes(order, classes, rng)
+        order = interleave_classes(order, classes, rng)
         held = min(held, count - len(np.unique(classes)))
     if not 0 < held < count or (amount > 1 and amount % 1):
         raise ConfigError(
@@ -161,7 +161,7 @@ def hold_out(
     return np.sort(order[held:]), np.sort(order[:held])
 
 
-def _interleave_classes(order: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def interleave_classes(order: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """An order in which every prefix holds the classes in proportion. One example of each comes at the very end."""
     by_class = order[np.argsort(classes[order], kind="stable")]
     sizes = np.bincount(classes)

@@ -35,8 +35,12 @@ class Stateful(Protocol):
 class Dataset(Protocol):
     """Randomness in an example must come from the global generators of torch, NumPy or Python.
 
-    It may also have these NumPy arrays, with one entry per example: `lengths` (tokens, for grouping and token
-    budgets), `strata` (class numbers, for a stratified split) and `sampling_weights` (for sampling with replacement).
+    It may also have these NumPy arrays, with one entry per example:
+    - `lengths`, in tokens, for grouping and token budgets;
+    - `sampling_weights`, for sampling with replacement;
+    - `strata`, class numbers, for a stratified validation_split;
+    - `text_keys` and `group_keys`, made by `text_key` in base/holding_out.py. Rows that share either stay on one side
+      of that split, and a resumed run finds its held-out rows by their `text_keys` wherever they have moved.
     """
 
     def __len__(self) -> int: ...

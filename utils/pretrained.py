@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from utils.building import check_may_load
 from utils.errors import CheckpointError, ConfigError, RunError, shorten, suggest
 from utils.isolation import quiet_transformers
 from utils.text_files import local_path
@@ -49,6 +50,7 @@ def without_unsafe(settings: JsonObject) -> JsonObject:
 @contextlib.contextmanager
 def from_hub(name: str, path: str) -> Iterator[JsonObject]:
     """Yields the arguments for a `from_pretrained` call, and explains its failure. `path` is the config's key."""
+    check_may_load(name, path)
     source = name
     if local_path(name).exists():
         source = str(local_path(name))
@@ -82,9 +84,9 @@ def model_folder(name: str) -> Path:
     """The folder itself, or a download of the Hub's repository."""
     from huggingface_hub import snapshot_download
 
-    if local_path(name).exists():
-        return local_path(name)
     with from_hub(name, "model.args.name"):
+        if local_path(name).exists():
+            return local_path(name)
         return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
 
 

@@ -36,6 +36,8 @@ class Checkpoint(TypedDict, total=False):
     data_files: dict[str, dict[str, str]]
     base_model: str | None
     run: JsonObject
+    held_out: State | None
+    frozen: list[str] | None
     loss: State
     stateful: dict[str, State]
     # Needed only to resume.

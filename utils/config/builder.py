@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from utils.building import Building, building
 from utils.config.binding import Binding, Defaults, is_scorer
 from utils.config.check import check_inference_changes, warn_about_misplaced_loader_args
 from utils.config.lookup import Definition, Modules, check_extra, makes
@@ -18,7 +19,7 @@ from utils.config.optimizer import GroupRules
 from utils.config.read import real_key
 from utils.config.schedulers import SchedulerBuilder
 from utils.config.schema import OptimizerSection, TrainerSettings, check_section
-from utils.config.weights import carry_over_weights
+from utils.config.weights import carry_over_weights, match_structure
 from utils.errors import ConfigError, listing, nearest
 from utils.log import log
 from utils.pretrained import (
@@ -250,7 +251,8 @@ class Builder:
             fixed = tuple(getattr(binding.target, "fixed_by_weights", ()))
             check_inference_changes(self.checkpoint["config"], self.config, fixed)
         seed_everything(self["seed"])
-        loader = binding.build(args, kwargs, {**self._defaults(), "data_files": lambda: files})
+        with building(Building(self.checkpoint)):
+            loader = binding.build(args, kwargs, {**self._defaults(), "data_files": lambda: files})
         if self._loader is None:
             self._loader = loader
         return loader
@@ -269,7 +271,9 @@ class Builder:
         self.model_arguments = binding.partial(args, {**stored, **kwargs}, self._defaults()).keywords
         model = binding.build(args, self.model_arguments, {})
 
-        if self.origin and not self.checkpoint:  # so it came from --init
+        if self.checkpoint:
+            match_structure(model, self.checkpoint)
+        elif self.origin:  # so it came from --init
             unused = [key for key in ("name", "architecture") if binding.args.get(key)]
             if stored and unused:
                 log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))

@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Protocol
 
+from torch import nn
+
 from utils.config.builder import describe
+from utils.config.weights import frozen_names
 from utils.errors import listing
 from utils.log import log
 from utils.pretrained import tokenizer_to_data
@@ -27,13 +30,15 @@ def warn_about_changed_data(loader: ReadsFiles, checkpoint: Checkpoint | None, c
         log.warning(f"The {split} data changed since the checkpoint: {listing(paths)}. {consequence}")
 
 
-def describe_run(model: object, loader: ReadsFiles | None, earlier: Checkpoint | None) -> Checkpoint:
+def describe_run(model: nn.Module, loader: ReadsFiles | None, earlier: Checkpoint | None) -> Checkpoint:
     tokenizer = getattr(loader, "tokenizer", None) or getattr(model, "tokenizer", None)
     description: Checkpoint = {
         "model": describe(model),
         "data_loader": describe(loader),
         "tokenizer": tokenizer_to_data(tokenizer),
         "data_files": {},
+        "held_out": getattr(loader, "held_out_record", None),
+        "frozen": frozen_names(model),
     }
     if loader is not None:
         consequence = "The run goes on with it as it is now, and will not match an unbroken one. --init starts afresh."

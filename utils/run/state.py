@@ -71,6 +71,8 @@ class RunState:
     scores: dict[str, float] = field(default_factory=dict)  # of the last validation
     # The log and the validation each report the mean training loss since they last did: [sums, counts] for each.
     losses: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    best_in_training: float | None = None  # the best after step 0, which is what early_stop goes by
+    micro_limits: tuple[int | None, int | None] | None = None  # once the run has had to lower them for memory
     unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave
 
     def add_loss(self, sums: dict[str, float], counts: dict[str, float]) -> None:
@@ -87,6 +89,7 @@ class RunState:
     def forget_best(self) -> None:
         self.best = None
         self.best_step = None
+        self.best_in_training = None
         self.bad_validations = 0
 
     def state_dict(self) -> State:

@@ -1,0 +1,51 @@
+"""What holds while a config's objects are being built, for code that a constructor reaches only indirectly."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from utils.errors import CheckpointError, shorten
+from utils.types import Checkpoint
+
+
+@dataclass(frozen=True)
+class Building:
+    # The checkpoint that is being resumed or tested. A loader must hold out the rows that its run did.
+    checkpoint: Checkpoint | None = None
+    # Names that come from a stranger's checkpoint, and were not given again by the user.
+    untrusted_names: frozenset[str] = frozenset()
+    # False while a loader is rebuilt from a checkpoint's description, which needs no file.
+    may_read_data: bool = True
+
+
+_NOTHING = Building()
+_current = contextvars.ContextVar("building", default=_NOTHING)
+
+
+@contextlib.contextmanager
+def building(context: Building) -> Iterator[None]:
+    token = _current.set(context)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def checkpoint_in_use() -> Checkpoint | None:
+    return _current.get().checkpoint
+
+
+def check_may_load(name: str, path: str) -> None:
+    """Call before loading a model or a tokenizer by its name or folder. `path` is the config's key."""
+    if name in _current.get().untrusted_names:
+        raise CheckpointError(
+            f"{path}: the checkpoint asks for {shorten(name)!r}, which lies outside it. "
+            "If you trust it, give that setting again with --set."
+        )
+
+
+def check_may_read_data(name: str) -> None:
+    """Call before opening or fetching a data file."""
+    if not _current.get().may_read_data:
+        raise CheckpointError(f"The checkpoint asks for the data {shorten(name)!r}, which predicting never needs.")
