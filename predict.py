@@ -9,16 +9,18 @@ from pathlib import Path
 import data_loader as module_data
 import model as module_model
 from base.plain_loader import as_loader
+from data_loader.sources import find_files
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
 from utils.errors import DataError, run_script, shorten
-from utils.files import to_json, write_lines
+from utils.files import to_json
 from utils.hardware.devices import autocast, kernel_settings, prepare_device
 from utils.hardware.processes import is_main
 from utils.isolation import isolated
 from utils.log import log
+from utils.publish.outputs import check_is_none_of, files_of_run, write_output_lines
 from utils.publish.spreadsheet import DELIMITERS, write_table
 from utils.text_files import local_path, locate
 from utils.types import JsonObject
@@ -32,7 +34,7 @@ class Predictor:
         self.settings = config.settings
         self.device, _ = prepare_device(config["n_gpu"])
         self.loader = as_loader(config.init_input_loader(module_data), config["seed"])
-        self.loader.micro_limits = self.settings.micro_limits
+        self.loader.micro_limits = config.micro_limits
         self.model = config.init_obj("model", module_model)
         load_weights(self.model, config.checkpoint)
         self.model.to(self.device).eval()
@@ -75,7 +77,15 @@ def load(
         return Predictor(config)
 
 
+def check_output(config: ConfigParser, output: Path, data: str | None) -> None:
+    check_is_none_of(output, files_of_run(config.found, config.config), "a file of the run or of its data")
+    if data:
+        check_is_none_of(output, find_files(None, locate(data)), "a file of --data")
+
+
 def predict(config: ConfigParser, args: argparse.Namespace) -> None:
+    if args.output:
+        check_output(config, local_path(args.output), args.data)
     predictor = Predictor(config)
     if args.texts:
         rows = predictor.predict(args.texts)
@@ -84,13 +94,14 @@ def predict(config: ConfigParser, args: argparse.Namespace) -> None:
     if not is_main():
         return
     if not args.output:
-        print(*map(to_json, rows), sep="\n")
+        for row in rows:
+            print(to_json(row))
         return
     path = local_path(args.output)
     if path.suffix.lower() in DELIMITERS:
         write_table(path, rows)
     else:
-        write_lines(path, map(to_json, rows))
+        write_output_lines(path, map(to_json, rows))
     log.info("Wrote %d predictions to %s", len(rows), args.output)
 
 

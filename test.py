@@ -1,6 +1,7 @@
 """Score a checkpoint on test data (-r), or the model as a config builds it, without training (-c)."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,17 +17,19 @@ from trainer.evaluation import Evaluation, evaluate
 from trainer.losses import LossFunction
 from utils.config.weights import load_weights
 from utils.errors import UserError, run_script
-from utils.files import to_json, write_json, write_lines
+from utils.files import to_json
 from utils.hardware.devices import autocast, kernel_settings, prepare_device
 from utils.hardware.processes import is_main
 from utils.isolation import isolated
 from utils.log import log
 from utils.publish.model_card import file_names, what_was_tested
+from utils.publish.outputs import check_is_none_of, files_of_run, move_other_results_aside, write_output_lines
 from utils.publish.report import training_curves, write_report
 from utils.publish.sections import Section
 from utils.run.checkpoint import with_arrays
 from utils.run.description import warn_about_changed_data
 from utils.text_files import local_path, locate
+from utils.types import JsonObject
 
 
 def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader, str]:
@@ -34,6 +37,10 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
     loader = config.init_test_loader(module_data, file and locate(file))
     if loader is not None:
         loader = as_loader(loader, config["seed"]).for_evaluation()
+        trained_on = (config.checkpoint or {}).get("data_files", {}).get("train", {})
+        is_training_file = file and set(digests_of(loader)) & set(trained_on.values())
+        if is_training_file:
+            log.warning("This run was trained on %s, so these scores flatter it.", file)
         return loader, file_names(loader.fingerprints().get("test", [])) or "test"
 
     training_loader = config.init_obj("data_loader", module_data)
@@ -43,7 +50,7 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
         raise UserError("The config has no test or validation data. Give a labelled file with --data.")
     log.warning("The config has no test data, so these are scores on the validation data.")
     loader = as_loader(loader, config["seed"]).for_evaluation()
-    warn_about_changed_data(loader, config.checkpoint, "Rows that were trained on may now be among those scored.")
+    warn_about_changed_data(loader, config.checkpoint, "Only rows that the run held out are scored.")
     return loader, "validation (test.py)"
 
 
@@ -60,7 +67,9 @@ def build_loss(config: ConfigParser) -> LossFunction | None:
 def test(config: ConfigParser, args: argparse.Namespace) -> None:
     device, _ = prepare_device(config["n_gpu"])
     loader, data_name = choose_data(config, args.data)
-    loader.micro_limits = config.settings.micro_limits
+    loader.micro_limits = config.micro_limits
+    folder = local_path(args.output or config.test_dir)
+    check_results_folder(folder, config, loader, args.data)
     loss_fn = build_loss(config)
     metrics = config.init_metrics(module_model, "metrics", "test_metrics")
     model = config.init_obj("model", module_model)
@@ -74,28 +83,42 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     with kernel_settings(precision, config.settings.deterministic):
         result = evaluate(model.to(device), loader, device, precision, loss_fn, metrics, predict=True)
 
-    if args.output:
-        folder = local_path(args.output)
-    else:
-        folder = config.test_dir
     if is_main():
-        print(to_json(result.scores, indent=2))
         sections = [*getattr(model, "report", list)(), *loader.report(result.predictions)]
-        write_results(folder, config, result, data_name, sections)
+        tested = what_was_tested(config.checkpoint or {}, config.config)
+        tested |= {"data": data_name, "sha256": digests_of(loader)}
+        if not args.output:
+            move_other_results_aside(folder, json.loads(to_json(tested)))
+        write_results(folder, config, result, tested, sections)
+        print(to_json(result.scores, indent=2))
 
 
-def write_results(folder: Path, config: ConfigParser, result: Evaluation, data: str, sections: list[Section]) -> None:
-    write_json(folder / "metrics.json", result.scores)
-    write_lines(folder / "predictions.jsonl", map(to_json, result.predictions))
-    tested = what_was_tested(config.checkpoint or {}, config.config)
-    write_json(folder / "tested.json", tested | {"data": data})  # for the model card
+def digests_of(loader: BaseDataLoader) -> list[str]:
+    return [digest for files in loader.fingerprints().values() for digest in files.values()]
+
+
+def check_results_folder(folder: Path, config: ConfigParser, loader: BaseDataLoader, data: str | None) -> None:
+    inputs = [Path(name) for files in loader.fingerprints().values() for name in files]
+    if data:
+        inputs.append(local_path(data))
+    for name in ("metrics.json", "predictions.jsonl", "tested.json", "report.html"):
+        check_is_none_of(folder / name, inputs, "the data that is being tested")
+        check_is_none_of(folder / name, files_of_run(config.found, config.config), "a file of the run or of its data")
+
+
+def write_results(
+    folder: Path, config: ConfigParser, result: Evaluation, tested: JsonObject, sections: list[Section]
+) -> None:
+    write_output_lines(folder / "metrics.json", [to_json(result.scores, indent=2)])
+    write_output_lines(folder / "predictions.jsonl", map(to_json, result.predictions))
+    write_output_lines(folder / "tested.json", [to_json(tested, indent=2)])  # for the model card
 
     if run_dir := config.found.run_dir:
         sections = [*training_curves(run_dir.path), *sections]
     weights = "With no training"
     if config.checkpoint:
         weights = f"Step {tested['step']:,}"
-    about = f"{weights}, on {len(result.predictions):,} rows. Data: {data}."
+    about = f"{weights}, on {len(result.predictions):,} rows. Data: {tested['data']}."
     write_report(folder / "report.html", config["name"], about, result.scores, sections)
     log.info("Wrote metrics.json, predictions.jsonl and report.html to %s", folder)
 

@@ -36,6 +36,7 @@ class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
 
     held_out_record: State | None = None  # which rows are held out, for the checkpoint
+    follows_checkpoint = False  # whether they are those of a run that is being resumed or tested
 
     def __init__(
         self,
@@ -93,6 +94,7 @@ class BaseDataLoader(Generic[Input, Output]):
         self.sampler = split.kept
         self.held_out = split.held_out
         self.held_out_record = split.record
+        self.follows_checkpoint = checkpoint is not None
 
     def _check_settings(self) -> None:
         if not self.batch_size and not self.max_tokens:

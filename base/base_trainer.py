@@ -1,9 +1,10 @@
 import contextlib
 import copy
+import gc
 import math
 import shlex
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import SupportsFloat
 
 import torch
@@ -11,24 +12,25 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from base.advice import warn_about_monitor, warn_about_schedule
 from base.base_data_loader import BaseDataLoader
-from base.batching import cost_of_a_pass
-from base.buffers import BufferBackup
 from base.contracts import Batch, Loss, Metric, metric_name
+from base.memory import as_settings, fit_to_hardware, halve_eval_batches, halved_limits
 from base.parameters import TrainedParameters
 from base.plain_loader import as_loader
+from base.rollback import Rollback
 from base.stateful import StatefulParts, UnsavedStateCheck
 from utils.compat import keeps_old_names
 from utils.config.read import differences
 from utils.config.weights import load_weights
-from utils.errors import ConfigError, DataError, Interrupted, RunError, UserError, listing
+from utils.errors import ConfigError, DataError, Diverged, Interrupted, RunError, UserError, is_out_of_memory, listing
 from utils.files import WriteError
 from utils.hardware.devices import autocast, gpus_in_use, kernel_settings, precision_of
-from utils.hardware.processes import all_reduce_max, rank, run_on_rank_zero, world_size
+from utils.hardware.processes import all_reduce_max, is_main, rank, run_on_rank_zero, world_size
 from utils.hardware.strategy import parallel_class
 from utils.isolation import isolated
 from utils.log import log
-from utils.run.description import describe_run
+from utils.run.description import describe_run, validates_on_other_data
 from utils.run.experiment import Experiment
 from utils.run.logs import RunLog, as_numbers
 from utils.run.monitor import Monitor
@@ -39,6 +41,7 @@ from utils.run.signals import StopRequest
 from utils.run.state import EmptyMean, RunState, StepLoss
 from utils.run.timetable import Timetable
 from utils.seeding import derive_seed, seed_everything
+from utils.types import Checkpoint
 
 MAX_BAD_STEPS = 5  # non-finite steps in a row before the run gives up
 
@@ -82,8 +85,10 @@ class BaseTrainer:
         # With no loader, a subclass runs whole epochs, and each counts as one step.
         self.own_loop = data_loader is None
         self.steps_per_epoch = 1
+        self._redrawn_rows: object = None
         if data_loader is not None:
             self.data_loader = as_loader(data_loader, config["seed"])
+            self._keep_held_out_rows()
             self.steps_per_epoch = self._count_steps()
         self.total_steps = self.settings.total_steps(self.steps_per_epoch)
         self.state = RunState()
@@ -99,13 +104,17 @@ class BaseTrainer:
         self.model = model
         self._descriptions = describe_run(model, getattr(self, "data_loader", None), config.checkpoint)
         self._validated_at: int | None = None
+        self._saved = 0, True  # the step of the last save, and whether it had been validated
         if config.checkpoint:  # the other parts are restored when training starts
             load_weights(model, config.checkpoint)
             self.state.load_state_dict(config.checkpoint["progress"])
             self._validated_at = config.checkpoint.get("scores_step")
+            self._saved = self.state.step, self.state.validated
+        if config.micro_limits == self.settings.micro_limits:  # which are new, if the run had lowered the old ones
+            self.state.micro_limits = None
         self.parallel = parallel_class(self.settings.strategy)(model, optimizer, self.device, gpus, self.settings)
         if not self.own_loop:
-            self._fit_to_hardware(self.data_loader)
+            self._fit_to_hardware()
 
         self.stateful = StatefulParts(self.parallel)
         rules = config.group_rules.get(optimizer)
@@ -120,12 +129,12 @@ class BaseTrainer:
         self._run = config.run
         self._built_with = copy.deepcopy(config.config)
         self._known_steps = run_on_rank_zero(self._run.steps)  # of the checkpoints in the folder
-        self._buffers = BufferBackup(model)
+        self._rollback = Rollback(self.parameters, self.stateful)
+        self._takes_steps = False  # through start_step, so that it is known where one begins
         self._has_started = False
         self._save_is_overdue = False
         self._signal = 0
         self._saved_at = self._step_started = time.monotonic()
-        self._saved: tuple[int, bool] | None = None  # the step of the last save, and whether it had been validated
         self._unsaved_state = UnsavedStateCheck(vars(self), self.stateful)
 
     def _count_steps(self) -> int:
@@ -138,18 +147,19 @@ class BaseTrainer:
             raise DataError("There are no training examples.")
         return steps
 
-    def _fit_to_hardware(self, loader: BaseDataLoader) -> None:
-        if self.settings.micro_batch_tokens and self.data_loader.lengths is None:
-            raise ConfigError("trainer.micro_batch_tokens needs a data set with `lengths`. Use micro_batch_size.")
-        loader.micro_limits = self.settings.micro_limits
-        loader.pin_memory = self.device.type == "cuda"
-        loader.pad_micro_batches = self.parallel.needs_equal_micro_batches
-        if self.settings.micro_batch_padding != "auto":
-            loader.micro_padding = self.settings.micro_batch_padding
-        elif loader.pad_micro_batches or getattr(self.criterion, "whole_batch", False):
-            loader.micro_padding = None  # FSDP communicates in each pass, and a whole-batch loss repeats each
-        else:
-            loader.micro_padding = cost_of_a_pass(self.model, self.device)
+    def _keep_held_out_rows(self) -> None:
+        """A loader that was not built by init_obj has drawn its own, knowing nothing of the checkpoint."""
+        loader = self.data_loader
+        if self.config.checkpoint and loader.held_out is not None and not loader.follows_checkpoint:
+            self._redrawn_rows = loader.held_out
+            loader.hold_out_rows(self.config.checkpoint)
+
+    def _fit_to_hardware(self) -> None:
+        limits = self.settings.micro_limits
+        if self.state.micro_limits:
+            limits = self.state.micro_limits[0], self.state.micro_limits[1]
+        for loader in (self.data_loader, *self.eval_loaders.values()):
+            fit_to_hardware(loader, self.parallel, limits, getattr(self.criterion, "whole_batch", False))
 
     def set_eval_loaders(self, **loaders: Iterable[Batch] | None) -> None:
         """`val` and `test`, either of which may be None."""
@@ -158,11 +168,21 @@ class BaseTrainer:
             for split, loader in loaders.items()
             if loader is not None
         }
-        for loader in self.eval_loaders.values():
-            self._fit_to_hardware(loader)
+        self._fit_to_hardware()
         self.score_names = ["loss"]
-        if "val" in self.eval_loaders:
-            self.score_names += ["val_loss", *(f"val_{metric_name(metric)}" for metric in self.metric_ftns)]
+        validation = self.eval_loaders.get("val")
+        if validation is None:
+            return
+        self.score_names += ["val_loss", *(f"val_{metric_name(metric)}" for metric in self.metric_ftns)]
+        if validation.sampler is self._redrawn_rows and self.data_loader.held_out is not None:
+            validation.sampler = self.data_loader.held_out
+        self._descriptions["validation_size"] = validation.n_samples
+
+        at_start = self.settings.eval_at_start
+        if at_start == "auto":
+            at_start = getattr(self.model, "starts_trained", False)
+        if at_start and not self.config.checkpoint:
+            self.state.validated = False
 
     # Starting and ending
 
@@ -189,6 +209,10 @@ class BaseTrainer:
         self.monitor = Monitor(self.settings.monitor, self.score_names)
         self.monitor.score_for(self.schedule.plateau_mode)  # which refuses a mode that it cannot serve
         self.stateful.check()
+        if self.score_names:
+            warn_about_monitor(self.monitor, self.settings)
+        if not self.config.debug:
+            warn_about_schedule(self.schedule, self.total_steps)
         for optimizer in self.optimizers:
             if not any(optimizer is part for part in self.stateful.values()):
                 raise ConfigError('An optimizer in self.optimizers must be saved too: self.stateful["name"] = it.')
@@ -218,7 +242,19 @@ class BaseTrainer:
     def _prepare_folder(self, finished: bool) -> None:
         if not run_on_rank_zero(lambda: prepare_folder(self._run, self.config.found, self.settings, finished)):
             self.state.forget_best()
+        if not finished and validates_on_other_data(self._descriptions, self.config.checkpoint):
+            self._start_best_afresh()
         self._known_steps = run_on_rank_zero(self._run.steps)
+
+    def _start_best_afresh(self) -> None:
+        if (step := self.state.best_step) is not None:
+            run_on_rank_zero(lambda: self._run.set_best_aside(step))
+            log.warning(
+                "The validation data has changed, so new scores cannot be compared with the old. The search for the "
+                f"best starts again, and the best so far is kept as earlier-best-step{step}.pth."
+            )
+        self.state.forget_best()
+        self.schedule.forget_best()
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
@@ -241,6 +277,12 @@ class BaseTrainer:
             except Interrupted:
                 self._save_before_stopping()
                 raise
+            except (WriteError, Diverged):
+                raise
+            except BaseException as error:
+                if self._rollback.undo() and isinstance(error, Exception):
+                    self._save_after_failure()
+                raise
         except WriteError as error:
             raise WriteError(f"{error} {self.last_good_checkpoint()}") from None
         finally:
@@ -253,6 +295,45 @@ class BaseTrainer:
         command = f"python train.py -r {shlex.quote(str(self._run.path))}"
         log.warning("Stopped by a signal, with step %d saved. Continue with:\n  %s", self.state.step, command)
         all_reduce_max(0)  # torchrun ends the others as soon as one exits, so let that line get out
+
+    def _save_after_failure(self) -> None:
+        """The other processes may be waiting or gone, so rank 0 saves alone, which it cannot if they hold shards."""
+        knows_whole_steps = self._takes_steps or self.validation_is_due()
+        is_new = self.state.step > 0 and self._saved != (self.state.step, self.state.validated)
+        if is_new and knows_whole_steps and is_main() and not self.parallel.is_sharded:
+            with contextlib.suppress(RunError):  # the first error is the one to report
+                self._write_checkpoint(self._collect_checkpoint())
+                self._known_steps = self._run.steps()
+        if self.state.step > 0:
+            log.warning("Training failed after step %d. %s", self.state.step, self.last_good_checkpoint())
+
+    def retry_if_out_of_memory(self, run: Callable[[], None]) -> None:
+        """Call `run`. If memory runs out, go back to the last whole step, halve the micro-batches and call it again."""
+        while True:
+            try:
+                return run()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only now is the error gone, and with it the tensors that its traceback held.
+            self._lower_micro_batches()
+
+    def _lower_micro_batches(self) -> None:
+        problem = f"Out of memory after step {self.state.step}"
+        limits = halved_limits(self.data_loader)
+        if limits and (world_size() > 1 or not self._rollback.undo()):  # the others are mid-step, or the weights are
+            raise RunError(f"{problem}. Resume with {as_settings(limits)}. {self.last_good_checkpoint()}")
+        has_smaller_eval = self.validation_is_due() and any(list(map(halve_eval_batches, self.eval_loaders.values())))
+        if has_smaller_eval:
+            log.warning("%s. Validating again, in batches of half the size.", problem)
+        elif limits:
+            self.state.micro_limits = list(limits)
+            self._fit_to_hardware()
+            log.warning("%s. Going on with %s, which gives the same gradient.", problem, as_settings(limits))
+        else:
+            advice = "Try trainer.gradient_checkpointing, shorter texts or a smaller model"
+            raise RunError(f"{problem}, and the batch cannot be cut any smaller. {advice}.")
+        gc.collect()
 
     @property
     def finished(self) -> bool:
@@ -273,7 +354,8 @@ class BaseTrainer:
     def start_step(self) -> None:
         """Seed the global generators from the step and the process, which is why none needs saving."""
         seed_everything(derive_seed(self.config["seed"], "step", self.state.step, rank()))
-        self._buffers.save()
+        self._takes_steps = True
+        self._rollback.start_step()
 
     def step_is_finite(self, loss: SupportsFloat, grad_norm: SupportsFloat) -> bool:
         """Whether to update the weights. If not, the step is reported, and leaves no trace."""
@@ -283,12 +365,12 @@ class BaseTrainer:
             return True
         if loss_is_finite and self.scaler.get_scale() > 1:  # fp16 overflowed, and the scale will drop
             return False
-        self._buffers.restore()  # batch norm has already taken the bad values in
+        self._rollback.buffers.restore()  # batch norm has already taken the bad values in
         self.state.bad_steps += 1
         culprit = "gradient" if loss_is_finite else "loss"
         log.warning("Step %d was skipped: its %s is not finite.", self.state.step + 1, culprit)
         if self.state.bad_steps >= MAX_BAD_STEPS:
-            raise RunError(
+            raise Diverged(
                 f"The {culprit} was not finite for {self.state.bad_steps} steps in a row. Lower the learning rate "
                 "(--lr), set trainer.max_grad_norm, use trainer.precision bf16 or fp32, or look for NaN in the data. "
                 + self.last_good_checkpoint()
@@ -300,6 +382,7 @@ class BaseTrainer:
         numbers = as_numbers(values)
         if clashes := numbers.keys() & {"step", "epoch"}:
             raise ConfigError(f"Cannot log a value called {listing(clashes)}: every line of the log has its own.")
+        self._rollback.begin_change()
         self._run.is_unused = False
         self.state.step += 1
         self.state.epoch_step += 1
@@ -322,6 +405,8 @@ class BaseTrainer:
             self.writer.write(self.state.step, self.state.epoch, losses | self.state.unlogged)
             self.progress.line(self.state.epoch, losses | self.state.unlogged)
             self.state.unlogged = {}
+
+        self._rollback.end_change()
 
         # Signals and clocks differ between processes, which must all act together.
         minutes = (time.monotonic() - self._saved_at) / 60
@@ -351,32 +436,25 @@ class BaseTrainer:
         """Those that there is data for."""
         return [split for split in self._splits_on_timetable() if split in self.eval_loaders]
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Surrounds a validation. If it fails or is stopped, the step is saved, and a resumed run validates again."""
+    def start_validation(self) -> None:
+        """A validation can be long, so a checkpoint that save_minutes asks for does not wait for it."""
         if self._save_is_overdue:
             self.save_checkpoint()
-        try:
-            yield
-        except Interrupted:
-            raise
-        except Exception:
-            if world_size() == 1:  # the others may have gone on, and saving needs them all
-                self.save_checkpoint()
-                log.warning("Evaluation failed. %s", self.last_good_checkpoint())
-            raise
 
     def record_scores(self, scores: Mapping[str, SupportsFloat]) -> None:
         """Log a validation, and let it choose the best, count towards early_stop and step a plateau scheduler."""
         numbers = as_numbers(scores)
+        self._rollback.begin_change()
         if self.timetable.validation_is_due():
             validation = {name: value for name, value in numbers.items() if not name.startswith("test_")}
             self.state.scores = self.state.take_loss("validation") | validation
             self._validated_at = self.state.step
             self.monitor.update(self.state, has_val_loss=not isinstance(scores.get("val_loss"), EmptyMean))
-            if name := self.monitor.score_for(self.schedule.plateau_mode):
+            name = self.monitor.score_for(self.schedule.plateau_mode)
+            if name and self.state.step > 0:
                 self.schedule.step("validation", self.state.scores.get(name, math.nan))
         self.state.validated = True
+        self._rollback.end_change()
         if numbers:
             self.writer.write(self.state.step, self.state.epoch, numbers)
             line = f"epoch {self.state.epoch}  step {self.state.step}  {format_scores(numbers)}"
@@ -391,6 +469,15 @@ class BaseTrainer:
 
     def save_checkpoint(self) -> None:
         """Write everything in `stateful`. Every process must call it."""
+        checkpoint = self._collect_checkpoint()
+        run_on_rank_zero(lambda: self._write_checkpoint(checkpoint))
+        self._known_steps = run_on_rank_zero(self._run.steps)
+        self._saved = self.state.step, self.state.validated
+        self._saved_at = time.monotonic()
+        self._save_is_overdue = False
+        self._unsaved_state.warn()
+
+    def _collect_checkpoint(self) -> Checkpoint:
         checkpoint = self.stateful.collect() | self._descriptions
         checkpoint |= {
             "step": self.state.step,
@@ -402,18 +489,12 @@ class BaseTrainer:
             weight = checkpoint["state_dict"].get(name)
             if parameter.requires_grad and weight is not None and not weight.isfinite().all():
                 advice = f"Lower --lr. {self.last_good_checkpoint()}"
-                raise RunError(f"The weights have overflowed, so they were not saved. {advice}")
+                raise Diverged(f"The weights have overflowed, so they were not saved. {advice}")
+        return checkpoint
 
-        def write() -> list[int]:
-            checkpoint["logs"] = self.writer.sizes()
-            self._run.save(checkpoint, self.state.best_step == self.state.step, self.settings)
-            return self._run.steps()
-
-        self._known_steps = run_on_rank_zero(write)
-        self._saved = self.state.step, self.state.validated
-        self._saved_at = time.monotonic()
-        self._save_is_overdue = False
-        self._unsaved_state.warn()
+    def _write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        checkpoint["logs"] = self.writer.sizes()
+        self._run.save(checkpoint, self.state.best_step == self.state.step, self.settings)
 
     def last_good_checkpoint(self) -> str:
         """A sentence for an error message."""
@@ -450,9 +531,9 @@ class BaseTrainer:
     def _validate_and_save(self) -> None:
         if self.validation_is_due():
             scores: dict[str, float] = {}
-            with self.evaluating():
-                for split in self._splits_on_timetable():
-                    scores |= self._evaluate(split)
+            self.start_validation()
+            for split in self._splits_on_timetable():
+                scores |= self._evaluate(split)
             self.record_scores(scores)
         if self.checkpoint_is_due():
             self.save_checkpoint()

@@ -44,6 +44,7 @@ class TrainedParameters:
         self.rules = rules
         self.stateful = stateful
         self.loss: nn.Module | None = None
+        self.backward_passes = 0  # over whole batches, counted by `refresh`
 
         self._first_groups = len(self.optimizer.param_groups)
         self._first_names = set(self.model.state_dict())
@@ -84,6 +85,7 @@ class TrainedParameters:
 
     def refresh(self) -> None:
         """Take up whatever was frozen, unfrozen or added to an optimizer since the last call."""
+        self.backward_passes += 1
         if self._layout == self._current_layout():
             return
         if added := self.model.state_dict().keys() - self._first_names:

@@ -13,7 +13,7 @@ from utils.hardware.gradients import is_sharded
 from utils.hardware.parallel import Parallel
 from utils.log import log
 from utils.run.checkpoint import checked_plain, with_arrays
-from utils.tensors import tensors_in, to_device
+from utils.tensors import map_tensors, tensors_in, to_device
 from utils.types import Checkpoint, State
 
 Part: TypeAlias = Stateful | State
@@ -55,6 +55,11 @@ class StatefulParts(dict[str, Part]):
             if any(map(is_sharded, tensors)):
                 problem = f'stateful["{name}"] holds sharded tensors, which cannot be saved'
                 raise ConfigError(f'{problem}. Set trainer.strategy to "ddp" or "zero".')
+
+    def versions(self) -> list[object]:
+        """Changes when one of the user's parts does. It reads no tensor, so it is cheap enough for every step."""
+        states = [self._state_of(self[name]) for name in self._users() if not isinstance(self[name], Optimizer)]
+        return [repr(map_tensors(lambda tensor: (tensor.data_ptr(), tensor._version), state)) for state in states]
 
     def _state_of(self, part: Part) -> Mapping[str, object]:
         # These two may be spread over the processes.
@@ -101,7 +106,7 @@ class StatefulParts(dict[str, Part]):
                 for key, value in state.items():
                     on_device = any(tensor.device.type != "cpu" for tensor in tensors_in(part.get(key)))
                     part[key] = to_device(value, self.parallel.device) if on_device else value
-        except (ValueError, RuntimeError, IndexError) as error:
+        except (ValueError, RuntimeError, LookupError, TypeError) as error:
             raise CheckpointError(
                 f"The checkpoint's {name} does not fit this trainer's: {one_line(error)}\n"
                 "Undo the change to the code, or start a new run from these weights with --init."

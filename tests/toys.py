@@ -156,6 +156,8 @@ SCORES = []
 
 def toy_scripted(output, target):
     """The values in SCORES, in turn."""
+    if len(target) <= 4:  # the dry run before step 1
+        return 0
     value = SCORES.pop(0)
     return value() if callable(value) else value
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from base import BaseDataLoader
 from base.batching import MicroBatch
-from base.buffers import BufferBackup
 from base.contracts import CountedLoss, Loss, Losses, Stateful
 from base.parameters import TrainedParameters
+from base.rollback import BufferBackup
 from trainer import whole_batch
 from trainer.whole_batch import LossCall, Recorder
 from utils.errors import ConfigError, listing
@@ -121,6 +121,16 @@ class LossFunction:
                 data, target = map_tensors(Tensor.clone, (batch.data, batch.target))
                 forward(replace(batch, data=data, target=target))
         return recorder
+
+    def on_a_part(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """For a trial on one micro-batch. A loss that may compare rows is not called on a single one."""
+
+        def call(output: Nested, target: Nested) -> Losses:
+            if count_rows(target) == 1 and self.declared is not False:
+                return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
+            return self.direct(output, target)
+
+        return self._standing_in(call)
 
     def over_validation_set(
         self, batches: Iterable[MicroBatch], forward: Forward, loader: BaseDataLoader, device: torch.device

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from base import BaseTrainer
 from base.batching import MicroBatch
 from base.contracts import Batch, Loss, Losses, Metric
+from trainer.dry_run import dry_run
 from trainer.evaluation import evaluate
 from trainer.losses import TrainingLoss
 from utils.compat import keeps_old_names
@@ -55,25 +56,31 @@ class Trainer(BaseTrainer):
         #   self.optimizer.add_param_group if it is to learn.
 
     def train(self) -> None:
-        with self.running():
-            if self.validation_is_due():  # the run was stopped between a step and its validation
-                self.validate()
-                self.save_checkpoint()
+        with self.running():  # restores self.stateful and opens the logs. If the run is cut short, it saves.
+            self.retry_if_out_of_memory(self.run_epochs)
 
-            for epoch in self.epochs():
-                # A resumed run comes through here again, with self.state.epoch_step steps of this epoch done.
-                self.model.train()
-                for micro_batches in self.data_loader.steps(epoch, self.state.epoch_step):
-                    self.start_step()  # seeds torch, NumPy and random, differently in each process
-                    log = self.train_step(micro_batches)
-                    self.record(log)  # adds one to self.state.step
-                    if self.validation_is_due():
-                        self.validate()
-                    if self.checkpoint_is_due():
-                        self.save_checkpoint()
-                    self.stop_if_signalled()
-                    if self.finished:
-                        break
+    def run_epochs(self) -> None:
+        """From wherever self.state says that the run stands."""
+        if self.state.step == 0:
+            dry_run(self, self.loss_fn, self.compute_loss)
+        if self.validation_is_due():  # of the model that the run starts from, or of a step that was left without
+            self.validate()
+            self.save_checkpoint()
+
+        for epoch in self.epochs():
+            # A resumed run comes through here again, with self.state.epoch_step steps of this epoch done.
+            self.model.train()
+            for micro_batches in self.data_loader.steps(epoch, self.state.epoch_step):
+                self.start_step()  # seeds torch, NumPy and random, differently in each process
+                log = self.train_step(micro_batches)
+                self.record(log)  # adds one to self.state.step
+                if self.validation_is_due():
+                    self.validate()
+                if self.checkpoint_is_due():
+                    self.save_checkpoint()
+                self.stop_if_signalled()
+                if self.finished:
+                    break
 
     def train_step(self, micro_batches: list[MicroBatch]) -> dict[str, SupportsFloat]:
         """One update of the weights. Returns what to log: numbers, or tensors that hold one.
@@ -135,10 +142,10 @@ class Trainer(BaseTrainer):
 
     def validate(self) -> None:
         """Every process gets the same scores. To monitor one of your own, add its name to self.score_names."""
+        self.start_validation()
         scores: dict[str, SupportsFloat] = {}
-        with self.evaluating():
-            for split in self.splits_due():  # "val", and at trainer.test_period "test"
-                scores |= self.score(split)
+        for split in self.splits_due():  # "val", and at trainer.test_period "test"
+            scores |= self.score(split)
         self.record_scores(scores)
 
     def score(self, split: str) -> dict[str, float]:

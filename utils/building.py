@@ -15,7 +15,7 @@ class Building:
     checkpoint: Checkpoint | None = None
     # Names that come from a stranger's checkpoint, and were not given again by the user.
     untrusted_names: frozenset[str] = frozenset()
-    # False while a loader is rebuilt from a checkpoint's description, which needs no file.
+    # False while a loader is rebuilt to predict with a stranger's checkpoint, which should need no file.
     may_read_data: bool = True
 
 
@@ -48,4 +48,7 @@ def check_may_load(name: str, path: str) -> None:
 def check_may_read_data(name: str) -> None:
     """Call before opening or fetching a data file."""
     if not _current.get().may_read_data:
-        raise CheckpointError(f"The checkpoint asks for the data {shorten(name)!r}, which predicting never needs.")
+        raise CheckpointError(
+            f"The checkpoint asks for the data {shorten(name)!r}, which lies outside it. "
+            "If you trust it and its loader needs that, give data_loader.data_files again with --set."
+        )

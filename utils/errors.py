@@ -1,13 +1,21 @@
 """Errors that reach the user as a short message, and the exit status of each."""
 
 import difflib
+import errno
 import importlib
 import io
+import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from types import ModuleType
+
+# Control characters, but for the tab and the line feed, and those that turn the direction of text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|cannot allocate memory", re.IGNORECASE)
+_SYSTEM_LIMITS = (errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG)
 
 
 class RunError(Exception):
@@ -38,6 +46,10 @@ class CheckpointError(UserError):
     pass
 
 
+class Diverged(RunError):
+    """The loss or the weights are no longer finite, so the last good checkpoint must stay the last."""
+
+
 class Interrupted(RunError):
     """A signal stopped the run, after its checkpoint was written."""
 
@@ -52,7 +64,7 @@ class Interrupted(RunError):
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The valid name that is most like `name`, in any case, if one is at least `cutoff` alike."""
     by_folded_name = {option.casefold(): option for option in valid}
-    matches = difflib.get_close_matches(str(name).casefold(), by_folded_name, n=1, cutoff=cutoff)
+    matches = difflib.get_close_matches(str(name).casefold()[:200], by_folded_name, n=1, cutoff=cutoff)
     if not matches:
         return None
     return by_folded_name[matches[0]]
@@ -64,7 +76,7 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     if not options:
         return "There are none to choose from."
     if match := nearest(name, options):
-        return f"Did you mean {match!r}?"
+        return f"Did you mean {shorten(match, 80)!r}?"
     return f"Choose from: {listing(options, 30)}."
 
 
@@ -93,6 +105,24 @@ def one_line(error: BaseException, most: int = 300) -> str:
     return shorten(" ".join(str(error).split()), most)
 
 
+def printable(text: str) -> str:
+    """Text from a file, with no codes that a terminal would obey, and no line that would flood it."""
+    visible = _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+    lines = []
+    for line in visible.split("\n"):
+        if len(line) > 2000:  # the end of a message says what to do
+            line = f"{line[:1000]} ... {line[-500:]}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it only on CUDA."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:
@@ -107,11 +137,36 @@ def run_script(main: Callable[[], object]) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # whatever the locale
     try:
         main()
+        sys.stdout.flush()
     except Interrupted as stop:
         return stop.exit_status
-    except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except Exception as error:
+        if _is_closed_pipe(error):  # as with | head, which wants no more and no complaint
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again at exit
+            return 141
+        failure = _as_run_error(error)
+        if failure is None:
+            raise
+        print(f"error: {printable(str(failure))}", file=sys.stderr)
+        return failure.exit_status
     return 0
+
+
+def _is_closed_pipe(error: BaseException) -> bool:
+    return isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError)
+
+
+def _as_run_error(error: Exception) -> RunError | None:
+    """A limit of the machine is no bug, so it gets one line too."""
+    if isinstance(error, RunError):
+        return error
+    if is_out_of_memory(error):
+        return RunError("Out of memory. Use a smaller data file or model, or set trainer.micro_batch_size lower.")
+    if isinstance(error, OSError) and error.errno in _SYSTEM_LIMITS:
+        message = f"{error.filename or 'A file'}: {error.strerror}."
+        if isinstance(error, PermissionError):
+            return UserError(message)
+        return RunError(message)
+    return None

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -28,7 +29,14 @@ def writing(path: Path) -> Iterator[None]:
     """Report a failed write by its path and its cause."""
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except RunError:
+        raise
+    except Exception as error:
+        # safetensors and tokenizers give the system's error only as text.
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise WriteError(f"Could not write {path}: {os.strerror(int(code[1]))}.") from error
+        if not isinstance(error, OSError | RuntimeError):
+            raise
         # torch.save hides the cause behind an error of its own.
         cause: BaseException | None = error
         while cause and not isinstance(cause, OSError):
@@ -83,7 +91,9 @@ def to_json(value: object, indent: int | None = None) -> str:
     """Standard JSON, in which NaN and infinity become null, and tensors and arrays become numbers and lists."""
     text = json.dumps(value, default=_as_json_value)
     finite = json.loads(text, parse_constant=lambda name: None)
-    return json.dumps(finite, ensure_ascii=False, indent=indent)
+    text = json.dumps(finite, ensure_ascii=False, indent=indent)
+    # json leaves these control characters as they are, and a terminal would obey them.
+    return re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _as_json_value(value: object) -> object:

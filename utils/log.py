@@ -9,6 +9,8 @@ import time
 import warnings
 from pathlib import Path
 
+from utils.errors import printable
+
 with warnings.catch_warnings(action="ignore"):  # in a notebook with no ipywidgets, it warns and draws text
     from tqdm.auto import tqdm
 
@@ -66,7 +68,7 @@ class _Handler(logging.Handler):
         self.destination = LogDestination()  # that of the config in use
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
+        text = printable(self.format(record))
         if record.levelno == logging.WARNING:
             text = f"warning: {text}"
         destination = getattr(record, "destination", self.destination)

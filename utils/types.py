@@ -37,6 +37,7 @@ class Checkpoint(TypedDict, total=False):
     base_model: str | None
     run: JsonObject
     held_out: State | None
+    validation_size: int | None
     frozen: list[str] | None
     loss: State
     stateful: dict[str, State]

@@ -1,10 +1,12 @@
 """The half of ConfigParser that turns config entries into objects."""
 
+import contextlib
 import functools
 import inspect
 import json
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from utils.building import Building, building
+from utils.config.allocation import AllocationLimit
 from utils.config.binding import Binding, Defaults, is_scorer
 from utils.config.check import check_inference_changes, warn_about_misplaced_loader_args
 from utils.config.lookup import Definition, Modules, check_extra, makes
@@ -61,6 +64,8 @@ class Builder:
         # The checkpoint that gives the architecture and the tokenizer, in place of the config.
         self.origin: Checkpoint = checkpoint or init or {}
         self.group_rules: weakref.WeakKeyDictionary[Optimizer, GroupRules] = weakref.WeakKeyDictionary()
+        # What a stranger's checkpoint may not reach. None if the checkpoint is the user's own.
+        self.confinement: Building | None = None
         self._loader: Built = None
 
     def __getitem__(self, key: str) -> Json:
@@ -81,6 +86,11 @@ class Builder:
         """Start a new set of objects, which take nothing from the loader that was built before."""
         self._loader = None
         vars(self).pop("tokenizer", None)
+
+    def _building(self, may_read_data: bool = True) -> contextlib.AbstractContextManager[None]:
+        context = self.confinement or Building()
+        may_read_data = may_read_data or context.may_read_data
+        return building(replace(context, checkpoint=self.checkpoint, may_read_data=may_read_data))
 
     # Looking up types
 
@@ -127,7 +137,8 @@ class Builder:
     def init_loss(self, module: Modules) -> Built:
         binding = self._bind(self["loss"], "loss", module, is_scorer)
         self._check_agrees_with_loader(binding)
-        return binding.scorer(self._defaults())
+        with self._building():
+            return binding.scorer(self._defaults())
 
     def init_metrics(self, module: Modules, *keys: str) -> list[Built]:
         """Those listed under `keys`, by default under "metrics"."""
@@ -138,7 +149,8 @@ class Builder:
                 if spec in seen:
                     continue
                 seen.append(spec)
-                metric = self._bind(spec, f"{key}.{index}", module, is_scorer).scorer(self._defaults())
+                with self._building():
+                    metric = self._bind(spec, f"{key}.{index}", module, is_scorer).scorer(self._defaults())
                 if metric.__name__ in metrics or metric.__name__ == "loss":
                     raise ConfigError(f'{key}.{index}: the name {metric.__name__} is taken. Give it a "name".')
                 metrics[metric.__name__] = metric
@@ -164,9 +176,10 @@ class Builder:
     def init_input_loader(self, module: Modules) -> Built:
         """For predicting. A loader that describes itself is rebuilt without any data files."""
         binding = self.bind("data_loader", module)
+        files = binding.spec.get("data_files") or {}
         if self.origin.get("data_loader"):
-            return self._build_inference_loader(binding, {})
-        return self._build_inference_loader(binding, binding.spec.get("data_files") or {})
+            files = {}
+        return self._build_inference_loader(binding, files, may_read_data=False)
 
     # What constructors get without being told
 
@@ -234,13 +247,15 @@ class Builder:
 
     # Each kind of object
 
-    def _build_inference_loader(self, binding: Binding, files: JsonObject) -> Built:
+    def _build_inference_loader(self, binding: Binding, files: JsonObject, may_read_data: bool = True) -> Built:
         wanted = {"training": False, "shuffle": False, "validation_split": 0.0}
         kwargs = {name: value for name, value in wanted.items() if binding.takes(name)}
         binding.spec = binding.spec | {"data_files": files}
-        return self._build_loader(binding, (), kwargs)
+        return self._build_loader(binding, (), kwargs, may_read_data)
 
-    def _build_loader(self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Built:
+    def _build_loader(
+        self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object], may_read_data: bool = True
+    ) -> Built:
         files = binding.spec.get("data_files")
         if files and not binding.takes("data_files"):
             raise ConfigError(
@@ -251,7 +266,7 @@ class Builder:
             fixed = tuple(getattr(binding.target, "fixed_by_weights", ()))
             check_inference_changes(self.checkpoint["config"], self.config, fixed)
         seed_everything(self["seed"])
-        with building(Building(self.checkpoint)):
+        with self._building(may_read_data):
             loader = binding.build(args, kwargs, {**self._defaults(), "data_files": lambda: files})
         if self._loader is None:
             self._loader = loader
@@ -268,8 +283,11 @@ class Builder:
         self._check_agrees_with_loader(binding)
         stored = {name: value for name, value in self.origin.get("model", {}).items() if binding.takes(name)}
         seed_everything(derive_seed(self["seed"], "model"))
-        self.model_arguments = binding.partial(args, {**stored, **kwargs}, self._defaults()).keywords
-        model = binding.build(args, self.model_arguments, {})
+        with self._building(), contextlib.ExitStack() as limits:
+            self.model_arguments = binding.partial(args, {**stored, **kwargs}, self._defaults()).keywords
+            if stored or (self.checkpoint and self.confinement):  # so the checkpoint decides the model's size
+                limits.enter_context(AllocationLimit(self.origin))
+            model = binding.build(args, self.model_arguments, {})
 
         if self.checkpoint:
             match_structure(model, self.checkpoint)

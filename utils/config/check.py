@@ -110,9 +110,10 @@ def check_folder_name(name: str, path: str) -> None:
 def warn_about_misplaced(config: Config, places: dict[str, str] = _PLACES) -> None:
     """`places` maps a name to the path at which it would have an effect."""
     for key in config:
-        if key in places and key not in _TOP_LEVEL:
+        match = nearest(key, places, 0.85)
+        if match and key not in _TOP_LEVEL:
             log.warning(
-                f"The top-level key {key} has no effect, unless your code reads it. Did you mean {places[key]}?"
+                f"The top-level key {key} has no effect, unless your code reads it. Did you mean {places[match]}?"
             )
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from utils.config.sample import leave_sample_data
 from utils.errors import ConfigError, DataError
 from utils.text_files import MAX_NESTING, MAX_RECORD, TextFile, local_path
 from utils.types import Config, Json, JsonObject
@@ -66,7 +67,10 @@ def _extend(config: Config, files: tuple[Path, ...]) -> Config:
         beside = files[-1].parent / parent
         if beside.exists() or not parent.exists():
             parent = beside
-    return merge(read_config(parent, files), config)
+    inherited = read_config(parent, files)
+    merged = merge(inherited, config)
+    leave_sample_data(merged, inherited, config)
+    return merged
 
 
 def as_json(value: object, path: str) -> Json:

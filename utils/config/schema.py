@@ -29,6 +29,7 @@ class TrainerSettings:
     gradient_checkpointing: bool = False
     compile: bool = False
     eval_every: StepsOrShare | None = None
+    eval_at_start: Literal["auto"] | bool = "auto"
     save_every: StepsOrShare | None = None
     save_period: Count | None = 1
     test_period: Count | None = None

@@ -20,6 +20,7 @@ class Parallel:
     """`module` is what a step calls. The state it gives and takes is always that of one plain process."""
 
     needs_equal_micro_batches = False
+    is_sharded = False
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, device: torch.device, gpus: list[int], settings: TrainerSettings

@@ -26,6 +26,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 class ShardedOptimizer(Parallel):
     """ZeRO stage 1: each process updates its own share of the tensors, and so holds state for those alone."""
 
+    is_sharded = True
+
     def wrap(self, gpus: list[int]) -> nn.Module:
         self._owner_of: dict[Tensor, int] = {}
         self._assign_owners()
@@ -84,6 +86,7 @@ class FullySharded(Parallel):
     """FSDP2, or ZeRO stage 3: weights, gradients and optimizer state are all sharded."""
 
     needs_equal_micro_batches = True  # every forward and backward pass communicates
+    is_sharded = True
 
     def wrap(self, gpus: list[int]) -> nn.Module:
         # Evaluating a plain copy lets processes run unequal numbers of batches and call any method.

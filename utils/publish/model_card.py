@@ -1,11 +1,13 @@
 """The README.md of an exported model. It is meant to be shared, so it holds no local paths."""
 
+import html
 import json
 import math
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePath
 
+from utils.errors import printable, shorten
 from utils.files import to_json
 from utils.log import log
 from utils.types import Checkpoint, Config, JsonObject
@@ -45,23 +47,36 @@ def model_card(checkpoint: Checkpoint, config: Config, tested: Path, source: str
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
+def _as_text(name: object) -> str:
+    """A name on one line, with nothing in it that Markdown or HTML would act on."""
+    text = printable(" ".join(shorten(str(name), 300).split()))
+    # An underscore inside a word is safe, and so is a colon or a dot that starts no link.
+    marks = r"[\\`*\[\]|#!~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(marks, r"\\\g<0>", html.escape(text, quote=False))
+
+
+def _as_code(value: object) -> str:
+    """JSON that cannot end its code span or its table cell."""
+    return re.sub("[`|<>\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", to_json(value))
+
+
 def _header(checkpoint: Checkpoint, model: object) -> list[str]:
     """The YAML that the Hub reads. JSON values are valid YAML."""
     fields: JsonObject = {"tags": ["pytorch"]}
     if hasattr(model, "card_metadata"):
         fields |= model.card_metadata()
     fields["base_model"] = checkpoint.get("base_model")
-    return ["---", *(f"{key}: {to_json(value)}" for key, value in fields.items() if value), "---"]
+    return ["---", *(f"{key}: {_as_code(value)}" for key, value in fields.items() if value), "---"]
 
 
 def _introduction(checkpoint: Checkpoint, config: Config) -> list[str]:
-    sentence = f"A {config['model']['type']}"
+    sentence = f"A {_as_text(config['model']['type'])}"
     if base_model := checkpoint.get("base_model"):
-        sentence += f" that started from {base_model}"
+        sentence += f" that started from {_as_text(base_model)}"
     sentence += f", trained for {checkpoint['step']:,} steps"
     if training_files := checkpoint.get("data_files", {}).get("train"):
-        sentence += f" on {file_names(training_files)}"
-    return [f"# {config['name']}", "", f"{sentence}."]
+        sentence += f" on {_as_text(file_names(training_files))}"
+    return [f"# {_as_text(config['name'])}", "", f"{sentence}."]
 
 
 def _scores(checkpoint: Checkpoint, config: Config, tested: Path) -> list[str]:
@@ -78,7 +93,7 @@ def _scores(checkpoint: Checkpoint, config: Config, tested: Path) -> list[str]:
     rows = []
     for data, name, value in scores:
         if value is not None and math.isfinite(value):
-            rows.append(f"| {data} | {name} | {value:.4g} |")
+            rows.append(f"| {_as_text(data)} | {_as_text(name)} | {value:.4g} |")
     if not rows:
         return ["## Scores", "", "None were measured at this step, with these settings."]
     return ["## Scores", "", "| Data | Score | Value |", "| --- | --- | --- |", *rows]
@@ -109,5 +124,5 @@ def _training(config: Config, loader: object) -> list[str]:
     settings = {key: config.get(key) for key in ("seed", "optimizer", "lr_scheduler", "loss")}
     for key in ("batch_size", *getattr(loader, "decides", ())):
         settings[key] = getattr(loader, key, None)
-    rows = [f"| {key} | `{to_json(value)}` |" for key, value in settings.items() if value is not None]
+    rows = [f"| {key} | `{_as_code(value)}` |" for key, value in settings.items() if value is not None]
     return ["## Training", "", "| Setting | Value |", "| --- | --- |", *rows]

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from utils.files import write_lines
 from utils.publish.charts import draw, escaped
+from utils.publish.outputs import write_output_lines
 from utils.publish.sections import Curves, Section
 
 STYLE = """
@@ -54,4 +54,4 @@ def write_report(path: Path, title: str, about: str, scores: dict[str, float], s
         if section.note:
             heading += f"<p>{escaped(section.note)}</p>"
         page.append(f'<section class="{type(section).__name__.lower()}">{heading}{draw(section)}</section>')
-    write_lines(path, page)
+    write_output_lines(path, page)

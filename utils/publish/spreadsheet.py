@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from utils.files import atomic_write, to_json
+from utils.files import to_json
+from utils.publish.outputs import output_file
 from utils.types import JsonObject
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -37,7 +38,7 @@ def _flat(row: JsonObject) -> JsonObject:
 
 def write_table(path: Path, predictions: Sequence[JsonObject]) -> None:
     columns = list(dict.fromkeys(key for row in predictions for key in _flat(row)))
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
         writer = csv.writer(text, delimiter=DELIMITERS[path.suffix.lower()], quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))

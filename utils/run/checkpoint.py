@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.errors import CheckpointError, ConfigError, shorten
+from utils.errors import CheckpointError, ConfigError, is_out_of_memory, one_line
 from utils.files import atomic_write
+from utils.run.contents import OddContents, check_archive, check_layout, check_size, check_state
 from utils.run.migrations import migrate
 from utils.tensors import map_tensors
 from utils.types import Checkpoint, Json, State
@@ -90,41 +91,61 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    """Open a checkpoint from anyone: checksums first, then tensors and plain data only."""
+    """Open a checkpoint from anyone: sizes and checksums first, then tensors and plain data only."""
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint at {path}.")
-    _verify_checksums(path)
-    foreign = f"{path} is not a checkpoint of this project"
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise CheckpointError(f"{foreign}: it holds Python objects, which are unsafe to load.") from None
-    except (RuntimeError, EOFError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({shorten(str(error))}).") from None
+        _verify_archive(path)
+        contents = _unpickle(path)
+        version = contents.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, newer than this code reads ({FORMAT_VERSION}). Update the code."
+            )
+        for key, kind in _REQUIRED.items():
+            if not isinstance(contents.get(key), kind):
+                raise OddContents(f"it has no {key}")
+        check_size(contents, path.stat().st_size)
+        check_layout(contents)
+        migrate(cast(Checkpoint, contents))
+        check_state(contents)
+    except OddContents as problem:
+        raise CheckpointError(f"{path} is not a checkpoint of this project: {problem}.") from None
+    return cast(Checkpoint, contents)
 
-    if not isinstance(contents, dict):
-        raise CheckpointError(f"{foreign}: it has no format_version.")
-    version = contents.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, newer than this code reads ({FORMAT_VERSION}). Update the code."
-        )
-    for key, kind in _REQUIRED.items():
-        if not isinstance(contents.get(key), kind):
-            raise CheckpointError(f"{foreign}: it has no {key}.")
-    return migrate(cast(Checkpoint, contents))
 
-
-def _verify_checksums(path: Path) -> None:
-    """torch.load does not verify the checksums that it wrote."""
+def _verify_archive(path: Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
-            if broken := archive.testzip():
+            check_archive(archive, path.stat().st_size)
+            if broken := archive.testzip():  # torch.load does not verify the checksums that it wrote
                 raise zipfile.BadZipFile(f"bad checksum in {broken}")
     except PermissionError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from None
+        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({one_line(error, 100)}).") from None
+
+
+def _unpickle(path: Path) -> State:
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise OddContents("it holds Python objects, which are unsafe to load") from None
+    except Exception as error:  # a pickle can fail in any way
+        if is_out_of_memory(error):
+            raise
+        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({one_line(error, 100)}).") from None
+    if not isinstance(contents, dict):
+        raise OddContents("it has no format_version")
+    return contents
+
+
+def peek(path: Path) -> Checkpoint:
+    """A checkpoint in a run's own folder, without reading or checking its tensors. Empty if it does not open."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # it is missing, or damaged in any way
+        return {}
 
 
 def without_training_state(checkpoint: Checkpoint) -> Checkpoint:

@@ -45,3 +45,12 @@ def describe_run(model: nn.Module, loader: ReadsFiles | None, earlier: Checkpoin
         warn_about_changed_data(loader, earlier, consequence)
         description["data_files"] = loader.fingerprints()
     return description
+
+
+def validates_on_other_data(now: Checkpoint, earlier: Checkpoint | None) -> bool:
+    """Whether the run that `now` describes has other validation rows than it had at `earlier`."""
+    if not earlier:
+        return False
+    digests = [list(run.get("data_files", {}).get("valid", {}).values()) for run in (now, earlier)]
+    sizes = {now.get("validation_size"), earlier.get("validation_size")} - {None}  # format 1 has none
+    return digests[0] != digests[1] or len(sizes) > 1

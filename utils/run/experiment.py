@@ -1,11 +1,14 @@
 """A config together with the run that it starts or continues. ConfigParser adds the command line to this."""
 
+import contextlib
 import copy
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from utils.building import Building
 from utils.config.builder import Builder
 from utils.config.check import (
     check_config,
@@ -16,11 +19,12 @@ from utils.config.check import (
 )
 from utils.config.lookup import Definition, Modules, check_extra
 from utils.config.read import as_json, config_from_dict, merge, set_value
+from utils.config.sample import leave_sample_data
 from utils.config.schema import TrainerSettings
-from utils.errors import listing
+from utils.errors import ConfigError, listing
 from utils.hardware.processes import is_main, join_processes, run_on_rank_zero
 from utils.log import LEVELS, handler, log, start_logging
-from utils.run import start
+from utils.run import start, trust
 from utils.run.folder import RunFolder
 from utils.run.resume import Found, find_for_inference
 from utils.run.trackers import wanted_trackers
@@ -62,9 +66,13 @@ class Experiment(Builder):
         self._run: RunFolder | None = None
         self._is_open = False
         self._has_trained = False
+        self._save_dir: Path | None = None  # of the run that is being resumed, if that is not the config's
         try:
+            own = config_from_dict(config or {})
+            changes = dict(modification or {})
+            self._given = _given_settings(own, changes)
             saved = self._find_checkpoint()
-            self.config = self._merged(saved, config, modification)
+            self.config = self._merged(saved, own, changes)
             self._check(saved)
             warn_about_misplaced(self.config)
             self._open()
@@ -83,16 +91,16 @@ class Experiment(Builder):
             self.found = start.find_run(path)
         else:
             self.found = Found(*find_for_inference(path))
-        return start.saved_config(self.found)
+        return self._saved_config()
 
-    def _merged(
-        self, saved: Config, config: Mapping[str, object] | None, modification: Mapping[str, object] | None
-    ) -> Config:
-        merged = merge(saved, config_from_dict(config or {}))
-        changes = dict(modification or {})
+    def _merged(self, saved: Config, own: Config, changes: dict[str, object]) -> Config:
+        before_changes = merge(saved, own)
+        merged = copy.deepcopy(before_changes)
         if self.debug:
-            changes |= _DEBUG
+            changes = changes | _DEBUG
         apply_changes(merged, changes)
+        if not self._resume_from:
+            leave_sample_data(merged, before_changes, _given_settings({}, changes))
         return merged
 
     def _check(self, saved: Config) -> None:
@@ -111,8 +119,15 @@ class Experiment(Builder):
         self.resume = self.found.path
         self.checkpoint = self.found.checkpoint
         self.origin = self.checkpoint or {}
+        source = self.found
         if self.init and not self.checkpoint:
-            _, self.origin, _ = find_for_inference(Path(self.init))
+            source = Found(*find_for_inference(Path(self.init)))
+            self.origin = source.checkpoint or {}
+        self.confinement = None
+        if not trust.is_own(source):
+            names = trust.untrusted_names(self.origin, self._given, includes_config=bool(self.checkpoint))
+            has_own_data = "data_files" in (self._given.get("data_loader") or {})
+            self.confinement = Building(untrusted_names=names, may_read_data=has_own_data)
         self._opened_with = copy.deepcopy(self.config)
         self._is_open = True
         self._has_trained = False
@@ -125,10 +140,12 @@ class Experiment(Builder):
         if found.run_dir:
             self.init = found.run_dir.info.get("init")
             self.debug = found.run_dir.info.get("debug", False)
+        self._save_dir = self._save_dir_of_resumed_run()
         if found.in_place:
             self._run = found.run_dir
         else:
-            self._run = start.new_run(self.config, self.run_id, init=self.init, debug=self.debug)
+            placed = merge(self.config, {"trainer": {"save_dir": self.settings.save_dir}})
+            self._run = start.new_run(placed, self.run_id, init=self.init, debug=self.debug)
         self._steps_when_opened = run_on_rank_zero(self.run.steps)
         self._start_log_file()
 
@@ -146,6 +163,33 @@ class Experiment(Builder):
         if own_keys := [key for key in self["trainer"] if key not in TrainerSettings.names()]:
             log.info("These trainer settings have an effect only if your code reads them: %s.", listing(own_keys))
         log.info("Run folder: %s", self.save_dir)
+
+    def _save_dir_of_resumed_run(self) -> Path | None:
+        """A run stays in the save_dir that it is in, from wherever it is resumed, unless it is given another."""
+        if not self._resume_from or not self.found.run_dir or not trust.is_own(self.found):
+            return None
+        folder = self.found.run_dir.path.resolve()
+        configured = local_path(super().settings.save_dir).resolve()
+        is_elsewhere = folder.parent.name == self["name"] and folder.parent.parent != configured
+        if is_elsewhere and "trainer.save_dir" not in self.changes:
+            return folder.parent.parent
+        return None
+
+    @property
+    def settings(self) -> TrainerSettings:
+        settings = super().settings
+        if self._save_dir:
+            return dataclasses.replace(settings, save_dir=str(self._save_dir))
+        return settings
+
+    @property
+    def micro_limits(self) -> tuple[int | None, int | None]:
+        """The config's, unless the checkpoint's run had to lower those for memory."""
+        if self.checkpoint and (lowered := self.checkpoint.get("progress", {}).get("micro_limits")):
+            saved = TrainerSettings.from_section(check_config(self.checkpoint["config"])["trainer"])
+            if saved.micro_limits == self.settings.micro_limits:
+                return lowered[0], lowered[-1]
+        return self.settings.micro_limits
 
     def _start_log_file(self) -> None:
         if self.training and self._run and is_main():
@@ -193,7 +237,10 @@ class Experiment(Builder):
     def _saved_config(self) -> Config:
         if not self._resume_from:
             return {}
-        return start.saved_config(self.found)
+        saved = start.saved_config(self.found)
+        if self.training and self.found.path and not trust.is_own(self.found):
+            return trust.without_outward_settings(saved, self.found.path, self._given)
+        return saved
 
     def _stays_in_its_folder(self) -> bool:
         return start.runs_folder(check_config(as_json(self.config, "config"))) == self.save_dir.parent
@@ -266,6 +313,15 @@ class Experiment(Builder):
         logger = self.log_destination.logger(name)
         logger.setLevel(LEVELS[verbosity])
         return logger
+
+
+def _given_settings(config: Config, changes: Mapping[str, object]) -> Config:
+    """What the user's own command sets, as one config."""
+    given = copy.deepcopy(config)
+    for path, value in changes.items():
+        with contextlib.suppress(ConfigError):  # a path that makes sense only in the whole config
+            set_value(given, path, as_json(value, path))
+    return given
 
 
 def apply_changes(config: Config, changes: Mapping[str, object]) -> None:

@@ -21,7 +21,9 @@ from utils.run.provenance import provenance
 from utils.text_files import local_path
 from utils.types import Checkpoint, Config, Json, JsonObject
 
+# The names under which save_dir holds the newest and the best checkpoint of the latest run.
 LATEST = "ckpt.pth"
+BEST = "best.pth"
 # What a run writes before its first step.
 _START_FILES = ("run.json", "config.json", "train.log", "events.out.tfevents.*", ".lock", TEMPORARY)
 
@@ -39,6 +41,7 @@ class RunFolder:
         self.is_unused = False  # set up by this object, and holding no work yet
         self._was_there = False  # the folder itself, before it was set up
         self._lock: BaseFileLock | None = None
+        self._linked_best: tuple[int, int] | None = None
 
     @classmethod
     def create(cls, parent: Path, run_id: str | None, **info: Json) -> "RunFolder":
@@ -62,8 +65,8 @@ class RunFolder:
     def info(self) -> JsonObject:
         """run.json, whose id tells this run from another that was later given the same path."""
         try:
-            return json.loads((self.path / "run.json").read_bytes())
-        except (OSError, ValueError):
+            return dict(json.loads((self.path / "run.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
             return {}
 
     def record_start(self, config: Config, step: int) -> None:
@@ -155,8 +158,23 @@ class RunFolder:
             save_checkpoint(self.best, without_training_state(checkpoint))
 
     def set_latest(self, path: Path, settings: TrainerSettings) -> None:
-        if not self.info.get("debug"):
-            atomic_link(path, local_path(settings.save_dir) / LATEST)
+        if self.info.get("debug"):
+            return
+        save_dir = local_path(settings.save_dir)
+        atomic_link(path, save_dir / LATEST)
+        if self.best.exists():
+            path = self.best
+        # Without hard links this is a copy, which is not made again for the same best.
+        identity = path.stat().st_ino, path.stat().st_mtime_ns
+        if identity != self._linked_best or not (save_dir / BEST).exists() or path.stat().st_nlink > 1:
+            atomic_link(path, save_dir / BEST)
+        self._linked_best = identity
+
+    def set_best_aside(self, step: int) -> None:
+        """Keep the best checkpoint of `step` under another name, so that later ones need not compete with it."""
+        if self.best.exists():
+            with writing(self.best):
+                self.best.replace(self.path / f"earlier-best-step{step}.pth")
 
 
 def _make_dated_folder(parent: Path, debug: bool) -> Path:

@@ -20,7 +20,6 @@ def _from_version_1(checkpoint: Checkpoint) -> None:
         return
     checkpoint["parameters"] = {"requires_grad": {}, "added_groups": []}
     progress["validated"] = progress.pop("settled", True)
-    progress["best_in_training"] = progress.get("best")
     progress["bad_validations"] = progress.pop("stale", 0)
     # Version 1 stepped a per-epoch scheduler after validating, so a run that stopped before that still owes the step.
     checkpoint["lr_scheduler"]["owes_epoch_step"] = not progress["validated"]
@@ -29,8 +28,14 @@ def _from_version_1(checkpoint: Checkpoint) -> None:
 def _held_out_in_version_1(checkpoint: Checkpoint) -> State | None:
     """It did not record the rows, but its config says how to draw them again."""
     config = checkpoint["config"]
-    args = (config.get("data_loader") or {}).get("args") or {}
-    if "valid" in checkpoint.get("data_files", {}) or not args.get("validation_split", "the loader's default"):
+    loader = config.get("data_loader")
+    args = loader.get("args") if isinstance(loader, dict) else None
+    if not isinstance(args, dict):
+        args = {}
+    files = checkpoint.get("data_files", {})
+    # A loader of the user's may hold rows out by default. Those that read files do not.
+    by_default = "validation_split" not in args and not files
+    if "valid" in files or not (args.get("validation_split") or by_default):
         return None
     seed = args.get("seed")
     if seed is None:

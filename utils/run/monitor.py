@@ -54,11 +54,18 @@ class Monitor:
         if self.name == "val_loss" and not has_val_loss:
             value = math.nan
 
-        if state.best is None and math.isnan(value):
-            log.warning("%s is undefined here, so it can choose no best model. Change trainer.monitor.", self.name)
-        elif self._is_better(value, state.best):
+        if state.best_step and state.best_in_training is None:
+            state.best_in_training = state.best
+        if self._is_better(value, state.best):
             state.best = value
             state.best_step = state.step
+        if state.step == 0:  # a model may well get worse before it gets better than it started
+            return
+
+        if state.best_in_training is None and math.isnan(value):
+            log.warning("%s is undefined here, so it can choose no best model. Change trainer.monitor.", self.name)
+        elif self._is_better(value, state.best_in_training):
+            state.best_in_training = value
             state.bad_validations = 0
         else:
             state.bad_validations += 1

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from utils.errors import printable
 from utils.hardware.devices import peak_memory
 from utils.hardware.processes import is_main
 from utils.log import ProgressBar, log, progress_bar
@@ -79,15 +80,17 @@ def print_result(
         outcome = f"stopped early, after {state.bad_validations} validations with no improvement"
     print(f"{subject} {outcome} (step {state.step}, epoch {state.epoch}).")
     if state.best is not None:
-        print(f"Best {monitored}: {state.best:.4f}, at step {state.best_step}.")
+        print(printable(f"Best {monitored}: {state.best:.4f}, at step {state.best_step}."))
+    if state.best_step == 0:
+        print("Training did not beat the model that it started from, so that is the one kept as the best.")
 
-    source = shlex.quote(str(run.path))
+    source = printable(shlex.quote(str(run.path)))
     if run.is_unused:  # a lone checkpoint of a finished run
         source = shlex.quote(str(resumed_from))
     elif run.best.exists():
-        print(f"Model: {run.best}")
+        print(printable(f"Model: {run.best}"))
     else:
-        print(f"Model: {run.checkpoint_path(state.step)}")
+        print(printable(f"Model: {run.checkpoint_path(state.step)}"))
     if already:
         print(f"To train it further: python train.py -r {source} {_flags_to_go_on(timetable)}")
     print(f"Next: python test.py -r {source}")

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from utils.run.checkpoint import peek
 from utils.run.folder import RunFolder
 
 
@@ -17,8 +16,7 @@ class TrainResult:
 
 def read_result(run: RunFolder, resumed_from: Path | None) -> TrainResult:
     for path in [run.best, *run.checkpoints(), resumed_from]:
-        if path and path.exists():
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)  # which reads no weights
+        if path and (checkpoint := peek(path)):
             scores = {name: value for name, value in checkpoint["scores"].items() if name.startswith("val_")}
             return TrainResult(path.parent, path, scores)
     raise FileNotFoundError(f"{run.path} has no checkpoint.")

@@ -1,5 +1,6 @@
 """What -r refers to, which folder the run continues in, and making that folder agree with the checkpoint."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,8 @@ from utils.config.schema import TrainerSettings
 from utils.errors import CheckpointError
 from utils.files import atomic_link
 from utils.log import log
-from utils.run.checkpoint import DamagedCheckpoint, can_resume, load_checkpoint
-from utils.run.folder import LATEST, RunFolder
+from utils.run.checkpoint import DamagedCheckpoint, can_resume, load_checkpoint, peek
+from utils.run.folder import BEST, LATEST, RunFolder, child_folder
 from utils.run.logs import rewind_logs
 from utils.text_files import local_path
 from utils.types import Checkpoint
@@ -30,7 +31,9 @@ def find_for_inference(path: Path) -> tuple[Path, Checkpoint, RunFolder | None]:
     """The file itself, or a run folder's best checkpoint (its newest, if nothing was monitored)."""
     if not path.is_dir():
         checkpoint = load_checkpoint(path)
-        return path, checkpoint, _run_dir_of(path, checkpoint)
+        run_dir = _run_dir_of(path, checkpoint)
+        _mention_better_sibling(path, checkpoint, run_dir)
+        return path, checkpoint, run_dir
     folder = RunFolder(path)
     for file, checkpoint in folder.load_intact([folder.best, *folder.checkpoints()]):
         best_step = checkpoint.get("progress", {}).get("best_step")
@@ -38,6 +41,16 @@ def find_for_inference(path: Path) -> tuple[Path, Checkpoint, RunFolder | None]:
             log.warning("%s is gone, so this is the newest checkpoint and not the best.", folder.best)
         return file, checkpoint, folder
     raise _no_checkpoint(path)
+
+
+def _mention_better_sibling(path: Path, checkpoint: Checkpoint, run_dir: RunFolder | None) -> None:
+    best_step = checkpoint.get("progress", {}).get("best_step")
+    where = "Its folder is not here"
+    if run_dir and (best := peek(run_dir.best)):  # which may be later than this checkpoint
+        best_step = best.get("step")
+        where = f"To use that, give -r {run_dir.best}"
+    if best_step not in (None, checkpoint["step"]):
+        log.warning(f"{path} is step {checkpoint['step']}, but the best of its run is step {best_step}. {where}.")
 
 
 def find_for_training(path: Path) -> Found:
@@ -94,15 +107,18 @@ def _no_checkpoint(path: Path) -> CheckpointError:
 
 
 def _run_dir_of(path: Path, checkpoint: Checkpoint) -> RunFolder | None:
-    """Looks near the file first, so that a copied or moved saved/ folder uses its own runs."""
+    """The run folder that the file is in, or for which it stands in save_dir. A copy anywhere else has none."""
     run = checkpoint.get("run") or {}
     if not run.get("id"):
         return None
-    recorded = local_path(run.get("folder", "."))
-    under_save_dir = path.parent.joinpath(*recorded.parts[-2:])
-    for place in (path.parent, under_save_dir, recorded):
-        if RunFolder(place).info.get("id") == run["id"]:
-            return RunFolder(place)
+    for file in (path, path.resolve()):  # a symbolic link is where it points
+        places = [file.parent]
+        name_and_id = re.split(r"[/\\]", run.get("folder") or "")[-2:]
+        if file.name in (LATEST, BEST) and len(name_and_id) == 2 and all(part.strip(". ") for part in name_and_id):
+            places.append(child_folder(child_folder(file.parent, name_and_id[0]), name_and_id[1]))
+        for place in places:
+            if RunFolder(place).info.get("id") == run["id"]:
+                return RunFolder(place)
     return None
 
 

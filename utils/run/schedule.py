@@ -56,6 +56,11 @@ class Schedule:
             warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
             self.scheduler.step(*score)  # type: ignore[arg-type]
 
+    def forget_best(self) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.best = self.scheduler.mode_worse
+            self.scheduler.num_bad_epochs = 0
+
     def update_added_groups(self) -> None:
         """The lr that a group was added with counts as its base lr."""
         added = self.optimizer.param_groups[len(self.base_lrs) :]

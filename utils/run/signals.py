@@ -1,4 +1,4 @@
-"""Turning SIGTERM, SIGINT and SIGUSR1 into a request to stop, and keeping them from loader workers."""
+"""Turning SIGTERM, SIGINT, SIGUSR1 and SIGHUP into a request to stop, and keeping them from loader workers."""
 
 import atexit
 import contextlib
@@ -13,7 +13,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 class StopRequest:
@@ -26,7 +26,10 @@ class StopRequest:
     def __enter__(self) -> "StopRequest":
         self.number = 0
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            for number in STOP_SIGNALS:
+                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *error: object) -> None:

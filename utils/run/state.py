@@ -72,7 +72,7 @@ class RunState:
     # The log and the validation each report the mean training loss since they last did: [sums, counts] for each.
     losses: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     best_in_training: float | None = None  # the best after step 0, which is what early_stop goes by
-    micro_limits: tuple[int | None, int | None] | None = None  # once the run has had to lower them for memory
+    micro_limits: list[int | None] | None = None  # [examples, tokens], once memory has made the run lower them
     unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave
 
     def add_loss(self, sums: dict[str, float], counts: dict[str, float]) -> None:

@@ -43,7 +43,7 @@ class Timetable:
         return self.finished or self.epoch_ended or self._completes(self.settings.log_every)
 
     def validation_is_due(self) -> bool:
-        return self.finished or self._completes(self.settings.eval_every or 1.0)
+        return self.state.step == 0 or self.finished or self._completes(self.settings.eval_every or 1.0)
 
     def test_is_due(self) -> bool:
         return self._completes_epochs(self.settings.test_period)
@@ -55,7 +55,7 @@ class Timetable:
 
     def _completes(self, interval: float | None) -> bool:
         """Whether the last step completed that many steps, or that fraction of an epoch."""
-        if not interval:
+        if not interval or not self.state.epoch_step:
             return False
         if not is_share(interval):
             return self.state.step % interval == 0

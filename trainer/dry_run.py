@@ -1,0 +1,127 @@
+"""Trying a few rows through the model, the loss, the metrics and the scheduler, so that a mistake shows before step 1.
+
+It leaves no trace: it takes no optimizer step, and puts back the generators, the buffers and the loss's state.
+"""
+
+import contextlib
+import copy
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from base import BaseDataLoader, BaseTrainer
+from base.contracts import Metric, metric_name
+from base.plain_loader import PlainLoader
+from base.rollback import BufferBackup
+from trainer.evaluation import ComputeLoss, evaluate
+from trainer.losses import LossFunction
+from utils.errors import ConfigError, RunError, is_out_of_memory, one_line
+from utils.hardware.processes import world_size
+from utils.log import log
+from utils.run.schedule import Schedule
+from utils.seeding import derive_seed, preserve_generators, seed_everything
+
+ROWS = 4
+SCHEDULER_STEPS = 1000  # at most
+_PROJECT = Path(__file__).parents[1]
+
+
+def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLoss) -> None:
+    _try_scheduler(trainer)
+    if isinstance(trainer.data_loader, PlainLoader):  # reading from it may use up a batch
+        return
+    with preserve_generators(), trainer.parallel.whole_model() as model, _restoring(model, loss_fn):
+        seed_everything(derive_seed(trainer.config["seed"], "dry run"))
+        _try_loss(trainer, model, loss_fn, compute_loss)
+        loader = trainer.eval_loaders.get("val")
+        if loader is not None and not isinstance(loader, PlainLoader):
+            _try_metrics(trainer, model, loader)
+
+
+@contextlib.contextmanager
+def _restoring(model: nn.Module, loss_fn: LossFunction) -> Iterator[None]:
+    buffers = BufferBackup(model)
+    loss_state = copy.deepcopy(loss_fn.state_dict())
+    try:
+        yield
+    finally:
+        buffers.restore()
+        loss_fn.load_state_dict(loss_state)
+        model.zero_grad()
+
+
+@contextlib.contextmanager
+def _as_config_error(subject: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        log.debug("%s", traceback.format_exc())
+        raise ConfigError(
+            f"{subject} failed in a trial before step 1: {type(error).__name__}: {one_line(error)}{_place_of(error)}\n"
+            f"{advice} For the traceback, add --set trainer.verbosity=2."
+        ) from error
+
+
+def _place_of(error: Exception) -> str:
+    """The innermost line of the project's own."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if "site-packages" not in frame.filename and frame.filename != __file__:
+            return f" ({frame.filename.removeprefix(f'{_PROJECT}/')}, line {frame.lineno})"
+    return ""
+
+
+def _try_loss(trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, compute_loss: ComputeLoss) -> None:
+    loader = trainer.data_loader
+    with _as_config_error("The loader, the model or the loss", "Check that they are of one recipe, and their args."):
+        batch = loader.micro_batches(loader.random_batch(), 1, 0, world_size())[0]
+        with trainer.autocast, loss_fn.on_a_part(trainer.device):
+            compute_loss(model.train(), batch.to(trainer.device))
+
+
+def _try_metrics(trainer: BaseTrainer, model: nn.Module, loader: BaseDataLoader) -> None:
+    def run(on: BaseDataLoader, metrics: list[Metric]) -> None:
+        with warnings.catch_warnings(action="ignore"):  # about scores that so few rows leave undefined
+            evaluate(model, on, trainer.device, trainer.autocast, None, metrics, predict=None)
+
+    # Every process gets a batch, so that all meet the same error.
+    rows = loader.plan(0)[0][:ROWS]
+    few = loader.for_evaluation(loader.dataset, np.tile(rows, world_size()))
+    few.eval_batch_size, few.eval_max_tokens = len(rows), None
+    for metric in trainer.metric_ftns:
+        name = metric_name(metric)
+        with _as_config_error(f"metrics: {name}", "Check that it suits this recipe, and its args."):
+            try:
+                try:
+                    run(few, [metric])
+                except (ValueError, IndexError, AssertionError):  # it may need more rows, or every class
+                    run(loader, [metric])
+            except ArithmeticError as error:  # such as a precision, before the model predicts any positive
+                log.warning("metrics: %s fails on the untrained model (%s), and may fail later.", name, one_line(error))
+
+
+def _try_scheduler(trainer: BaseTrainer) -> None:
+    """On a copy of the scheduler and its optimizer, which shares the parameters."""
+    if not trainer.schedule.scheduler:
+        return
+    shared: dict[int, object] = {id(value): value for value in [*trainer.parameters, trainer.optimizer.state]}
+    try:
+        schedule: Schedule = copy.deepcopy(trainer.schedule, shared)
+    except Exception:  # a scheduler of the user's may hold anything
+        return
+    steps = trainer.total_steps
+    if schedule.interval == "epoch":
+        steps //= trainer.steps_per_epoch
+    with _as_config_error("lr_scheduler", "Check its args."), preserve_generators(), torch.no_grad():
+        for _ in range(min(steps, SCHEDULER_STEPS)):
+            schedule.step("step")
+            schedule.step("epoch")
+            schedule.step("validation", 0.0)

@@ -1,0 +1,60 @@
+"""Keeping a config that names its own training file from being scored on the sample data that it inherits."""
+
+import glob
+
+from utils.text_files import local_path, locate
+from utils.types import Config, Json, JsonObject
+
+_SAMPLE = "sample://"
+
+
+def leave_sample_data(config: Config, inherited: Config, own: Config) -> None:
+    """`config` is `own` merged over `inherited`. Like --data, it drops the sample's splits and holds out a tenth."""
+    files, args = _loader_entries(config)
+    inherited_files, _ = _loader_entries(inherited)
+    own_files, own_args = _loader_entries(own)
+    in_sample = str(args.get("data_dir")).startswith(_SAMPLE)
+
+    # A name that is not one of the sample's, and that is here, means the file here.
+    for split, patterns in own_files.items():
+        if in_sample and patterns not in inherited_files.values() and all(map(_is_here, _listed(patterns) or [""])):
+            files[split] = locate(patterns) if isinstance(patterns, str) else list(map(locate, patterns))
+
+    def is_sample(patterns: Json) -> bool:
+        return any(name.startswith(_SAMPLE) or (in_sample and not _stands_alone(name)) for name in _listed(patterns))
+
+    if not own_files.get("train") or is_sample(files["train"]):
+        return
+    dropped = [split for split in ("valid", "test") if split not in own_files and is_sample(files.get(split))]
+    for split in dropped:
+        del files[split]
+    if "valid" in dropped and "validation_split" not in own_args and not args.get("validation_split"):
+        config["data_loader"]["args"] = args | {"validation_split": 0.1}
+
+
+def _loader_entries(config: Config) -> tuple[JsonObject, JsonObject]:
+    """Its data_files and its args. The config has not been checked yet, so either may be anything."""
+    loader = _as_object(config.get("data_loader"))
+    return _as_object(loader.get("data_files")), _as_object(loader.get("args"))
+
+
+def _as_object(value: Json) -> JsonObject:
+    if isinstance(value, dict):
+        return value
+    return {}
+
+
+def _listed(patterns: Json) -> list[str]:
+    if isinstance(patterns, str):
+        return [patterns]
+    if isinstance(patterns, list) and all(isinstance(name, str) for name in patterns):
+        return patterns
+    return []
+
+
+def _stands_alone(name: str) -> bool:
+    return "://" in name or local_path(name).is_absolute()
+
+
+def _is_here(name: str) -> bool:
+    return bool(name) and "\0" not in name and (local_path(name).exists() or bool(glob.glob(str(local_path(name)))))

@@ -1,0 +1,82 @@
+"""Writing results where the user says, without harm to what is there."""
+
+import contextlib
+import glob
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from utils.errors import UserError
+from utils.files import atomic_write, writing
+from utils.log import log
+from utils.run.resume import Found
+from utils.text_files import local_path
+from utils.types import Config, JsonObject
+
+
+def files_of_run(found: Found, config: Config) -> list[Path]:
+    """The checkpoint, its run's records, and the data files that either it or the config names."""
+    files = []
+    if found.path:
+        files += [found.path, *found.path.parent.glob("*.pth")]
+    if found.run_dir:
+        files += [found.run_dir.path / name for name in ("config.json", "run.json", "metrics.jsonl", "train.log")]
+    for digests in (found.checkpoint or {}).get("data_files", {}).values():
+        files += map(local_path, digests)
+
+    loader = config["data_loader"] or {}
+    data_dir = local_path(str((loader.get("args") or {}).get("data_dir") or "."))
+    for patterns in filter(None, (loader.get("data_files") or {}).values()):
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            path = data_dir / local_path(pattern)
+            files += [path, *map(Path, glob.glob(str(path)))]
+    return files
+
+
+def check_is_none_of(output: Path, files: Iterable[Path], what: str) -> None:
+    """Under any name: a link, or another spelling of the path."""
+    if not output.is_file():
+        return
+    for file in files:
+        if os.path.isfile(file) and output.samefile(file):
+            raise UserError(f"Writing {output} would overwrite {what}. Give -o another place.")
+
+
+@contextlib.contextmanager
+def output_file(path: Path) -> Iterator[IO[bytes]]:
+    """As the shell's > would, it writes through links and pipes and keeps a file's mode. A plain file is replaced
+    only once the new one is whole."""
+    if path.exists() and (not path.is_file() or path.stat().st_nlink > 1 or not os.access(path, os.W_OK)):
+        with writing(path), path.open("wb") as file:
+            yield file
+        return
+    target = Path(os.path.realpath(path))
+    with atomic_write(target) as file:
+        if target.exists():
+            shutil.copymode(target, file.name)
+        yield file
+
+
+def write_output_lines(path: Path, lines: Iterable[str]) -> None:
+    with output_file(path) as file:
+        for line in lines:
+            file.write(f"{line}\n".encode(errors="surrogateescape"))
+
+
+def move_other_results_aside(folder: Path, tested: JsonObject) -> None:
+    """`folder` is about to get the results of `tested`. Those of other data, weights or settings are kept beside it."""
+    try:
+        earlier = json.loads((folder / "tested.json").read_bytes())
+    except (OSError, ValueError):
+        return
+    if earlier == tested:
+        return
+    places = (folder.with_name(f"{folder.name}_{number}") for number in itertools.count(1))
+    place = next(place for place in places if not os.path.lexists(place))
+    with writing(place):
+        folder.rename(place)
+    log.info("The earlier results, on %s at step %s, are now in %s", earlier.get("data"), earlier.get("step"), place)

@@ -1,0 +1,60 @@
+"""A checkpoint outside its own run folder may be anyone's. What it asks for beyond itself must be asked for again."""
+
+import copy
+from pathlib import Path
+
+from utils.errors import listing
+from utils.log import log
+from utils.run.folder import BEST, LATEST
+from utils.run.resume import Found
+from utils.text_files import local_path
+from utils.types import Checkpoint, Config, Json
+
+_OUTWARD_SETTINGS = ("push_to_hub", "wandb", "mlflow", "save_dir")
+
+
+def is_own(found: Found) -> bool:
+    if found.checkpoint is None:
+        return True
+    run_id = found.checkpoint.get("run", {}).get("id")
+    return bool(run_id and found.run_dir and found.run_dir.info.get("id") == run_id)
+
+
+def without_outward_settings(saved: Config, path: Path, given: Config) -> Config:
+    """The config of a stranger's checkpoint at `path`. `given` holds what the user's command sets."""
+    saved = copy.deepcopy(saved)
+    settings = saved.setdefault("trainer", {})
+    dropped = []
+    for key in _OUTWARD_SETTINGS:
+        value = settings.pop(key, None)
+        if key == "save_dir" and _is_link_in(value, path):  # it can write nowhere but beside itself
+            settings[key] = value
+        elif value not in (None, False, "saved/") and key not in (given.get("trainer") or {}):
+            dropped.append(f"trainer.{key}")
+    if dropped:
+        log.warning(f"{path} is not in its own run folder, so its {listing(dropped)} applies only if given with --set.")
+    return saved
+
+
+def _is_link_in(save_dir: Json, path: Path) -> bool:
+    if not isinstance(save_dir, str) or path.name not in (LATEST, BEST) or "\0" in save_dir:
+        return False
+    return local_path(save_dir).resolve() == path.parent.resolve()
+
+
+def untrusted_names(checkpoint: Checkpoint, given: Config, includes_config: bool) -> frozenset[str]:
+    """Every text in it that could be taken for a model's name or folder, but for those that the user has given."""
+    parts = [checkpoint.get("model"), checkpoint.get("data_loader")]
+    if includes_config:
+        parts.append(checkpoint["config"])
+    return frozenset(_texts_in(parts) - _texts_in(given))
+
+
+def _texts_in(value: Json) -> set[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return {text for item in value for text in _texts_in(item)}
+    if isinstance(value, str):
+        return {value}
+    return set()
