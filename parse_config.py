@@ -70,7 +70,7 @@ class ConfigParser(Experiment):
                 raise UserError("Give resume, init and debug to the ConfigParser itself.")
             if changes or run_id:
                 return config.with_changes(changes, run_id, extra)
-            config.extra += [item for item in check_extra(extra) if item not in config.extra]
+            config.extra = check_extra(extra, config.extra)
             config.forget_loader()
             config.open_run()
             return config

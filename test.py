@@ -6,8 +6,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch import nn
-
 import data_loader as module_data
 import model as module_model
 from base import BaseDataLoader
@@ -76,8 +74,8 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     if config.checkpoint:
         load_weights(model, config.checkpoint)
         log.info("Testing %s (step %d).", config.resume, config.checkpoint["step"])
-    if loss_fn and isinstance(loss_fn.criterion, nn.Module):
-        loss_fn.criterion.to(device)
+    if loss_fn:
+        loss_fn.module.to(device)
 
     precision = autocast(device, config.settings.precision)
     with kernel_settings(precision, config.settings.deterministic):

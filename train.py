@@ -47,7 +47,7 @@ def build_trainer(config: ConfigParser) -> Trainer:
 
     criterion = config.init_loss(module_model)
     metrics = config.init_metrics(module_model)
-    config.init_metrics(module_model, "metrics", "test_metrics")  # a mistake in these should not wait for test.py
+    config.init_metrics(module_model, "metrics", "test_metrics")  # only to check them, long before test.py
     model = config.init_obj("model", module_model)
     optimizer = config.init_obj("optimizer", torch.optim, model)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
@@ -80,7 +80,7 @@ def train(
 
     `extra` lists classes and functions of your own that the config names. The rest are train.py's flags.
     """
-    with isolated():
+    with isolated():  # which leaves the caller's random generators and logging as they were
         parser = ConfigParser.for_training(config, changes, run_id, extra, resume=resume, init=init, debug=debug)
         with parser:
             push = None if parser.debug else parser.settings.push
@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--init", metavar="CKPT", help="start a new run from this checkpoint's weights")
     parser.add_argument("--debug", action="store_true", help="run every stage on a few batches")
     with ConfigParser.from_args(parser, OPTIONS, argv) as config:
-        tune_process(config["n_gpu"])
+        tune_process(config["n_gpu"])  # for speed: mainly its memory allocator
         train(config)
 
 

@@ -19,7 +19,8 @@ from base.memory import as_settings, fit_to_hardware, halve_eval_batches, halved
 from base.parameters import TrainedParameters
 from base.plain_loader import as_loader
 from base.rollback import Rollback
-from base.stateful import StatefulParts, UnsavedStateCheck
+from base.stateful import StatefulParts
+from base.unsaved import UnsavedStateCheck
 from utils.compat import keeps_old_names
 from utils.config.read import differences
 from utils.config.weights import load_weights
@@ -268,7 +269,6 @@ class BaseTrainer:
             optimizer.zero_grad()  # an earlier call may have ended in the middle of a step
         self.writer = RunLog(self._run.path, self.config.config, self._run.info)
         self.progress = Progress(self.state.step, self.total_steps)
-        self._unsaved_state.ignored |= {"writer", "progress"}
         self._saved_at = time.monotonic()
         self._signal = 0
         try:
@@ -290,6 +290,10 @@ class BaseTrainer:
             self.writer.close(failed=not self.finished)
 
     def _save_before_stopping(self) -> None:
+        if all_reduce_max(self._rollback.weights_have_changed())[0]:
+            problem = "The weights were swapped for a validation and not put back, so they were not saved"
+            log.warning("%s. Put them back in a `finally` clause. %s", problem, self.last_good_checkpoint())
+            return
         if self._saved != (self.state.step, self.state.validated):
             self.save_checkpoint()
         command = f"python train.py -r {shlex.quote(str(self._run.path))}"
@@ -355,6 +359,7 @@ class BaseTrainer:
         """Seed the global generators from the step and the process, which is why none needs saving."""
         seed_everything(derive_seed(self.config["seed"], "step", self.state.step, rank()))
         self._takes_steps = True
+        self.parallel.sync_buffers(self._rollback.buffers.names)
         self._rollback.start_step()
 
     def step_is_finite(self, loss: SupportsFloat, grad_norm: SupportsFloat) -> bool:
@@ -406,7 +411,7 @@ class BaseTrainer:
             self.progress.line(self.state.epoch, losses | self.state.unlogged)
             self.state.unlogged = {}
 
-        self._rollback.end_change()
+        self._rollback.end_change(watch_weights=self.validation_is_due())
 
         # Signals and clocks differ between processes, which must all act together.
         minutes = (time.monotonic() - self._saved_at) / 60
@@ -430,16 +435,12 @@ class BaseTrainer:
         return splits
 
     def validation_is_due(self) -> bool:
-        return not self.state.validated and bool(self._splits_on_timetable())
+        """Not if the run is about to stop, as it will validate when it resumes."""
+        return not self._signal and not self.state.validated and bool(self._splits_on_timetable())
 
     def splits_due(self) -> list[str]:
         """Those that there is data for."""
         return [split for split in self._splits_on_timetable() if split in self.eval_loaders]
-
-    def start_validation(self) -> None:
-        """A validation can be long, so a checkpoint that save_minutes asks for does not wait for it."""
-        if self._save_is_overdue:
-            self.save_checkpoint()
 
     def record_scores(self, scores: Mapping[str, SupportsFloat]) -> None:
         """Log a validation, and let it choose the best, count towards early_stop and step a plateau scheduler."""
@@ -507,17 +508,20 @@ class BaseTrainer:
 
     def train(self) -> None:
         with self.running():
-            if self.validation_is_due():
+            self._run_whole_epochs()
+
+    def _run_whole_epochs(self) -> None:
+        if self.validation_is_due():
+            self._validate_and_save()
+        for epoch in self.epochs():
+            if self.timetable.epoch_ended:
+                continue
+            scores = self._train_epoch(epoch)
+            if self.own_loop:
+                self.state.scores = as_numbers(scores or {})
+                self.monitor = Monitor(self.settings.monitor, list(self.state.scores))
+                self.record({})
                 self._validate_and_save()
-            for epoch in self.epochs():
-                if self.timetable.epoch_ended:
-                    continue
-                scores = self._train_epoch(epoch)
-                if self.own_loop:
-                    self.state.scores = as_numbers(scores or {})
-                    self.monitor = Monitor(self.settings.monitor, list(self.state.scores))
-                    self.record({})
-                    self._validate_and_save()
 
     def _train_epoch(self, epoch: int) -> Mapping[str, SupportsFloat] | None:
         """Train for a whole epoch, and return its scores."""
@@ -531,7 +535,6 @@ class BaseTrainer:
     def _validate_and_save(self) -> None:
         if self.validation_is_due():
             scores: dict[str, float] = {}
-            self.start_validation()
             for split in self._splits_on_timetable():
                 scores |= self._evaluate(split)
             self.record_scores(scores)

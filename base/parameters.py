@@ -52,6 +52,7 @@ class TrainedParameters:
         self._first_trainable = {parameter for parameter in self.model.parameters() if parameter.requires_grad}
         self._flags_at_start: dict[str, bool] = {}
         self._outside: list[Tensor] = []  # of the model
+        self._frozen: list[Tensor] = []
         self._layout: object = None
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -75,7 +76,9 @@ class TrainedParameters:
     def start(self) -> None:
         """Call once the user's code has set things up, and before anything is restored."""
         self._flags_at_start = {name: parameter.requires_grad for name, parameter in self._by_name().items()}
+        self._first_trainable = {parameter for parameter in self._first_trainable if parameter.requires_grad}
         self._leave_to_other_optimizers()
+        self._accept_repeated_groups()
         saved = set(self._by_name().values())
         if unsaved := [parameter for parameter in _held_by(self.optimizers) if parameter not in saved]:
             log.warning(
@@ -93,6 +96,8 @@ class TrainedParameters:
                 f"{listing(sorted(added), 3)} joined the model after the trainer was built, so its checkpoints would "
                 "not load. Make layers in the model's constructor, or keep them apart in trainer.stateful."
             )
+        self._frozen = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
+        self._first_trainable.difference_update(self._frozen)
         self._leave_to_other_optimizers()
         self._add_unfrozen()
         self._added_groups()  # which refuses a group that could not be restored
@@ -135,6 +140,8 @@ class TrainedParameters:
     def sync_gradients(self) -> None:
         """DDP and FSDP see only the model's parameters."""
         average_gradients(self._outside)
+        for parameter in self._frozen:  # one that the forward pass has unfrozen joins in at the next step
+            parameter.grad = None
 
     def _added_groups(self) -> list[list[str]]:
         names: dict[Tensor, str] = {parameter: name for name, parameter in reversed(self._by_name().items())}
@@ -162,20 +169,18 @@ class TrainedParameters:
         present = len(self.optimizer.param_groups) - self._first_groups
         for names in state["added_groups"][present:]:
             self.optimizer.add_param_group({"params": [parameters[name] for name in names]})
-        if state["added_groups"][present:]:
-            self._accept_repeated_groups()
 
     def _accept_repeated_groups(self) -> None:
         """A run that resumes in the middle of an epoch repeats the code at its start, which may add a group again."""
-        restored = set(_held_by([self.optimizer]))
         add_param_group = self.optimizer.add_param_group
 
-        def add_unless_restored(param_group: JsonObject) -> None:
+        def add_unless_there(param_group: JsonObject) -> None:
             parameters = param_group["params"]
             if isinstance(parameters, Tensor):
                 parameters = [parameters]
             parameters = list(parameters)
-            if not restored.issuperset(parameters):
+            added = [group["params"] for group in self.optimizer.param_groups[self._first_groups :]]
+            if list(map(id, parameters)) not in [list(map(id, group)) for group in added]:
                 add_param_group(param_group | {"params": parameters})
 
-        self.optimizer.add_param_group = add_unless_restored  # type: ignore[method-assign]
+        self.optimizer.add_param_group = add_unless_there  # type: ignore[method-assign]

@@ -5,6 +5,7 @@ from torch.optim import Optimizer
 
 from base.parameters import TrainedParameters
 from base.stateful import StatefulParts
+from utils.hardware.gradients import is_sharded
 
 
 class BufferBackup:
@@ -34,6 +35,7 @@ class Rollback:
         self._is_changing = False
         self._at_start: object = None  # of the step under way
         self._passes_at_start = 0
+        self._checksum: str | None = None
         self._watched: list[Optimizer] = []
 
     def start_step(self) -> None:
@@ -45,14 +47,26 @@ class Rollback:
         self._at_start = self._versions()
         self._passes_at_start = self.parameters.backward_passes
         self._is_changing = False
+        self._checksum = None
 
     def begin_change(self) -> None:
         """From here to `end_change`, the run's state is that of no whole step."""
         self._is_changing = True
 
-    def end_change(self) -> None:
+    def end_change(self, watch_weights: bool = False) -> None:
+        """Watch them during a validation, which the user's code may give other weights, such as an average."""
         self._is_changing = False
         self._at_start = None
+        self._checksum = None
+        if watch_weights:
+            self._checksum = self._sum_of_weights()
+
+    def _sum_of_weights(self) -> str:
+        weights = [parameter.detach() for parameter in self.parameters.model.parameters() if not is_sharded(parameter)]
+        return repr(float(sum(weight.sum().float() for weight in weights)))  # as text, so that NaN equals NaN
+
+    def weights_have_changed(self) -> bool:
+        return self._checksum is not None and self._checksum != self._sum_of_weights()
 
     def _versions(self) -> object:
         """torch counts the times that a tensor is changed in place."""
@@ -60,7 +74,7 @@ class Rollback:
 
     def undo(self) -> bool:
         """Go back to the last whole step. False if something has changed that cannot be put back."""
-        if self._is_changing:
+        if self._is_changing or self.weights_have_changed():
             return False
         if self._at_start is not None:
             # A second backward pass usually follows a change to the weights, which .data would hide from us.

@@ -1,10 +1,12 @@
 """`trainer.stateful`: how its parts get into a checkpoint and out again."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TypeAlias, cast
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from base.contracts import Stateful
@@ -13,8 +15,8 @@ from utils.hardware.gradients import is_sharded
 from utils.hardware.parallel import Parallel
 from utils.log import log
 from utils.run.checkpoint import checked_plain, with_arrays
-from utils.tensors import map_tensors, tensors_in, to_device
-from utils.types import Checkpoint, State
+from utils.tensors import map_tensors, tensors_in
+from utils.types import Checkpoint, Json, State
 
 Part: TypeAlias = Stateful | State
 
@@ -103,9 +105,7 @@ class StatefulParts(dict[str, Part]):
             elif isinstance(part, Stateful):
                 part.load_state_dict(state)
             else:
-                for key, value in state.items():
-                    on_device = any(tensor.device.type != "cpu" for tensor in tensors_in(part.get(key)))
-                    part[key] = to_device(value, self.parallel.device) if on_device else value
+                _restored(part, state, self.parallel.device)
         except (ValueError, RuntimeError, LookupError, TypeError) as error:
             raise CheckpointError(
                 f"The checkpoint's {name} does not fit this trainer's: {one_line(error)}\n"
@@ -113,57 +113,22 @@ class StatefulParts(dict[str, Part]):
             ) from error
 
 
-class UnsavedStateCheck:
-    """Warns of an attribute that the user gave the trainer, if it changes in training and is not being saved."""
-
-    def __init__(self, attributes: dict[str, object], parts: StatefulParts) -> None:
-        """`attributes` is the trainer's own __dict__, before the user has added to it."""
-        self.attributes = attributes
-        self.parts = parts
-        self.ignored = set(attributes)
-        self.at_start: dict[str, str] = {}
-
-    def start(self) -> None:
-        self.at_start = self._summaries()
-
-    def warn(self) -> None:
-        for name, summary in self._summaries().items():
-            if summary != self.at_start.get(name):
-                self.ignored.add(name)
-                log.warning(
-                    f"The trainer's {name} changes in training but is in no checkpoint, so a resume would lose it. "
-                    "Keep it in self.stateful."
-                )
-
-    def _summaries(self) -> dict[str, str]:
-        parts = list(self.parts.values())
-        # What lies inside a saved module is saved too.
-        for module in [part for part in parts if isinstance(part, nn.Module)]:
-            parts += [*module.modules(), *module.parameters(), *module.buffers()]  # type: ignore[list-item]
-        saved = set(map(id, parts))
-        summaries = {}
-        for name, value in self.attributes.items():
-            if name not in self.ignored and (summary := _summary(value, saved)):
-                summaries[name] = summary
-        return summaries
-
-
-def _summary(value: object, saved: set[int]) -> str:
-    """Text that changes when the numbers in `value` do, leaving out the objects whose ids are in `saved`."""
-    if id(value) in saved:
-        return ""
-    if isinstance(value, Optimizer):
-        value = list(value.state.values())
-    elif isinstance(value, nn.Module):
-        value = [*value.parameters(), *value.buffers()]
-    elif isinstance(value, Stateful):
-        value = value.state_dict()
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return "".join(_summary(item, saved) for item in value)
-    if isinstance(value, Tensor) and not is_sharded(value):
-        return f"{value.detach().abs().sum(dtype=torch.float32).item()},"
-    if isinstance(value, int | float):
-        return f"{value},"
-    return ""
+def _restored(current: object, saved: Json, device: torch.device) -> Json:
+    """`current`, changed in place to hold `saved` wherever that can be done, since other names may refer to it."""
+    if isinstance(current, dict) and isinstance(saved, dict):
+        for key, value in saved.items():
+            current[key] = _restored(current.get(key), value, device)
+        return current
+    if isinstance(current, list) and isinstance(saved, list):
+        olds = itertools.chain(current, itertools.repeat(None))
+        current[:] = [_restored(old, new, device) for old, new in zip(olds, saved, strict=False)]
+        return current
+    if isinstance(current, Tensor) and isinstance(saved, Tensor):
+        if (current.shape, current.dtype) != (saved.shape, saved.dtype):
+            return saved.to(current.device)
+        current.detach().copy_(saved)
+        return current
+    if isinstance(current, np.ndarray) and (current.shape, current.dtype) == (np.shape(saved), np.asarray(saved).dtype):
+        current[...] = saved
+        return current
+    return map_tensors(lambda tensor: tensor.to(device), saved)

@@ -74,6 +74,13 @@ def test_a_subclass_that_overrides_the_old_methods_is_still_called(project, monk
     calls = []
 
     class Old(Trainer):
+        def train(self):
+            super().train()
+
+        def _save_checkpoint(self):
+            calls.append("save")
+            super()._save_checkpoint()
+
         def _train_epoch(self, epoch):
             calls.append("epoch")
             super()._train_epoch(epoch)
@@ -90,5 +97,5 @@ def test_a_subclass_that_overrides_the_old_methods_is_still_called(project, monk
     monkeypatch.setattr(train, "Trainer", Old)
     folder = project.train_until(7, toy_config()).folder
     project.train("-r", folder)
-    assert calls[:9] == ["epoch", 1, 2, 3, 4, "val", 5, "epoch", 6]
+    assert calls[:10] == ["epoch", 1, 2, 3, 4, "val", "save", 5, "epoch", 6]
     assert_same_run(folder, reference)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -77,8 +78,8 @@ def test_logs_written_after_the_checkpoint_are_cut(project, monkeypatch):
     config = toy_config(trainer={"tensorboard": True, "log_every": 1})
     reference = project.train(config).folder
     original = Trainer.train_step
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Trainer, "train_step", lambda self, b: 1 / 0 if self.state.step == 8 else original(self, b))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):  # which, like a kill, saves nothing
+        patch.setattr(Trainer, "train_step", lambda self, b: sys.exit() if self.state.step == 8 else original(self, b))
         project.train(config, "--run-id", "crashed")
     folder = project.saved / "toy/crashed"
     assert (saved_steps(folder), records(folder)[-1]["step"]) == ([5], 8)
@@ -92,7 +93,7 @@ def test_a_signal_during_validation_does_not_wait_for_it(project, monkeypatch):
     original = toys.ToyModel.forward
 
     def forward(self, x):
-        if not self.training:
+        if not self.training and len(x) > 4:  # a real validation, and not the dry run
             signal.raise_signal(signal.SIGUSR1)
         return original(self, x)
 

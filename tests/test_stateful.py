@@ -1,6 +1,9 @@
 """State, parameters and settings of the user's own, and the messages for edits that cannot work."""
 
 import json
+import re
+import signal
+import types
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ import train
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.read import merge
-from utils.errors import ConfigError
+from utils.errors import ConfigError, Interrupted
 
 FROZEN = toy_config(
     model={"type": "ToyFeatures", "args": {"frozen": True}},
@@ -116,6 +119,7 @@ def test_these_edits_are_right_in_two_processes(project):
             run = [config, "--run-id", name + strategy, "--set", f"trainer.strategy={strategy}"]
             jobs += [["stop-at", 8, *run], ["train", *run]]
             expected[name + strategy] = weights
+    jobs += [["with-toy", "UnequalPasses"], ["train", toy_config(model={"args": {"batch_norm": True}})]]
     finish(project.launch(*jobs, processes=2))
     for name, weights in expected.items():
         torch.testing.assert_close(last(project.saved / "toy" / name)["state_dict"], weights, rtol=1e-4, atol=1e-5)
@@ -235,3 +239,135 @@ def test_a_dict_output_works_with_the_stock_loss_metrics_and_scripts(project):
     assert json.loads(project.run("test", "-r", folder).out) == json.loads(project.run("test", "-r", reference).out)
     rows = [project.run("predict", "-r", run, "[1, 0, 0, 0]").rows[0]["prediction"] for run in (folder, reference)]
     assert rows[0]["logits"] == rows[1]
+
+
+def stopped_and_resumed(project, make, step, **changes):
+    """The folders of an unbroken run and of a resumed one, and the last trainer. `make` edits a new trainer."""
+    config = merge(toy_config(**changes), {"trainer": {"save_dir": project.saved}})
+    (whole := make(train.build_trainer(ConfigParser(config)))).train()
+    stopped = make(train.build_trainer(ConfigParser(config)))
+    stopped.optimizer.register_step_post_hook(
+        lambda *_: setattr(stopped.stop, "number", 15 * (stopped.state.step == step))
+    )
+    with pytest.raises(Interrupted):
+        stopped.train()
+    (resumed := make(train.build_trainer(ConfigParser(None, stopped.config.save_dir)))).train()
+    return whole.config.save_dir, resumed.config.save_dir, resumed
+
+
+def test_a_dict_s_tensors_and_arrays_are_restored_in_place(project, capsys):
+    def make(trainer):
+        trainer.count, trainer.array = torch.zeros(()), np.zeros(2)
+        trainer.stateful["mine"] = {"count": trainer.count, "array": trainer.array, "inner": [{"steps": 0}]}
+        inner = trainer.stateful["mine"]["inner"][0]
+
+        def count(*_):
+            trainer.count += 1
+            trainer.array += 1
+            inner["steps"] += 1
+
+        trainer.optimizer.register_step_post_hook(count)
+        return trainer
+
+    _, folder, trainer = stopped_and_resumed(project, make, 6)
+    assert (trainer.count, trainer.array[0], last(folder)["stateful"]["mine"]["inner"]) == (15, 15, [{"steps": 15}])
+    assert "no checkpoint" not in capsys.readouterr().err
+
+
+def test_a_plain_object_or_an_array_outside_stateful_gets_a_warning(project, capsys):
+    trainer = built(project)
+    trainer.average = types.SimpleNamespace(trainer=trainer, model=trainer.model, shadow={"w": torch.zeros(2)})
+    trainer.counts, trainer.helper = np.zeros(3), types.SimpleNamespace(trainer=trainer, model=trainer.model)
+
+    def update(*_):
+        trainer.average.shadow["w"] += 1
+        trainer.counts += 1
+
+    trainer.optimizer.register_step_post_hook(update)
+    trainer.train()
+    assert re.findall(r"trainer's (\w+) changes", capsys.readouterr().err) == ["average", "counts"]
+
+
+def test_a_parameter_of_a_plain_class_is_learnt_at_its_group_s_lr_and_saved(project):
+    class Tempered:
+        def __init__(self):
+            self.log_t = torch.nn.Parameter(torch.zeros(()))
+
+        def __call__(self, output, target):
+            return toys.toy_steep(output / self.log_t.exp(), target)
+
+    config = toy_config(loss="Tempered", optimizer={"groups": [{"pattern": "log_t", "lr": 0.5}]}, lr_scheduler=None)
+    saved = last(train.train(config, {"trainer.save_dir": project.saved}, extra=[Tempered]).folder)
+    assert abs(saved["loss"]["state"]["log_t"]) > 0.3
+    assert saved["optimizer"]["param_groups"][-1]["lr"] == 0.5
+
+
+def test_a_model_may_unfreeze_itself_in_its_forward_pass(project):
+    def make(trainer):
+        def unfreeze(model, inputs):
+            if trainer.state.step == 6:
+                model.requires_grad_(True)
+
+        trainer.model.register_forward_pre_hook(unfreeze)
+        return trainer
+
+    whole, resumed, _ = stopped_and_resumed(project, make, 6, **merge(FROZEN, {"trainer": {"max_grad_norm": 0.1}}))
+    assert_same_run(resumed, whole)
+    assert len(last(whole)["optimizer"]["param_groups"]) == 4
+
+
+def test_layers_that_a_hand_built_optimizer_lacks_join_it_once_they_are_unfrozen(project):
+    config = ConfigParser(merge(toy_config(lr_scheduler=None), {"trainer": {"save_dir": project.saved}}))
+    loader, model = config.init_obj("data_loader", module_data), config.init_obj("model", module_model)
+    before = model.layers[0].weight.clone()
+    model.layers[:2].requires_grad_(False)
+    optimizer = torch.optim.Adam(model.layers[4].parameters())
+    toys.Unfreezing(model, toys.toy_steep, [], optimizer, config, "cpu", loader).train()
+    assert not torch.equal(model.layers[0].weight, before)
+
+
+@pytest.mark.parametrize("careful", [True, False])
+def test_weights_swapped_in_for_validation_are_never_saved_as_the_model(project, monkeypatch, careful):
+    class Swapping(Trainer):
+        def validate(self):
+            weight = self.model.layers[0].weight.data
+            weight.neg_()
+            if self.state.step == 10 and self.config.run_id:
+                signal.raise_signal(signal.SIGTERM)
+            try:
+                super().validate()
+            except Interrupted:
+                weight.mul_(-1 if careful else 1)
+                raise
+            weight.neg_()
+
+    monkeypatch.setattr(train, "Trainer", Swapping)
+    config = toy_config(trainer={"save_minutes": 1e-9})
+    reference = project.train(config).folder
+    result = project.train(config, "--run-id", "a", status=143)
+    assert (last(result.folder)["step"], "finally" in result.err) == ((10, False) if careful else (9, True))
+    project.train("-r", result.folder)
+    assert_same_run(result.folder, reference)
+
+
+def test_a_second_optimizer_s_settings_cannot_change_on_resume(project, monkeypatch):
+    class WithSecond(Trainer):
+        def train(self):
+            self.stateful["second"] = self.config.init_obj("second", torch.optim, self.model.layers[4])
+            self.optimizers.append(self.stateful["second"])
+            super().train()
+
+    monkeypatch.setattr(train, "Trainer", WithSecond)
+    folder = project.train_until(3, toy_config(second={"type": "SGD", "args": {"lr": 0.1}})).folder
+    assert "second.args.lr cannot change" in project.refused("-r", folder, "--set", "second.args.lr=1")
+
+
+def test_a_trainer_that_added_a_group_goes_on_after_ctrl_c(project):
+    with toys.trainer("AddingAGroup"):
+        reference = project.train(FROZEN).folder
+        trainer = built(project, **FROZEN)
+    trainer.optimizer.register_step_post_hook(lambda *_: setattr(trainer.stop, "number", 2 * (trainer.state.step == 6)))
+    with pytest.raises(Interrupted):
+        trainer.train()
+    trainer.train()
+    assert_same_run(trainer.config.save_dir, reference)

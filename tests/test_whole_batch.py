@@ -1,5 +1,6 @@
 """Losses that compare rows, against the uncut batch in a loop written out by hand."""
 
+import collections
 import json
 
 import pytest
@@ -11,8 +12,9 @@ import data_loader as module_data
 import model as module_model
 import train
 from parse_config import ConfigParser
-from trainer import losses, whole_batch
+from trainer import Trainer, losses, whole_batch
 from utils.config.read import merge
+from utils.errors import ConfigError
 from utils.seeding import derive_seed, seed_everything
 from utils.tensors import call, concatenate
 
@@ -156,3 +158,99 @@ def test_a_large_validation_set_is_taken_in_blocks_or_with_a_warning(project, mo
     assert values[0] != pytest.approx(by_hand(CASES["declared"])[2], rel=0.01)
     monkeypatch.setattr(losses, "VALIDATION_BYTES", 10)
     assert "depends on eval_batch_size" in project.train(small).err
+
+
+Pair = collections.namedtuple("Pair", "logits size")
+
+
+class Shaped(toys.ToyFeatures):
+    """The same network, with its output in other shapes."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, x):
+        logits, features, size = map(super().forward(x).get, ("logits", "features", "size"))
+        return {
+            "tuple": (logits, size),
+            "named": Pair(logits, size),
+            "scale": {"logits": logits, "scale": self.layers[4].bias[:1] + 1},
+            "table": {"features": features, "table": self.layers[4].weight},
+            "views": torch.cat([logits, 2 * logits]),
+        }[self.shape]
+
+
+def weighted(output, target):
+    if isinstance(output, tuple):
+        return toys.toy_class_weights(output[0], target) + 0.1 * getattr(output, "size", output[1])
+    if "scale" in output:
+        return toys.toy_class_weights(output["logits"] * output["scale"], target)
+    return toys.toy_class_weights(output["features"] @ output["table"].T, target)
+
+
+def trained(project, shape, loss, size):
+    config = merge(CASES["class-weights"], {"model": {"type": "Shaped", "args": {"shape": shape}}, "metrics": []})
+    changes = {"loss": loss.__name__, "trainer.micro_batch_size": size, "trainer.save_dir": project.saved}
+    return train.train(config, changes, extra=[Shaped, loss]).folder
+
+
+@pytest.mark.parametrize("shape", ["tuple", "named", "scale", "table"])
+def test_outputs_may_hold_values_for_the_whole_batch(project, shape):
+    whole = trained(project, shape, weighted, None)
+    for size in (2, 3):
+        assert_same_run(trained(project, shape, weighted, size), whole, 1e-5)
+
+
+def test_a_table_in_the_output_does_not_make_a_mean_look_like_something_else(project, capsys):
+    def by_table(output, target):
+        return toys.toy_steep(output["features"] @ output["table"].T, target)
+
+    assert_same_run(trained(project, "table", by_table, 2), trained(project, "table", by_table, None), 1e-5)
+    assert "whole_batch" not in capsys.readouterr().err
+
+
+def test_views_stacked_along_the_rows_are_not_joined_in_silence(project, capsys):
+    def two_views(output, target):
+        return sum(toys.toy_steep(view, target) for view in output.chunk(2))
+
+    trained(project, "views", two_views, 4)
+    assert capsys.readouterr().err.count("Could not check") == 1
+    two_views.whole_batch = True
+    with pytest.raises(ConfigError, match=r"\[rows, views"):
+        trained(project, "views", two_views, 4)
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_term_in_compute_loss_that_compares_rows_is_refused_where_batches_are_cut(project, monkeypatch, size):
+    class Inline(Trainer):
+        def compute_loss(self, model, batch):
+            output = model(batch.data)
+            return output, {"loss": toys.toy_class_weights(output, batch.target)}
+
+    monkeypatch.setattr(train, "Trainer", Inline)
+    err = project.train(toy_config(trainer={"micro_batch_size": size}), status=2 if size else 0).err
+    assert "the term loss is not a mean over rows" in err and "whole_batch" in err
+
+
+def test_a_term_may_take_a_gradient(project, monkeypatch):
+    class Penalty(Trainer):
+        def compute_loss(self, model, batch):
+            batch.data.requires_grad_(model.training)
+            output, losses = super().compute_loss(model, batch)
+            if model.training:
+                (slope,) = torch.autograd.grad(output[:, 0].sum(), batch.data, create_graph=True)
+                losses["slope"] = slope.square().sum(1).mean()
+            return output, losses
+
+    monkeypatch.setattr(train, "Trainer", Penalty)
+    config = merge(toy_config(model={"args": {"dropout": 0}}), SGD)
+    cut = project.train(config, "--set", "trainer.micro_batch_size=3").folder
+    assert_same_run(cut, project.train(config).folder, 1e-5)
+
+
+def test_torch_s_own_loss_takes_its_class_weights_from_the_config(project):
+    loss = {"type": "CrossEntropyLoss", "args": {"weight": [1, 5, 0.2]}}
+    changes = {"loss": loss, "trainer.micro_batch_size": 3, "trainer.save_dir": project.saved}
+    folder = train.train(CASES["class-weights"], changes, extra=[torch.nn.CrossEntropyLoss]).folder
+    assert_as_by_hand(folder, by_hand(CASES["class-weights"]))

@@ -264,6 +264,16 @@ class WithAHead(Trainer):
         return super().train_step(micro_batches) | {"total": seen["history"].sum()}
 
 
+class UnequalPasses(Trainer):
+    """One process makes a second forward pass, which must not leave it waiting for the other."""
+
+    def compute_loss(self, model, batch):
+        output, losses = super().compute_loss(model, batch)
+        if model.training and torch.distributed.get_rank() == 1:
+            losses["again"] = model(batch.data).square().mean()
+        return output, losses
+
+
 def trainer(name):
     """A context in which train.py uses this one."""
     return patch.object(train, "Trainer", globals()[name])

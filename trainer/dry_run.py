@@ -5,6 +5,7 @@ It leaves no trace: it takes no optimizer step, and puts back the generators, th
 
 import contextlib
 import copy
+import math
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -19,11 +20,13 @@ from base.contracts import Metric, metric_name
 from base.plain_loader import PlainLoader
 from base.rollback import BufferBackup
 from trainer.evaluation import ComputeLoss, evaluate
-from trainer.losses import LossFunction
-from utils.errors import ConfigError, RunError, is_out_of_memory, one_line
+from trainer.losses import LossFunction, counts_of_terms, term_sums
+from utils.errors import ConfigError, RunError, is_out_of_memory, listing, one_line
 from utils.hardware.processes import world_size
 from utils.log import log
+from utils.run.logs import as_numbers
 from utils.run.schedule import Schedule
+from utils.run.state import add_by_name
 from utils.seeding import derive_seed, preserve_generators, seed_everything
 
 ROWS = 4
@@ -38,6 +41,7 @@ def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLo
     with preserve_generators(), trainer.parallel.whole_model() as model, _restoring(model, loss_fn):
         seed_everything(derive_seed(trainer.config["seed"], "dry run"))
         _try_loss(trainer, model, loss_fn, compute_loss)
+        _check_added_terms(trainer, model, loss_fn, compute_loss)
         loader = trainer.eval_loaders.get("val")
         if loader is not None and not isinstance(loader, PlainLoader):
             _try_metrics(trainer, model, loader)
@@ -47,12 +51,16 @@ def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLo
 def _restoring(model: nn.Module, loss_fn: LossFunction) -> Iterator[None]:
     buffers = BufferBackup(model)
     loss_state = copy.deepcopy(loss_fn.state_dict())
+    modes = {module: module.training for module in model.modules()}
     try:
         yield
     finally:
         buffers.restore()
         loss_fn.load_state_dict(loss_state)
         model.zero_grad()
+        model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training
 
 
 @contextlib.contextmanager
@@ -85,6 +93,43 @@ def _try_loss(trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, com
         batch = loader.micro_batches(loader.random_batch(), 1, 0, world_size())[0]
         with trainer.autocast, loss_fn.on_a_part(trainer.device):
             compute_loss(model.train(), batch.to(trainer.device))
+
+
+def _check_added_terms(
+    trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, compute_loss: ComputeLoss
+) -> None:
+    """What compute_loss works out by itself must be a mean over rows, as it never sees more than a micro-batch."""
+    loader = trainer.data_loader
+    rows = loader.random_batch()[: 2 * ROWS]
+
+    def terms(*parts: np.ndarray) -> dict[str, float]:
+        sums, counts = [], []
+        for batch in (loader.load(part, 1) for part in parts):
+            _, losses = compute_loss(model, batch.to(trainer.device))
+            sums.append(as_numbers(term_sums(losses, loss_fn.counts(batch))))
+            counts.append(loss_fn.counts(batch))
+        totals = add_by_name(sums)
+        total_counts = counts_of_terms(totals, add_by_name(counts))
+        return {name: total / (total_counts[name] or 1) for name, total in totals.items()}
+
+    # With no dropout, but with the terms that are for training only.
+    model.eval().training = True
+    with torch.no_grad(), loss_fn.left_out(trainer.device), contextlib.suppress(RuntimeError):
+        if len(rows) < 2 or not any(terms(rows[:2]).values()):
+            return
+        uncut = terms(rows)
+        again = terms(rows)
+        cut = terms(*np.split(rows, [math.ceil(len(rows) / 3)]))
+        repeatable = [name for name in uncut if uncut[name] == again.get(name)]
+        wrong = [name for name in repeatable if abs(uncut[name] - cut.get(name, 0)) > 1e-4 * abs(uncut[name]) + 1e-6]
+        if not wrong:
+            return
+        problem = f"compute_loss: the term {listing(wrong)} is not a mean over rows, so it changes when a batch is cut"
+        remedy = "Move it into the config's loss, and give that the attribute whole_batch = True"
+        is_cut_for_padding = loader.micro_padding and loader.lengths is not None
+        if any(loader.micro_limits) or world_size() > 1 or is_cut_for_padding:
+            raise ConfigError(f"{problem}. {remedy}, or train on one device with trainer.micro_batch_padding null.")
+        log.warning(f"{problem}, as validation does. {remedy}.")
 
 
 def _try_metrics(trainer: BaseTrainer, model: nn.Module, loader: BaseDataLoader) -> None:

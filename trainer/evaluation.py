@@ -66,7 +66,7 @@ def evaluate(
     if predict is None:
         predict = any(_method_of(metric) == "predict" for metric in metrics)
     scorer = _Scorer(model, loader, device, autocast, criterion, metrics, predict, compute_loss)
-    modules = [model, getattr(scorer.loss_fn, "criterion", None)]
+    modules = [model, getattr(scorer.loss_fn, "module", None)]
     with _eval_mode(modules), preserve_generators():
         first_pass = (batch for _, batch in _batches(loader, max_batches, stop))  # which only a whole-batch loss takes
         with scorer.loss_context(first_pass):
@@ -88,6 +88,8 @@ def _eval_mode(owners: list[object]) -> Iterator[None]:
             root.eval()
         yield
     finally:
+        for root in roots:
+            root.train(modes[root])  # which a model may have overridden
         for module, training in modes.items():
             module.training = training
 

@@ -1,6 +1,6 @@
 """Putting the outputs and targets of micro-batches together again, as if the batch had never been cut."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, cast
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from base import BaseDataLoader
 from base.plain_loader import PlainLoader
+from utils.errors import ConfigError
 from utils.tensors import IGNORE, concatenate, has_rows, map_tensors, take_rows, tensors_in, to_device
 from utils.types import Nested
 
@@ -43,29 +44,47 @@ class WholeBatch:
         self.rows = sum(sizes)
         self.outputs = [map_tensors(_as_leaf, to_device(piece.output, device)) for piece in pieces]
         self.leaves = [tensor for tensor in tensors_in(self.outputs) if tensor.requires_grad]
+        if not self.leaves:
+            raise ConfigError("For a whole-batch loss, the model must return a tensor, or a dict or tuple of them.")
+        self.target = to_device(_join_targets(pieces, loader, epoch), device)
 
-        output = _join(self.outputs, sizes)
-        target = to_device(_join_targets(pieces, loader, epoch), device)
+        # Each tensor of the output is joined in its own way. A `shared` one holds for the batch as a whole.
+        self._tensors = []
+        self._is_shared = []
+        for parts in zip(*map(tensors_in, self.outputs), strict=True):
+            is_shared = _is_shared(parts, sizes)
+            self._is_shared.append(is_shared)
+            if is_shared:
+                weighted = [part * (size / self.rows) for part, size in zip(parts, sizes, strict=True)]
+                self._tensors.append(torch.stack(weighted).sum(0) if parts[0].is_floating_point() else parts[0])
+            else:
+                self._tensors.append(concatenate(parts))  # which pads with zeros
+
         # Where a row is not an example, but a token or a document, the rows stay in the order of the pieces.
-        self.is_by_example = has_rows(target, self.rows) and all(has_rows(part, self.rows) for part in _by_row(output))
-        self.output, self.target = output, target
+        by_row = [tensor for tensor, is_shared in zip(self._tensors, self._is_shared, strict=True) if not is_shared]
+        self.is_by_example = has_rows(self.target, self.rows) and all(has_rows(tensor, self.rows) for tensor in by_row)
         if self.is_by_example:
-            positions = [position for piece in pieces for position in piece.positions]
-            self.output, self.target = self.take(np.argsort(positions).tolist())
+            order = np.argsort([position for piece in pieces for position in piece.positions]).tolist()
+            self._tensors = self._tensors_at(order)
+            self.target = take_rows(self.target, order)
+        elif len(pieces) > 1 and all(tensor.shape == (self.rows,) for tensor in tensors_in(self.target)):
+            shapes = [list(tensor.shape) for tensor in by_row]
+            raise ConfigError(
+                f"A whole-batch loss needs outputs with one row for each of the {self.rows} examples, not {shapes}. "
+                "Return several views as [rows, views, ...], or as entries of a dict."
+            )
+        self.output = _filled(self.outputs[0], iter(self._tensors))
+
+    def _tensors_at(self, rows: list[int]) -> list[Tensor]:
+        pairs = zip(self._tensors, self._is_shared, strict=True)
+        return [tensor if is_shared else tensor[rows] for tensor, is_shared in pairs]
 
     def take(self, rows: list[int]) -> tuple[Nested, Nested]:
-        target = take_rows(self.target, rows)
-        if not isinstance(self.output, Mapping):
-            return take_rows(self.output, rows), target
-        output = _Output(self.output)
-        for key, value in self.output.items():
-            if not _is_single(value):
-                output[key] = take_rows(value, rows)
-        return output, target
+        return _filled(self.outputs[0], iter(self._tensors_at(rows))), take_rows(self.target, rows)
 
     def as_recorded(self) -> list[tuple[Nested, Nested]]:
+        outputs = [_filled(output, iter(tensors_in(output))) for output in self.outputs]
         targets = [to_device(piece.target, self.device) for piece in self.pieces]
-        outputs = [_join([output], [1]) for output in self.outputs]
         return list(zip(outputs, targets, strict=True))
 
 
@@ -78,38 +97,29 @@ class _Output(dict[str, Nested]):
         return self[name]
 
 
+def _filled(layout: Nested, tensors: Iterator[Tensor]) -> Nested:
+    """An output like `layout`, with these tensors in the places of its own."""
+    output = map_tensors(lambda _: next(tensors), layout)
+    if isinstance(output, Mapping):
+        return _Output(cast(Mapping[str, Nested], output))
+    return output
+
+
 def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
-def _is_single(value: object) -> bool:
-    """Whether an entry of an output is one value for the whole batch, such as an auxiliary loss."""
-    if isinstance(value, Tensor):
-        return value.ndim == 0
-    return not hasattr(value, "__len__")
-
-
-def _by_row(output: Nested) -> list[Nested]:
-    if isinstance(output, Mapping):
-        return [value for value in output.values() if not _is_single(value)]
-    return [output]
-
-
-def _join(outputs: Sequence[Nested], sizes: list[int]) -> Nested:
-    """Outputs of unequal width are padded with zeros."""
-    if not isinstance(outputs[0], Mapping):
-        return concatenate(outputs)
-    joined = _Output()
-    for key in outputs[0]:
-        values = [cast(Mapping[str, Tensor], output)[key] for output in outputs]
-        if not all(map(_is_single, values)):
-            joined[key] = concatenate(values)
-        elif isinstance(values[0], Tensor):
-            weighted = [value * size for value, size in zip(values, sizes, strict=True)]
-            joined[key] = torch.stack(weighted).sum() / sum(sizes)
-        else:
-            joined[key] = values[0]
-    return joined
+def _is_shared(parts: Sequence[Tensor], sizes: list[int]) -> bool:
+    """Whether one tensor of the output, as each piece gave it, is an auxiliary loss, a scale, a table or the like."""
+    if all(part.ndim == 0 for part in parts):
+        return max(sizes) > 1 or len(parts) == 1 or all(torch.equal(part, parts[0]) for part in parts)
+    has_a_row_each = all(len(torch.atleast_1d(part)) == size for part, size in zip(parts, sizes, strict=True))
+    if len(parts) == 1:
+        return not has_a_row_each and parts[0].numel() == 1
+    if not all(torch.equal(part, parts[0]) for part in parts):
+        return False
+    # A head of zeros also gives every piece the same, but then all its rows are alike too.
+    return not has_a_row_each or not torch.equal(parts[0], parts[0][:1].expand_as(parts[0]))
 
 
 def _join_targets(pieces: list[Piece], loader: BaseDataLoader, epoch: int) -> Nested:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from base import BaseDataLoader
 from base.batching import MicroBatch
@@ -19,6 +19,7 @@ from base.parameters import TrainedParameters
 from base.rollback import BufferBackup
 from trainer import whole_batch
 from trainer.whole_batch import LossCall, Recorder
+from utils.config.optimizer import module_of
 from utils.errors import ConfigError, listing
 from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
 from utils.log import log
@@ -75,6 +76,7 @@ class LossFunction:
 
     def __init__(self, criterion: Loss) -> None:
         self.criterion = criterion
+        self.module = module_of(criterion)
         # None, until a check has shown whether the loss is a mean over rows.
         self.detected: bool | None = None
         self.declared: bool | None = getattr(criterion, "whole_batch", None)
@@ -122,12 +124,19 @@ class LossFunction:
                 forward(replace(batch, data=data, target=target))
         return recorder
 
+    def left_out(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """Inside this it gives zeros, so that only what the user's compute_loss adds is left."""
+        return self._standing_in(lambda output, target: self._zeros(target, device))
+
+    def _zeros(self, target: Nested, device: torch.device) -> Losses:
+        return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
+
     def on_a_part(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """For a trial on one micro-batch. A loss that may compare rows is not called on a single one."""
 
         def call(output: Nested, target: Nested) -> Losses:
             if count_rows(target) == 1 and self.declared is not False:
-                return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
+                return self._zeros(target, device)
             return self.direct(output, target)
 
         return self._standing_in(call)
@@ -150,19 +159,23 @@ class LossFunction:
             return self._standing_in(whole_batch.validation_values(recorder, self.direct, loader))
 
     def state_dict(self) -> State:
-        state = None
+        return {"whole_batch": self.detected, "state": self._owner_of_state().state_dict()}
+
+    def _owner_of_state(self) -> Stateful:
         if isinstance(self.criterion, Stateful):
-            state = self.criterion.state_dict()
-        return {"whole_batch": self.detected, "state": state}
+            return self.criterion
+        return self.module
 
     def load_state_dict(self, saved: State) -> None:
         self.detected = saved["whole_batch"]
-        if saved["state"] and isinstance(self.criterion, Stateful):
-            self.criterion.load_state_dict(saved["state"])
+        if saved["state"]:
+            self._owner_of_state().load_state_dict(saved["state"])
 
 
 def term_sums(losses: Losses, counts: Mapping[str, float]) -> Losses:
     """Each term's sum over a micro-batch, from its mean and that micro-batch's counts."""
+    if not isinstance(losses, Mapping):
+        raise ConfigError('compute_loss must return the output and a dict of terms, such as {"loss": loss}.')
     sums = {}
     for name, mean in losses.items():
         count = counts.get(name, counts[_ROWS])
@@ -212,8 +225,8 @@ class TrainingLoss(LossFunction):
         self.loader = loader
         self.state = state
         self.device = parameters.parallel.device
-        if isinstance(criterion, nn.Module):
-            parameters.loss = criterion.to(self.device)
+        parameters.loss = self.module.to(self.device)
+        self._said_unchecked = False
 
     @contextlib.contextmanager
     def step(self, micro_batches: list[MicroBatch], forward: Forward) -> Iterator[LossTotal]:
@@ -235,9 +248,10 @@ class TrainingLoss(LossFunction):
 
     def _record_step(self, micro_batches: list[MicroBatch], forward: Forward, most_bytes: float) -> Recorder:
         buffers = BufferBackup(self.parameters.model)
-        recorder = self._record(micro_batches, forward, most_bytes, self.device)
-        buffers.restore()
-        return recorder
+        try:
+            return self._record(micro_batches, forward, most_bytes, self.device)
+        finally:
+            buffers.restore()
 
     # Catching a loss that is not a mean over rows, and does not say so
 
@@ -265,7 +279,22 @@ class TrainingLoss(LossFunction):
         with contextlib.ExitStack() as stack:
             if self.parameters.parallel.settings.compile:  # it would compile anew, which takes far longer
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self._check(self._record_step(micro_batches, forward, CHECK_BYTES))
+            try:
+                recorder = self._record_step(micro_batches, forward, CHECK_BYTES)
+            except RuntimeError as error:  # as when compute_loss takes a gradient, which this pass has none of
+                if "grad" not in str(error):
+                    raise
+                recorder = Recorder(lambda target: [], 0, self.device)
+                self._say_unchecked()
+            self._check(recorder)
+
+    def _say_unchecked(self) -> None:
+        if not self._said_unchecked:
+            log.warning(
+                "Could not check that the loss is a mean over rows, which cutting a batch relies on. "
+                "Give it the attribute whole_batch: False if it is one, and True if it compares rows."
+            )
+        self._said_unchecked = True
 
     def _checking(self, batch: MicroBatch) -> LossCall:
         def check_and_call(output: Nested, target: Nested) -> Losses:
@@ -284,7 +313,9 @@ class TrainingLoss(LossFunction):
         with preserve_generators():
             differs = whole_batch.depends_on_the_cut(recorder, self.direct, self.loader, self.state.epoch)
         self.load_state_dict(saved)
-        self.detected = bool(all_reduce_max(differs)[0])
+        if differs is None:
+            self._say_unchecked()
+        self.detected = bool(all_reduce_max(bool(differs))[0])
         if self.detected:
             log.warning(
                 "The loss is not a mean over rows: it gives another value or gradient when a batch is cut. So it "

@@ -17,7 +17,6 @@ from base.contracts import Batch, Loss, Losses, Metric
 from trainer.dry_run import dry_run
 from trainer.evaluation import evaluate
 from trainer.losses import TrainingLoss
-from utils.compat import keeps_old_names
 from utils.hardware.gradients import clip_gradients
 from utils.hardware.processes import world_size
 from utils.run.experiment import Experiment
@@ -26,7 +25,6 @@ from utils.tensors import call
 from utils.types import Nested
 
 
-@keeps_old_names
 class Trainer(BaseTrainer):
     def __init__(
         self,
@@ -42,16 +40,16 @@ class Trainer(BaseTrainer):
         scaler: torch.amp.GradScaler | None = None,
         test_data_loader: Iterable[Batch] | None = None,
     ) -> None:
-        # This keeps the arguments as attributes, loads a resumed run's weights, and moves the model to self.device.
+        # This keeps the arguments as attributes, loads the first weights, and moves the model to self.device.
         super().__init__(model, criterion, metrics, optimizer, config, device, data_loader, lr_scheduler, scaler)
         self.set_eval_loaders(val=valid_data_loader, test=test_data_loader)
         self.loss_fn = TrainingLoss(criterion, self.parameters, self.data_loader, self.state)
         self.stateful["loss"] = self.loss_fn
 
-        # Set up your own parts here.
-        # - A setting of your own in the config's "trainer" section is config["trainer"]["name"].
-        # - Whatever must outlive a resume goes in self.stateful["name"]: a dict of numbers and tensors, or anything
-        #   with state_dict and load_state_dict. It is saved from rank 0, and restored in place when train() starts.
+        # Set up your own parts here. The model is the same in every process, and is sharded only under "fsdp".
+        # - self.settings has the built-in "trainer" settings. Read yours as config["trainer"].get("name").
+        # - Whatever must outlive a resume goes in self.stateful["name"]: anything with state_dict and load_state_dict,
+        #   or a dict of numbers, tensors, lists and dicts. Rank 0's is saved, and train() copies it back into yours.
         # - A second optimizer goes in self.optimizers too. A module outside the model needs .to(self.device), and
         #   self.optimizer.add_param_group if it is to learn.
 
@@ -92,6 +90,7 @@ class Trainer(BaseTrainer):
         # From here on, every process has the same gradients.
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
+        # self.parameters iterates over the model's, and any others that an optimizer holds.
         grad_norm = float(clip_gradients(self.parameters, self.settings.max_grad_norm))
         log: dict[str, SupportsFloat] = {
             "loss": loss,
@@ -99,6 +98,7 @@ class Trainer(BaseTrainer):
             "grad_norm": grad_norm,
         }
 
+        # After a NaN or an fp16 overflow, every process skips the update. The step still counts, and so does the lr's.
         if self.step_is_finite(loss, grad_norm):
             for optimizer in self.optimizers:
                 self.scaler.step(optimizer)
@@ -120,29 +120,32 @@ class Trainer(BaseTrainer):
                 _, losses = self.compute_loss(self.parallel.module, batch.to(self.device))
             return losses
 
+        # A loss that compares rows needs all the outputs first, so it may run `forward` an extra time.
         with self.loss_fn.step(micro_batches, forward) as total:
             for batch in micro_batches:
                 with self.parallel.sync(last=batch is micro_batches[-1]):
                     share = total.add(forward(batch), batch)  # weighted by this micro-batch's part of the whole
                     # DDP averages gradients over processes, and the shares must be summed, so multiply by their number.
                     self.scaler.scale(share * world_size()).backward()
-        self.parameters.sync_gradients()
+        self.parameters.sync_gradients()  # of those outside the model, which DDP does not see
         return total.over_processes()
 
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> tuple[Nested, Losses]:
         """The output for one micro-batch, and the terms of its loss. Validation calls this too, in eval mode.
 
-        To add a term, set losses["name"] to its mean over this micro-batch's rows. It is logged as name_loss.
+        The terms are summed. To add one, set losses["name"] to its weight times its mean over these rows, under
+        `if model.training` if validation should leave it out. It is logged as name_loss, beside main_loss.
+        A term that compares rows belongs in the config's loss, with whole_batch = True. test.py scores that loss alone.
+
         `model` may be wrapped for DDP, so only call it, and take layers from self.model. This can run more than once
-        on a micro-batch, so change no state here. test.py scores the config's loss alone.
+        on a micro-batch, so change no state here.
         """
-        output = call(model, batch.data)  # model(**data) for a dict, and model(data) for a tensor
+        output = call(model, batch.data)  # model(**data), or model(data). A classifier gives logits [rows, classes].
         losses = self.loss_fn(output, batch.target)  # the config's loss, as {"loss": mean} or a mean for each term
         return output, losses
 
     def validate(self) -> None:
         """Every process gets the same scores. To monitor one of your own, add its name to self.score_names."""
-        self.start_validation()
         scores: dict[str, SupportsFloat] = {}
         for split in self.splits_due():  # "val", and at trainer.test_period "test"
             scores |= self.score(split)

@@ -21,7 +21,7 @@ from base import BaseDataLoader
 from base.batching import MicroBatch
 from base.contracts import Losses
 from trainer.joining import Piece, WholeBatch
-from utils.errors import ConfigError
+from utils.errors import ConfigError, is_out_of_memory
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
 from utils.run.state import add_by_name
 from utils.tensors import count_rows, full_precision, map_tensors, tensors_in
@@ -80,8 +80,6 @@ class Recorder:
         real_batches = sum(all_gather(sum(batch.weight > 0 for batch in self.batches)))
         if not calls or any(len(pieces) != real_batches for pieces in calls):
             raise ConfigError("With a whole-batch loss, compute_loss must call self.loss_fn equally often each time.")
-        if not tensors_in(calls[0][0].output):
-            raise ConfigError("With a whole-batch loss, the model must return a tensor, or a dict or tuple of them.")
         return calls
 
 
@@ -208,8 +206,11 @@ def validation_values(recorder: Recorder, loss: LossCall, loader: BaseDataLoader
 # Checking
 
 
-def depends_on_the_cut(recorder: Recorder, loss: LossCall, loader: BaseDataLoader, epoch: int) -> bool:
-    """Whether the loss of the recorded outputs, or its gradient, is other than the mean over parts of them."""
+def depends_on_the_cut(recorder: Recorder, loss: LossCall, loader: BaseDataLoader, epoch: int) -> bool | None:
+    """Whether the loss of the recorded outputs, or its gradient, is other than the mean over parts of them.
+
+    None if they cannot be put together, or the loss fails on them.
+    """
     calls = recorder.calls
     if not all_reduce_max(recorder.is_full)[0]:  # large outputs are checked where they are
         calls = recorder.gather()
@@ -222,14 +223,12 @@ def depends_on_the_cut(recorder: Recorder, loss: LossCall, loader: BaseDataLoade
             if len(parts) < 2:
                 return False
             uncut = _value_and_gradient([(batch.output, batch.target)], loss, batch.leaves)
-        except Exception:  # if the loss is at fault, the step itself will say so
-            return False
+        except Exception:
+            return None
         try:
             cut = _value_and_gradient(parts, loss, batch.leaves)
-        except torch.OutOfMemoryError:
-            return False
-        except Exception:  # it cannot even take a part
-            return True
+        except Exception as error:  # memory aside, it cannot even take a part
+            return not is_out_of_memory(error)
     return any(_differs(*pair) for pair in zip(uncut, cut, strict=True))
 
 

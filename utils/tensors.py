@@ -23,7 +23,9 @@ def map_tensors(function: Callable[[Tensor], object], value: T) -> T:
         mapped = {key: map_tensors(function, item) for key, item in value.items()}
     elif isinstance(value, list) and type(value) is list:
         mapped = [map_tensors(function, item) for item in value]
-    elif isinstance(value, tuple) and type(value) is tuple:  # a named one cannot be rebuilt so
+    elif isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        mapped = value._make(map_tensors(function, item) for item in value)
+    elif isinstance(value, tuple) and type(value) is tuple:
         mapped = tuple(map_tensors(function, item) for item in value)
     return cast(T, mapped)
 
@@ -103,6 +105,11 @@ def _is_columns(value: object) -> TypeGuard[Sequence[Tensor]]:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
 
 
+def _like(columns: object, new_columns: list[Tensor]) -> tuple[Tensor, ...]:
+    """A named tuple keeps its names."""
+    return getattr(columns, "_make", tuple)(new_columns)
+
+
 def count_rows(value: Nested) -> int:
     if isinstance(value, Mapping):
         return count_rows(next(iter(value.values())))
@@ -127,7 +134,7 @@ def take_rows(value: T, rows: list[int]) -> T:
     if isinstance(value, Mapping):
         taken = {key: take_rows(item, rows) for key, item in value.items()}
     elif _is_columns(value):
-        taken = tuple(take_rows(column, rows) for column in value)
+        taken = _like(value, [take_rows(column, rows) for column in value])
     elif isinstance(value, Tensor):
         taken = value[rows]
     else:
@@ -146,7 +153,7 @@ def concatenate(batches: Sequence[T], fill: float = 0) -> T:
         joined = {key: concatenate([batch[key] for batch in dicts], fill) for key in first}
     elif _is_columns(first):
         columns = zip(*cast(Sequence[Sequence[Tensor]], batches), strict=True)
-        joined = tuple(concatenate(column, fill) for column in columns)
+        joined = _like(first, [concatenate(column, fill) for column in columns])
     elif hasattr(first, "__len__"):
         joined = [row for batch in cast(Sequence[Sequence[object]], batches) for row in batch]
     else:  # one value for a whole batch, such as a number or None

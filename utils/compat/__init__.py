@@ -56,8 +56,6 @@ def old_names_of(module: str) -> Callable[[str], object]:
 def keeps_old_names(cls: Class) -> Class:
     """A class decorator: the old names of its attributes, methods and arguments still work."""
     renamed = RENAMED_MEMBERS.get(cls.__name__, {})
-    if cls.__module__ in MOVED_NAMES:  # which spares its file a line
-        vars(sys.modules[cls.__module__])["__getattr__"] = old_names_of(cls.__module__)
     for name, member in list(vars(cls).items()):
         if inspect.isfunction(member) and set(renamed.values()) & inspect.signature(member).parameters.keys():
             setattr(cls, name, _taking_old_keywords(member, renamed))

@@ -74,5 +74,4 @@ RENAMED_MEMBERS = {
 # By class, another whose methods it gets.
 OLD_METHODS = {
     "BaseTrainer": "utils.compat.trainers:OldBaseTrainer",
-    "Trainer": "utils.compat.trainers:OldTrainer",
 }

@@ -1,12 +1,25 @@
 """The trainers' methods as earlier releases named them, for subclasses that call or override those."""
 
-import pkgutil
+import sys
 
+from utils import compat
 from utils.run.state import StepLoss
 from utils.types import Built
 
 
 class OldBaseTrainer:
+    def __init_subclass__(cls: Built) -> None:
+        own = vars(cls).keys()
+        if "run_epochs" in own and not hasattr(cls, "_train_step"):  # so this is Trainer itself
+            for name in ("_train_epoch", "_train_step", "_evaluate"):
+                setattr(cls, name, vars(OldTrainer)[name])
+            if cls.__module__ == "trainer.trainer":
+                vars(sys.modules[cls.__module__])["__getattr__"] = compat.old_names_of(cls.__module__)
+        elif own & {"_train_epoch", "_train_step", "_evaluate"}:  # it gets the loop that calls these
+            cls.run_epochs = cls._run_whole_epochs
+        if "_save_checkpoint" in own:
+            cls.save_checkpoint = lambda self: self._save_checkpoint()
+
     @property
     def out_of_patience(self: Built) -> bool:
         return self.timetable.out_of_patience
@@ -21,20 +34,10 @@ class OldBaseTrainer:
         return self.last_good_checkpoint()
 
     def _save_checkpoint(self: Built) -> None:
-        self.save_checkpoint()
+        sys.modules["base.base_trainer"].BaseTrainer.save_checkpoint(self)
 
 
 class OldTrainer:
-    def __init_subclass__(cls: Built) -> None:
-        """A subclass that overrides one of these gets the loop that calls them."""
-        if not vars(cls).keys() & {"_train_epoch", "_train_step", "_evaluate"}:
-            return
-        old_loop = pkgutil.resolve_name("base:BaseTrainer").train
-        if "train" not in vars(cls):
-            cls.train = old_loop
-        elif "_train_epoch" not in vars(cls):
-            raise TypeError(f"{cls.__name__}: override train_step and validate, not _train_step and _evaluate.")
-
     def _train_epoch(self: Built, epoch: int) -> None:
         self.model.train()
         for micro_batches in self.data_loader.steps(epoch, self.state.epoch_step):

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Literal, TypeVar, Union, get_args, get_origin
 
+import torch
+
 from utils.errors import ConfigError, nearest, shorten, suggest
 from utils.types import Json, JsonObject
 
@@ -93,6 +95,8 @@ def _conform_number(value: Json, kind: type, limit: Within) -> Json:
 def _conform_union(value: Json, options: tuple[object, ...], path: str) -> Json:
     if value is None and type(None) in options:
         return None
+    if set(options) == {torch.Tensor, type(None)}:  # such as the class weights of torch's losses
+        return torch.tensor(_conform(value, list[float], path), dtype=torch.float32)
     expected = []
     for option in options:
         try:

@@ -67,6 +67,7 @@ class Builder:
         # What a stranger's checkpoint may not reach. None if the checkpoint is the user's own.
         self.confinement: Building | None = None
         self._loader: Built = None
+        self._loss: Built = None
 
     def __getitem__(self, key: str) -> Json:
         return self.config[real_key(key)]
@@ -138,7 +139,8 @@ class Builder:
         binding = self._bind(self["loss"], "loss", module, is_scorer)
         self._check_agrees_with_loader(binding)
         with self._building():
-            return binding.scorer(self._defaults())
+            self._loss = binding.scorer(self._defaults())
+        return self._loss
 
     def init_metrics(self, module: Modules, *keys: str) -> list[Built]:
         """Those listed under `keys`, by default under "metrics"."""
@@ -312,7 +314,7 @@ class Builder:
                 source = _Parameters(source)
         groups = source
         if isinstance(source, nn.Module):
-            groups = rules.trainable_groups(source)
+            groups = rules.trainable_groups(source, self._loss)
 
         defaults = dict(self._defaults())
         is_adam = binding.target.__module__ in ("torch.optim.adam", "torch.optim.adamw")

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from utils.config.arguments import Signature
 from utils.errors import ConfigError, listing
@@ -48,10 +49,10 @@ class GroupRules:
                 raise ConfigError(f"{path}.groups.{index}: {problem}.") from None
             self.rules.append(_Rule(pattern, signature.check(settings, f"{path}.groups.{index}")))
 
-    def check_all_match(self, model: nn.Module) -> None:
+    def check_all_match(self, model: nn.Module, loss: object) -> None:
         """A rule that matches only frozen parameters is fine, as they may be unfrozen."""
         names = [name for name, _ in model.named_parameters()]
-        used = set(map(self._rule_for, names))
+        used = set(map(self._rule_for, [*names, *dict(module_of(loss).named_parameters())]))
         for index, rule in enumerate(self.rules):
             if index not in used:
                 raise ConfigError(
@@ -90,7 +91,21 @@ class GroupRules:
             settings |= self.rules[rule].settings
         return settings
 
-    def trainable_groups(self, model: nn.Module) -> list[JsonObject]:
-        self.check_all_match(model)
+    def trainable_groups(self, model: nn.Module, loss: object = None) -> list[JsonObject]:
+        """The parameters of `loss` join later, but a rule may be meant for them."""
+        self.check_all_match(model, loss)
         trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
         return self.groups(model, trainable)
+
+
+def module_of(loss: object) -> nn.Module:
+    """A loss that is a module, or else a module of whatever trainable tensors and layers it holds."""
+    if isinstance(loss, nn.Module):
+        return loss
+    module = nn.Module()
+    for name, value in getattr(loss, "__dict__", {}).items():
+        if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+            module._parameters[name] = cast(nn.Parameter, value)
+        elif isinstance(value, nn.Module) and any(parameter.requires_grad for parameter in value.parameters()):
+            module.add_module(name, value)
+    return module

@@ -54,7 +54,14 @@ class Parallel:
     def _distributed(self) -> DistributedDataParallel:
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
         # which would change the order of the sums, and so the last bits, of a resumed run.
-        return DistributedDataParallel(self.model, find_unused_parameters=True)
+        # DDP would send the buffers in each forward pass, of which the processes may make unequal numbers.
+        return DistributedDataParallel(self.model, find_unused_parameters=True, broadcast_buffers=False)
+
+    def sync_buffers(self, names: list[str]) -> None:
+        """Batch norm's statistics differ by process. Rank 0's count, as they are the ones that are saved."""
+        if isinstance(self.wrapped, DistributedDataParallel):
+            for name in names:
+                dist.broadcast(self.model.get_buffer(name), 0)
 
     def refresh(self) -> None:
         """Call when parameters have been frozen, unfrozen or added to the optimizer."""

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from torch.optim import Optimizer
+
 from utils.building import Building
 from utils.config.builder import Builder
 from utils.config.check import (
@@ -229,7 +231,7 @@ class Experiment(Builder):
         """Another of these, made as this one was. This one is closed, and opens again when it is next trained."""
         self.close()
         run_id = run_id or self.run_id
-        extra = [*self.extra, *check_extra(extra)]
+        extra = check_extra(extra, self.extra)
         return type(self)(
             self.config, self._resume_from, changes, run_id, init=self.init, debug=self.debug, extra=extra
         )
@@ -269,7 +271,11 @@ class Experiment(Builder):
             self.forget_loader()
             if self.init and not self._resume_from:
                 _, self.origin, _ = find_for_inference(Path(self.init))
-        return super().init_obj(key, module, *args, **kwargs)
+        built = super().init_obj(key, module, *args, **kwargs)
+        changed = [path for path in self.changes if path.startswith(f"{key}.")]
+        if changed and key != "optimizer" and isinstance(built, Optimizer):  # its saved state holds its settings
+            raise ConfigError(f"{listing(changed)} cannot change on resume. Start a new run with --init.")
+        return built
 
     def _use_log(self) -> None:
         handler.destination = self.log_destination
