@@ -41,7 +41,7 @@ RECIPES = {
         "configs/classification.json",
         "*classification* data_loader/data_loaders.py data_loader/label*.py model/model.py configs/banking77.json "
         "configs/korean_* tests/fixtures/format1.* example.ipynb",
-        "nbclient nbformat",
+        "markdown nbclient nbformat",
     ),
     "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm* benchmarks/corpus_scaling.py" + _CACHE + _TOKENS),
     "generation": Recipe(
@@ -62,9 +62,9 @@ python -m venv .venv && source .venv/bin/activate
 pip install -c constraints.txt .
 python train.py -c config.json       # {first}, on sample data; add --data FILE for your own
 python train.py -r saved/ckpt.pth    # continue after Ctrl-C or a crash
-python test.py -r saved/ckpt.pth     # scores, predictions and report.html
-python predict.py -r saved/ckpt.pth --data new.csv -o out.csv
-python export.py -r saved/ckpt.pth -o exported
+python test.py -r saved/best.pth     # scores, predictions and report.html
+python predict.py -r saved/best.pth --data new.csv -o out.csv
+python export.py -r saved/best.pth -o exported
 make test
 ```
 

@@ -274,6 +274,13 @@ class UnequalPasses(Trainer):
         return output, losses
 
 
+class FailingInOneProcess(Trainer):
+    def compute_loss(self, model, batch):
+        if self.state.step == 7 and torch.distributed.get_rank() == self.config["trainer"]["failing_rank"]:
+            raise ZeroDivisionError
+        return super().compute_loss(model, batch)
+
+
 def trainer(name):
     """A context in which train.py uses this one."""
     return patch.object(train, "Trainer", globals()[name])
