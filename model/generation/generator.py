@@ -118,9 +118,17 @@ class TextGenerator(TransformerModel):
         """
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
         if self.encoder_decoder:
-            inputs["decoder_input_ids"] = self.transformer.prepare_decoder_input_ids_from_labels(targets)
+            inputs["decoder_input_ids"] = self._decoder_inputs(targets)
         positions = on_host(targets) != IGNORE
         return logits_at(self.transformer, positions, **inputs)
+
+    def _decoder_inputs(self, targets: Tensor) -> Tensor:
+        """The start token, and then each target but the last."""
+        if hasattr(self.transformer, "prepare_decoder_input_ids_from_labels"):  # M2M100 and Blenderbot lack it
+            return self.transformer.prepare_decoder_input_ids_from_labels(targets)
+        config = self.transformer.config
+        shifted = torch.nn.functional.pad(targets[:, :-1], (1, 0), value=config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORE, config.pad_token_id)
 
     def predict(self, data: dict[str, Tensor]) -> list[str | None]:
         """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts."""
