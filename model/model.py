@@ -57,15 +57,21 @@ class TextClassifier(TransformerModel):
         return self.transformer(**inputs).logits
 
     def adapt_weights(self) -> None:
-        """A head trained on the same labels in another order is reordered, so that each output keeps its meaning."""
+        """A head trained on the same labels in another order is reordered, so that each output keeps its meaning.
+
+        One that was trained on other labels is as good as new.
+        """
         new_names = list(self.transformer.config.id2label.values())
-        old = [name.casefold() for name in self.old_names]
+        old = [str(name).casefold() for name in self.old_names]
         new = [name.casefold() for name in new_names]
         if old == new or "label_0" in old:  # which is transformers' name for a label that has none
             return
         if sorted(old) == sorted(set(new)):
             self._reorder_head([old.index(name) for name in new])
-        elif len(old) == len(new):
+            return
+
+        self.starts_trained = False
+        if len(old) == len(new):
             renamed = [f"{before} as {after}" for before, after in zip(self.old_names, new_names, strict=True)]
             log.warning("The head was trained on other labels, and is used with %s.", listing(renamed))
         elif set(new) < set(old):

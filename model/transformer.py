@@ -1,6 +1,7 @@
 """What the recipes built on transformers share: starting from a name, an architecture or a checkpoint."""
 
 import json
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -8,11 +9,14 @@ import torch
 
 from base import BaseModel
 from model.fast_layers import speed_up
+from model.stored_config import checked_stored_config, limited_modules
 from utils.config.arguments import conform
-from utils.errors import ConfigError, listing, one_line, suggest
+from utils.errors import CheckpointError, ConfigError, RunError, listing, one_line, shorten, suggest
 from utils.log import log
 from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, without_unsafe
 from utils.types import Json, JsonObject
+
+_LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers")
 
 
 class _AutoClass(Protocol):
@@ -31,6 +35,23 @@ class TransformerModel(BaseModel):
 
     transformer: PretrainedModel
     training_only: tuple[str, ...] = ()  # other attributes with weights, which predicting does without
+    _starts_trained: bool | None = None
+
+    @property
+    def starts_trained(self) -> bool:
+        """Unless it has been set: whether every weight that predicting uses came from the pretrained model."""
+        if self._starts_trained is not None:
+            return self._starts_trained
+        return getattr(self.transformer, "is_pretrained", False) and not self._own_parts()
+
+    @starts_trained.setter
+    def starts_trained(self, value: bool) -> None:
+        self._starts_trained = value
+
+    def _own_parts(self) -> list[str]:
+        """The attributes with weights that predicting uses, besides the transformer."""
+        parts = {name.partition(".")[0] for name in self.state_dict()}
+        return sorted(parts - {"transformer", *self.training_only})
 
     @property
     def reads_segments(self) -> bool:
@@ -46,9 +67,9 @@ class TransformerModel(BaseModel):
 
     def export(self, folder: Path, arguments: JsonObject) -> None:
         """In transformers' own format, to be loaded by its Auto classes."""
+        self.transformer._keys_to_ignore_on_save = set()  # Marian would leave out its positions, though they train
         self.transformer.save_pretrained(folder)
-        parts = {name.partition(".")[0] for name in self.state_dict()}
-        if left_out := sorted(parts - {"transformer", *self.training_only}):
+        if left_out := self._own_parts():
             log.warning(
                 f"The export holds the transformer without {listing(left_out)}, so it will not predict as the "
                 f"checkpoint does. To keep all the weights, set export = BaseModel.export in {type(self).__name__}."
@@ -68,7 +89,7 @@ def make_config(
     from transformers import AutoConfig
 
     if stored:
-        config = _construct(_config_class(stored), without_unsafe(stored))
+        config = _from_checkpoint(stored)
     elif name:
         with from_hub(name, "model.args.name") as source:
             config = AutoConfig.from_pretrained(**source)
@@ -88,6 +109,15 @@ def make_config(
             )
         config.pad_token_id = tokenizer.pad_token_id  # how a decoder finds the last real token
     return config
+
+
+def _from_checkpoint(stored: JsonObject) -> PretrainedConfig:
+    fields = checked_stored_config(stored)
+    try:
+        return _construct(_config_class(fields), fields)
+    except ConfigError as error:
+        cause = str(error).removeprefix("model.args.architecture: ")
+        raise CheckpointError(f"The checkpoint's stored_config cannot be used: {cause}") from None
 
 
 def _config_class(fields: JsonObject) -> type[PretrainedConfig]:
@@ -132,6 +162,8 @@ def _checked(fields: JsonObject, config: PretrainedConfig) -> JsonObject:
             value = conform(value, int | float, path)
         elif value is not None and type(defaults[field]) is float:
             value = conform(value, float, path)
+        if _LAYER_COUNT.fullmatch(field) and isinstance(value, int | float) and value <= 0:
+            log.warning("%s is %s, so the model has none of those layers.", path, value)
         checked[field] = value
     return checked
 
@@ -157,9 +189,19 @@ def make_transformer(auto_class: _AutoClass, config: PretrainedConfig, name: str
 
 def _random(auto_class: _AutoClass, config: PretrainedConfig) -> PretrainedModel:
     try:
-        return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    except (ValueError, KeyError, ArithmeticError, RuntimeError, AssertionError) as error:
-        raise ConfigError(f"model.args.architecture: transformers cannot build it: {error!r}") from None
+        with limited_modules():
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except RunError:
+        raise
+    except Exception as error:  # a field with an odd value can fail in any way
+        cause = shorten(repr(error), 300)
+        raise ConfigError(f"model.args.architecture: transformers cannot build it: {cause}") from None
+
+    # from_pretrained leaves nothing frozen, not even sinusoidal positions. See match_structure.
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.trainable_if_pretrained = True
+    return model
 
 
 def _pretrained(auto_class: _AutoClass, config: PretrainedConfig, name: str) -> PretrainedModel:
@@ -182,6 +224,7 @@ def _pretrained(auto_class: _AutoClass, config: PretrainedConfig, name: str) -> 
         log.warning("The head of %s has another number of labels, so it gets a new head: %s.", name, listing(resized))
     if missing:
         log.info("Newly initialised, as %s lacks them: %s.", name, listing(missing))
+    model.is_pretrained = not resized and not missing
     return model
 
 

@@ -54,6 +54,7 @@ class InfillingModel(BaseModel):
         self.write_unknown = write_unknown
         self.show_steps = show_steps
         self.source = name  # an exported model, whose weights a subclass loads once it has made its own layers
+        self.starts_trained = bool(name)
         self.size = self._make_architecture(name, architecture or {})
 
         width = self.size.width

@@ -12,22 +12,50 @@ from utils.types import Checkpoint
 
 
 def match_structure(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Tie, untie and freeze parameters as they were in training. Call it before the optimizer is built.
+    """Tie and freeze exactly the parameters that were so in training. Call it before the optimizer is built.
 
     A model that is rebuilt from its config can differ from the pretrained one in these. Flan-T5's config says that
-    its head is tied to its embeddings, though its weights have a head of their own.
+    its head is tied to its embeddings, though its weights have a head of their own. Marian's positions are frozen
+    only when it is built from a config.
     """
     stored = _fitting(model, checkpoint)
     _untie(model, stored)
     _tie(model, stored)
-    frozen = checkpoint.get("frozen")
-    if frozen is not None:
-        for name in set(frozen) & stored.keys():
-            model.get_parameter(name).requires_grad_(False)
+    frozen = _frozen_for_optimizer(model, checkpoint)
+    for name, parameter in model.named_parameters():
+        if name in stored and (parameter.is_floating_point() or parameter.is_complex()):
+            parameter.requires_grad_(name not in frozen)
 
 
 def frozen_names(model: nn.Module) -> list[str]:
     return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+def _frozen_for_optimizer(model: nn.Module, checkpoint: Checkpoint) -> set[str]:
+    """The parameters that were frozen when the run's optimizer was built."""
+    parameters = dict(model.named_parameters())
+    as_built = set(frozen_names(model))
+    as_pretrained = {name for name in as_built if not hasattr(parameters[name], "trainable_if_pretrained")}
+    recorded = checkpoint.get("frozen")
+    frozen = as_built
+    if recorded is not None:
+        frozen = parameters.keys() & recorded
+
+    # The optimizer may hold some of those: format 1 has no record, and a user's code may freeze more once the optimizer
+    # is built, as it will again. Then its size tells how the model was at that time.
+    left_out = len(parameters) - _count_optimized(checkpoint)
+    if left_out < len(frozen):
+        for earlier in (as_built, as_pretrained):
+            if len(earlier) == left_out:
+                return earlier
+    return frozen
+
+
+def _count_optimized(checkpoint: Checkpoint) -> int:
+    """How many parameters the optimizer began with. 0 if the checkpoint has no optimizer."""
+    groups = (checkpoint.get("optimizer") or {}).get("param_groups", [])
+    added_groups = (checkpoint.get("parameters") or {}).get("added_groups", [])
+    return sum(len(group["params"]) for group in groups) - sum(map(len, added_groups))
 
 
 def _fitting(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -36,7 +64,7 @@ def _fitting(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {
         name: stored[name]
         for name, parameter in model.named_parameters(remove_duplicate=False)
-        if name in stored and stored[name].shape == parameter.shape
+        if isinstance(stored.get(name), Tensor) and stored[name].shape == parameter.shape
     }
 
 
@@ -97,6 +125,16 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     _check_loaded(model, checkpoint["state_dict"])
 
 
+def in_loader_order(names: list[str], loader_names: list[str] | None) -> list[str]:
+    """A model's label names, in the order that the targets number them. As they are, unless they hold the loader's."""
+    places = {str(name).casefold(): place for place, name in enumerate(loader_names or [])}
+    if loader_names and sorted(map(str, names)) == sorted(loader_names):  # even if some differ only in case
+        return list(loader_names)
+    if not places.keys() <= {str(name).casefold() for name in names}:
+        return list(names)
+    return sorted(names, key=lambda name: places.get(str(name).casefold(), len(places)))
+
+
 def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """For --init: load the tensors that match by name and shape, and report the rest."""
     _untie(model, _fitting(model, checkpoint))
@@ -108,7 +146,14 @@ def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
         raise CheckpointError("--init: none of the checkpoint's tensors fits this model.")
     model.load_state_dict(fitting, strict=False)
     _check_loaded(model, fitting)
-    model.starts_trained = len(fitting) == len(wanted)  # type: ignore[assignment]
+
+    new_parts = {name.partition(".")[0] for name in wanted if name not in fitting}
+    new_parts -= set(getattr(model, "training_only", ()))
+    model.starts_trained = not new_parts  # type: ignore[assignment]
+    # A classifier's stored config may have its labels in another order than the one that it was trained in.
+    loader_names = (checkpoint.get("data_loader") or {}).get("label_names")
+    if old_names := getattr(model, "old_names", None):
+        model.old_names = in_loader_order(old_names, loader_names)  # type: ignore[assignment]
     if adapt_weights := getattr(model, "adapt_weights", None):
         adapt_weights()
 
