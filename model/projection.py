@@ -51,7 +51,7 @@ def logits_at(transformer: PretrainedModel, positions: Tensor, **inputs: object)
     finally:
         _pending.positions = None
 
-    if narrowed:
+    if narrowed and logits.shape[:2] != positions.shape:  # ProphetNet's head reads another output of its body
         return logits.squeeze(0)
     # No hook could narrow this architecture, so the head ran on every position. That is only slower.
     return _take(logits, positions)
