@@ -21,10 +21,11 @@ _COUNT = re.compile(
 )
 _LIST_OF_COUNTS = ("attention_types", "block_sizes", "block_repeats", "depths")
 # Fields that name a model on the Hub or in timm, or a file.
-_OUTSIDE = re.compile(r"backbone(_config|_kwargs)?|architecture|model_args")
+_OUTSIDE = re.compile(r"backbone(_config|_kwargs)?|model_args")
 # Fields that say where a model came from or how to call it, which is for the code to decide.
 _IGNORED = ("name_or_path", "transformers_weights", "return_dict")
-_COMPOSITE_PARTS = ("t5gemma2_encoder",)
+# Parts of models that a recipe takes, which have parts of their own.
+_COMPOSITE_PARTS = ("t5gemma2_encoder", "nemotron3_diarization", "nemotron3_5_transcribe_audio")
 _LABELS = ("id2label", "label2id")  # their keys are the user's words, and not fields
 
 
@@ -51,7 +52,8 @@ def _checked_value(value: Json) -> Json:
 
 
 def _check_field(key: str, value: Json) -> None:
-    if _OUTSIDE.fullmatch(key) and value:
+    is_address = key == "architecture" and re.search(r"[:/]", str(value))  # timm takes "hf-hub:owner/name"
+    if is_address or (_OUTSIDE.fullmatch(key) and value):
         raise ValueError(f"{key} asks for a model that lies outside it")
     if key == "model_type":
         _check_type(value)

@@ -152,6 +152,7 @@ def test_a_damaged_tokenizer_gets_one_line(files, name, damage):
         ({"model_type": "encoder-decoder", "encoder": {"model_type": "dpt"}}, "no recipe takes dpt"),
         (BERT | {"backbone": "./elsewhere"}, "outside"),
         ({"model_type": "gemma3n", "vision_config": {"model_args": {"checkpoint_path": "./x"}}}, "outside"),
+        ({"model_type": "gemma3n", "vision_config": {"architecture": "local-dir:./x"}}, "outside"),
         ({"model_type": "unheard_of"}, "no model_type"),
         ({"hidden_size": 4}, "no model_type"),
         ({"model_type": ["bert"]}, "cannot be used"),
