@@ -81,6 +81,9 @@ def cases():
             for head in [None] if task == "classifier" else ["tied", "untied"]:
                 name = "-".join(filter(None, [task, kind, head]))
                 marks = [] if name in QUICK else [pytest.mark.exhaustive]
+                if name == "masked-funnel-tied":
+                    reason = "transformers zeroes the pad token's embedding when it loads the export"
+                    marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
                 yield pytest.param(task, kind, head, id=name, marks=marks)
 
 
