@@ -12,13 +12,19 @@ import numpy as np
 import torch
 
 from base.batching import hold_out, interleave_classes
-from utils.errors import ConfigError, DataError
+from utils.errors import ConfigError, DataError, listing
 from utils.log import log
 from utils.seeding import generator
-from utils.types import Checkpoint, State
+from utils.types import Checkpoint, Config, State
 
 SPLIT_SEED = 42
-_WAY_OUT = "Name a validation file in data_loader.data_files.valid, or give test.py a file with --data."
+WAY_OUT = "Name a validation file in data_loader.data_files.valid, or give test.py a file with --data."
+
+# Loader arguments that decide which rows a file gives, beside those that end in _column.
+_ROW_SETTINGS = (
+    *("format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty"),
+    *("label_names", "merge_references", "drop_overlap", "join_sentences"),
+)
 
 
 def text_key(*texts: str) -> int:
@@ -36,6 +42,7 @@ class Rows:
     keys: np.ndarray | None = None  # the text_key of each. Without these, a row is known by its position.
     groups: np.ndarray | None = None  # the text_key of each one's group
     file_digests: Sequence[str] | None = None  # the sha256 of the training files, where there are any
+    columns: Sequence[str] = ()  # those that the keys were made from
 
     def identities(self) -> np.ndarray:
         if self.keys is None:
@@ -57,56 +64,114 @@ def split_rows(rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoin
     """Hold out `amount` (a fraction, or a number of rows), or else the rows that the run of `checkpoint` held out."""
     if checkpoint is None:
         return _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
+
     record = remembered(checkpoint, rows.file_digests)
     if "format_1" in record:  # it drew single rows, by the run's own seed
         rng = generator(record["format_1"]["seed"], "split")
         _, held_out = hold_out(rows.count, record["format_1"]["amount"] or amount, rng, rows.classes)
-        return _split_of(rows, held_out)
-    if record.get("digest") == rows.digest():
-        return _split_of(rows, record["indices"].numpy())
-    return _find_again(rows, record)
+        split = _split_of(rows, held_out)
+    elif record.get("digest") == rows.digest():
+        split = _split_of(rows, record["indices"].numpy())
+    else:
+        split = _find_again(rows, record)
+
+    if rows.groups is not None:
+        divided = np.intersect1d(rows.groups[split.kept], rows.groups[split.held_out])
+        if len(divided):
+            log.warning("%d groups have rows on both sides, as the run keeps the split that it had.", len(divided))
+    return split
 
 
 def remembered(checkpoint: Checkpoint, file_digests: Sequence[str] | None) -> State:
     """The checkpoint's record of what it held out. Raises if no row can be known to be untrained."""
     record = checkpoint.get("held_out")
     if not record:
-        raise ConfigError(f"data_loader.args.validation_split: this run has trained on every row. {_WAY_OUT}")
-    if "format_1" in record and file_digests is not None:
-        before = list(checkpoint.get("data_files", {}).get("train", {}).values())
-        if before and before != list(file_digests):
-            raise DataError(
-                "The training data has changed, and this checkpoint is too old to say which rows it held out. "
-                f"Put the earlier file back for one resume, which records them. Or: {_WAY_OUT}"
-            )
+        raise ConfigError(f"data_loader.args.validation_split: this run has trained on every row. {WAY_OUT}")
+    if "format_1" not in record:
+        return record
+
+    if changed := record["format_1"].get("changed"):
+        raise ConfigError(
+            f"data_loader: {listing(changed)} changed, and this checkpoint is too old to say which rows it held out. "
+            f"Resume once with the earlier settings, which records them. Or: {WAY_OUT}"
+        )
+    before = list(checkpoint.get("data_files", {}).get("train", {}).values())
+    if before and file_digests is not None and before != list(file_digests):
+        raise DataError(
+            "The training data has changed, and this checkpoint is too old to say which rows it held out. "
+            f"Put the earlier file back for one resume, which records them. Or: {WAY_OUT}"
+        )
     return record
 
 
+def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Checkpoint | None:
+    """A format 1 split is drawn again, which needs the same rows. Note the settings that now give others."""
+    record = checkpoint and checkpoint.get("held_out")
+    if not checkpoint or not record or "format_1" not in record:
+        return checkpoint
+    before = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
+    now = (config.get("data_loader") or {}).get("args") or {}
+
+    names = [name for name in before | now if name.endswith("_column") or name in _ROW_SETTINGS]
+    if before.get("join_sentences"):  # the rows were cut from the joined text
+        names += ["max_length", "add_eos"]
+    if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
+        names.append("validation_split")
+    changed = [name for name in names if before.get(name) != now.get(name)]
+    return {**checkpoint, "held_out": {"format_1": {**record["format_1"], "changed": changed}}}
+
+
+def check_columns(record: State, columns: Sequence[str]) -> None:
+    """A trained row may have, in another column, the very text by which a held-out row is known."""
+    before = record.get("columns", [])
+    if before != list(columns):
+        raise ConfigError(
+            f"data_loader.args: this run knows its held-out rows by {listing(map(repr, before)) or 'position'}, "
+            f"and cannot find them by {listing(map(repr, columns)) or 'position'}. {WAY_OUT}"
+        )
+
+
 def _split_of(rows: Rows, held_out: np.ndarray) -> Split:
-    kept = np.setdiff1d(np.arange(rows.count), held_out)
+    kept = np.delete(np.arange(rows.count), held_out)
     identities = rows.identities()
-    untrained = np.setdiff1d(identities[held_out], identities[kept])
-    record = {"digest": rows.digest(), "indices": torch.tensor(held_out), "keys": torch.tensor(untrained)}
+    record = {
+        "digest": rows.digest(),
+        "indices": torch.tensor(held_out),
+        "columns": list(rows.columns),
+        "keys": _only_held_out(identities, kept, held_out),
+    }
+    if rows.groups is not None:
+        record["groups"] = _only_held_out(rows.groups, kept, held_out)
     return Split(kept, held_out, record)
+
+
+def _only_held_out(values: np.ndarray, kept: np.ndarray, held_out: np.ndarray) -> torch.Tensor:
+    return torch.tensor(np.setdiff1d(values[held_out], values[kept]))
 
 
 def _find_again(rows: Rows, record: State) -> Split:
     """The rows have changed. New ones are trained on, unless they belong with one that is held out."""
+    check_columns(record, rows.columns)
     is_held_out = np.isin(rows.identities(), record["keys"].numpy())
-    if is_held_out.all() or not is_held_out.any():
-        raise DataError(f"The training data no longer has the rows that this run held out beside others. {_WAY_OUT}")
+    is_kept = ~is_held_out
+    if rows.groups is not None and "groups" in record:
+        joins_held_out = is_kept & np.isin(rows.groups, record["groups"].numpy())
+        if joins_held_out.any():
+            log.warning("%d new rows are left out, as their group is held out for validation.", joins_held_out.sum())
+        is_kept &= ~joins_held_out
+
+    if not is_held_out.any():
+        raise DataError(f"The training data no longer has any of the rows that this run held out. {WAY_OUT}")
+    if not is_kept.any():
+        raise DataError(f"The training data has nothing left but the rows that this run held out. {WAY_OUT}")
     if rows.keys is None:
         log.warning(
             "The number of training examples has changed. The same positions are held out as before, "
             "which keeps trained examples out of validation only if the new ones were added at the end."
         )
-    is_kept = ~is_held_out
-    if rows.groups is not None:
-        joins_held_out = is_kept & np.isin(rows.groups, rows.groups[is_held_out])
-        if joins_held_out.any():
-            log.warning("%d new rows are left out, as their group is held out for validation.", joins_held_out.sum())
-        is_kept &= ~joins_held_out
-    # The record stays as it is, so a held-out row that is gone for now is still never trained on.
+    # The keys stay, so a held-out row that is gone for now is still never trained on. The indices go: a row among
+    # them whose text was on both sides is trained on from here.
+    record = {name: value for name, value in record.items() if name not in ("digest", "indices")}
     return Split(np.flatnonzero(is_kept), np.flatnonzero(is_held_out), record)
 
 
@@ -119,27 +184,41 @@ def _draw(rows: Rows, amount: float, rng: np.random.Generator) -> np.ndarray:
         return single_rows
 
     order = rng.permutation(len(sizes))
-    available = len(sizes) - 1
-    if rows.classes is not None:  # a cluster counts as of its first row's class, and each class keeps a cluster
+    candidates = order[:-1]
+    if rows.classes is not None:
         _, first_rows = np.unique(clusters, return_index=True)
-        classes = rows.classes[first_rows]
-        order = interleave_classes(order, classes, rng)
-        available = len(sizes) - len(np.unique(classes))
-    if not available and rows.groups is None:  # so few different texts that some must be on both sides
-        return single_rows
-    if len(sizes) == 1:
-        raise ConfigError("data_loader.args.group_column: all the rows are in one group, or linked by equal texts.")
+        order = interleave_classes(order, rows.classes[first_rows], rng)  # by the class of each one's first row
+        candidates = _spare_clusters(order, clusters, rows.classes)
+    if not len(candidates):
+        if rows.groups is None:
+            log.warning("The training data has so few different texts that those held out are also trained on.")
+            return single_rows
+        if len(sizes) == 1:
+            raise ConfigError("data_loader.args.group_column: all the rows are in one group, or linked by equal texts.")
+        log.warning("data_loader.args.group_column: there are so few groups that a class may get no training rows.")
+        candidates = order[:-1]
 
-    candidates = order[: available or len(sizes) - 1]
     chosen = []
     missing = len(single_rows)
     for cluster in candidates:
         if sizes[cluster] < 2 * missing:  # which brings the total nearer to the amount
             chosen.append(cluster)
             missing -= sizes[cluster]
+        if missing <= 0:
+            break
     if not chosen:
-        chosen = [candidates[sizes[candidates].argmin()]]
+        smallest = candidates[sizes[candidates].argmin()]
+        chosen = [smallest]
+        log.warning("%d rows are held out, not %d, to keep equal texts and groups together.", sizes[smallest], missing)
     return np.flatnonzero(np.isin(clusters, chosen))
+
+
+def _spare_clusters(order: np.ndarray, clusters: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """`order` without the last cluster that each class occurs in, so that every class keeps a training row."""
+    place_of_row = np.argsort(order)[clusters]
+    last_place = np.zeros(classes.max() + 1, dtype=np.int64)
+    np.maximum.at(last_place, classes, place_of_row)
+    return np.delete(order, last_place[np.unique(classes)])
 
 
 def _clusters(rows: Rows) -> np.ndarray:

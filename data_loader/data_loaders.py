@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
+from base.holding_out import text_key
 from data_loader import label_report, labels
+from data_loader.long_texts import batches, cut_texts
 from data_loader.readers import Record
 from data_loader.readers.records import clean, fold
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.config.arguments import Count, Positive
-from utils.errors import ConfigError, DataError, listing, suggest
+from utils.errors import ConfigError, DataError, listing, shorten, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
 from utils.publish.sections import Section
@@ -28,7 +30,6 @@ _Data = dict[str, Tensor]
 _Target = Tensor | dict[str, Tensor]
 
 _BATCH_KEYS = ("labels", "input_ids", "attention_mask", "token_type_ids")
-_TOKENIZER_BATCH = 1000  # texts in one call
 
 
 class TextDataset:
@@ -43,10 +44,12 @@ class TextDataset:
         self.targets = targets
         self.extra_targets: _Arrays = {}
 
-        # BaseDataLoader reads these three.
+        # BaseDataLoader reads these.
         self.lengths = np.array([len(example["input_ids"]) for example in inputs], dtype=np.int32)
         self.strata = targets if targets.dtype.kind == "i" else None
         self.sampling_weights: np.ndarray | None = None
+        self.text_keys: np.ndarray | None = None
+        self.group_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -70,6 +73,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     problem_type = "single_label_classification"
     # Arguments that cannot be changed when testing or predicting with a checkpoint.
     fixed_by_weights = ("label_names",)
+    takes_group_column = True
 
     def __init__(
         self,
@@ -89,6 +93,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         self.text_columns = [text_column]
         if pair_column:
             self.text_columns.append(pair_column)
+        self.key_columns = self.text_columns
         self.label_column = label_column
         self.extra_inputs = extra_inputs or []
         self.extra_targets = extra_targets or []
@@ -103,6 +108,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
         datasets = {split: self._labelled_dataset(rows[split], split) for split in self.splits}
         train = datasets.get("train")
+        if train is not None and self.options.get("validation_split"):
+            train.text_keys = np.array([text_key(*self._texts(record)) for record in rows["train"]], dtype=np.int64)
+            train.group_keys = self.group_keys(rows["train"])
         if balanced and train is not None:
             if train.strata is None:
                 raise ConfigError("data_loader.args.balanced needs one label per row.")
@@ -115,7 +123,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             counts = np.bincount(train.strata[self.sampler], minlength=len(self.label_names))
             self.label_counts = counts.tolist()
             if balanced:
-                train.sampling_weights = 1 / counts[train.strata]
+                train.sampling_weights = 1 / counts[train.strata].clip(min=1)  # a class may be all held out
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
             found = self._count_labels(source)
             self.label_counts = [found[name] for name in self.label_names]
@@ -140,7 +148,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         return [*self.text_columns, self.label_column, *self.extra_inputs, *self.extra_targets]
 
     def _read(self, split: str) -> list[Record]:
-        return list(self.files.read(split, self._columns()))
+        return list(self.files.read(split, self._columns() + self.group_columns(split)))
 
     def _texts(self, record: Record) -> tuple[str, ...]:
         return tuple(text_of(record, column) for column in self.text_columns)
@@ -194,8 +202,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             ids = []
             for name in self._labels_of(record):
                 if name not in id_of:
-                    problem = f"the label {name!r} is not one of the training labels."
-                    raise DataError(f"{record.place}: {problem} {suggest(name, id_of)}")
+                    problem = f"the label {shorten(name)!r} is not one of the training labels."
+                    raise DataError(f"{record.place}: {problem} {suggest(shorten(name), map(shorten, id_of))}")
                 ids.append(id_of[name])
             all_ids.append(ids)
         return all_ids
@@ -220,10 +228,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     def _tokenize(self, records: Sequence[Record], max_length: int) -> list[_Arrays]:
         inputs = []
-        for start in range(0, len(records), _TOKENIZER_BATCH):
-            chunk = records[start : start + _TOKENIZER_BATCH]
-            texts = [self._texts(record) for record in chunk]
-            columns = [list(column) for column in zip(*texts, strict=True)]  # the texts, and perhaps their pairs
+        texts = (cut_texts(self.tokenizer, self._texts(record), max_length) for record in records)
+        for chunk in batches(texts):
+            columns = [list(column) for column in zip(*chunk, strict=True)]  # the texts, and perhaps their pairs
             encoded = self.tokenizer(*columns, truncation=True, max_length=max_length, return_attention_mask=False)
             examples: list[_Arrays] = [{} for _ in chunk]
             for key, rows in encoded.items():
@@ -385,7 +392,8 @@ class MultiLabelLoader(TextClassificationLoader):
         super().__init__(**options)
 
     def _read(self, split: str) -> list[Record]:
-        return list(self.files.read(split, self._columns(), may_be_empty=[self.label_column]))
+        columns = self._columns() + self.group_columns(split)
+        return list(self.files.read(split, columns, may_be_empty=[self.label_column]))
 
     def _labels_of(self, record: Record) -> list[str]:
         return labels.label_list(record, self.label_column, self.label_separator)

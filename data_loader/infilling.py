@@ -1,9 +1,10 @@
 """Sentences for the infilling models, and texts with blanks to fill. One loader serves all three models."""
 
+import functools
 import itertools
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NotRequired, Self, TypedDict, cast
 
@@ -12,17 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
+from base.holding_out import WAY_OUT, Rows, text_key
+from data_loader.long_texts import LONG, batches, cut_text, encode_in_pieces
 from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
-from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
+from data_loader.text_loader import TextLoader, pad, text_keys, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
+from utils.building import checkpoint_in_use
 from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer
-from utils.types import Json, JsonObject
+from utils.types import Checkpoint, Json, JsonObject, State
 
 BLANK = re.compile(r"(_{3,}|<blank(?:_\d+)?>)")
+MAX_INPUT = 10_000  # tokens in a text to fill, which cannot be truncated; attention over more takes gigabytes
+_JOINED = "joined sentences"  # in place of a column's name, in the record of which rows are held out
 
 
 class _Token(NamedTuple):
@@ -64,6 +70,8 @@ class InfillingDataset:
         self.rows = rows
         self.blank_share = blank_share
         self.lengths = np.array([len(row) for row in rows], dtype=np.int32)
+        self.text_keys: np.ndarray | None = None
+        self.group_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -120,6 +128,7 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
     """One sentence a row. Words are what spaces separate, and the tokenizer is given one at a time."""
 
     dataset: InfillingDataset
+    takes_group_column = True
 
     def __init__(
         self,
@@ -134,12 +143,13 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
     ) -> None:
         super().__init__(**options)
         self.text_column = text_column
+        self.key_columns = [text_column]
         self.max_length = max_length
         self.blank_share = blank_share
         self.join_sentences = join_sentences
         self.drop_overlap = drop_overlap
 
-        texts = self._read_texts()
+        texts, groups = self._read_texts()
         corpus = texts.get("train") or texts.get("test") or []
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in corpus))
 
@@ -149,40 +159,88 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         self.non_words = _non_word_ids(self.tokenizer)
         self.space = _word_prefix(self.tokenizer)
 
-        datasets = {split: self._dataset(texts[split], split) for split in self.splits}
-        self.start(datasets, self.collate)
+        self.start(self._datasets(texts, groups), self.collate)
 
     # From the files to batches.
 
-    def _read_texts(self) -> dict[str, list[str]]:
-        """The texts of each split in use. Overlap between training and the others is dropped, or else reported."""
-        texts = self.read_splits(self._read)
+    def _read_texts(self) -> tuple[dict[str, list[str]], np.ndarray | None]:
+        """The texts of each split in use, and the training texts' groups.
+
+        Overlap between training and the others is dropped, or else reported.
+        """
+        records = self.read_splits(self._read)
+        if self.drop_overlap and "train" in self.splits:
+            records["train"] = self._without_overlap(records["train"])
+        texts = {split: [self._sentence(record) for record in records[split]] for split in records}
         if not self.drop_overlap:
             _warn_about_shared_texts(texts)
-        elif "train" in self.splits:
-            texts["train"] = self._without_overlap(texts["train"])
-        return {split: texts[split] for split in self.splits}
+        groups = self.group_keys(records.get("train", []))
+        return {split: texts[split] for split in self.splits}, groups
 
-    def _read(self, split: str) -> list[str]:
+    def _read(self, split: str) -> list[Record]:
+        return list(self.files.read(split, [self.text_column, *self.group_columns(split)]))
+
+    def _sentence(self, record: Record) -> str:
         """With single spaces between words, so that texts which differ only in spacing are equal."""
-        texts = []
-        for record in self.files.read(split, [self.text_column]):
-            words = text_of(record, self.text_column).split()
-            texts.append(" ".join(words))
-        return texts
+        return " ".join(text_of(record, self.text_column).split())
 
-    def _without_overlap(self, texts: list[str]) -> list[str]:
+    def _without_overlap(self, records: list[Record]) -> list[Record]:
         held_out: set[str] = set()
         for split in ("valid", "test"):
             if split in self.files.patterns:
-                held_out.update(self._read(split))
+                held_out.update(map(self._sentence, self._read(split)))
 
-        kept = [text for text in texts if text not in held_out]
+        kept = [record for record in records if self._sentence(record) not in held_out]
         if not kept:
             raise DataError("data_loader.args.drop_overlap leaves nothing: every training text is in valid or test.")
-        dropped = len(texts) - len(kept)
-        log.info("Left out %d of %d training texts, which occur in valid or test.", dropped, len(texts))
+        dropped = len(records) - len(kept)
+        log.info("Left out %d of %d training texts, which occur in valid or test.", dropped, len(records))
         return kept
+
+    def _datasets(self, texts: dict[str, list[str]], groups: np.ndarray | None) -> dict[str, InfillingDataset]:
+        """With what is needed to hold rows out, or where sentences are joined, with those already held out."""
+        if not self.options.get("validation_split"):
+            return {split: self._dataset(texts[split], split) for split in self.splits}
+
+        checkpoint = checkpoint_in_use() or {}
+        record = checkpoint.get("held_out") or {}
+        if "format_1" in record and self.drop_overlap:
+            self._check_same_test_files(checkpoint)
+        if self.join_sentences and ("format_1" in record or record.get("columns") == [_JOINED]):
+            return {"train": self._joined_before_splitting(texts["train"], record)}
+
+        sentences = texts["train"]
+        keys = text_keys(sentences)
+        if not self.join_sentences:
+            train = self._dataset(sentences, "train")
+            train.text_keys = keys
+            train.group_keys = groups
+            return {"train": train}
+
+        # Split first: a joined row holds parts of several sentences, and every row changes when one is inserted.
+        rows = Rows(len(sentences), keys=keys, groups=groups)
+        split = self.split_training_rows(rows, self.take_validation_split(), checkpoint_in_use())
+        return {
+            "train": self._dataset([sentences[index] for index in split.kept], "train"),
+            "valid": self._dataset([sentences[index] for index in split.held_out], "valid"),
+        }
+
+    def _check_same_test_files(self, checkpoint: Checkpoint) -> None:
+        """With drop_overlap they decide the training rows, from which a format 1 split is drawn again."""
+        before = checkpoint.get("data_files", {}).get("test", {})
+        if list(before.values()) != list(self.fingerprints().get("test", {}).values()):
+            raise DataError(
+                f"The test data has changed, and this checkpoint is too old to say which rows it held out. {WAY_OUT}"
+            )
+
+    def _joined_before_splitting(self, texts: list[str], record: State) -> InfillingDataset:
+        """A run that began in format 1 holds out joined rows. They can be found again only if none has changed."""
+        train = self._dataset(texts, "train")
+        self.key_columns = [_JOINED]
+        train.text_keys = np.array([text_key(*(str(token.id) for token in row)) for row in train.rows])
+        if "format_1" not in record and record.get("digest") != Rows(len(train), keys=train.text_keys).digest():
+            raise DataError(f"This run holds out rows of joined sentences, and those rows have changed. {WAY_OUT}")
+        return train
 
     def _end_token(self) -> _Token:
         eos_id = _eos_id(self.tokenizer)
@@ -190,29 +248,48 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
             raise ConfigError("data_loader.args.add_eos needs a tokenizer with an end token, and max_length above 1.")
         return _Token(eos_id, "", ends_word=True)
 
-    def _tokenize_words(self, texts: Iterable[str]) -> dict[str, list[_Token]]:
-        """The tokens of each word in `texts`. What a model cannot write, such as a literal [PAD], is unknown."""
-        words = sorted({word for text in texts for word in text.split()})
-        if not words:  # a tokenizer refuses an empty batch
-            return {}
-        prefixed = [self.space + word for word in words]
-        encoded = self.tokenizer(prefixed, add_special_tokens=False)["input_ids"]
+    def _tokenize_words(self, texts: Iterable[str], limit: int | None = None) -> dict[str, list[_Token]]:
+        """The tokens of each word in `texts`. What a model cannot write, such as a literal [PAD], is unknown.
+
+        Of a very long word only the first `limit` tokens are needed, or with None all of them.
+        """
+        words = {word for text in texts for word in _words(text)}
 
         unknown_id = self.tokenizer.unk_token_id
         if unknown_id is None:
             unknown_id = self.tokenizer.encode("?", add_special_tokens=False)[0]
 
         word_tokens = {}
-        for word, ids in zip(words, encoded, strict=True):
+        for word, ids in self._encode_words(words, limit):
             writable = [unknown_id if token_id in self.non_words else token_id for token_id in ids]
             word_tokens[word] = _tokens_of_word(word, writable or [unknown_id])
         return word_tokens
 
+    def _encode_words(self, words: set[str], limit: int | None) -> Iterator[tuple[str, list[int]]]:
+        for batch in batches([word] for word in words if len(word) <= LONG):
+            prefixed = [self.space + word for (word,) in batch]
+            encoded = self.tokenizer(prefixed, add_special_tokens=False)["input_ids"]
+            for (word,), ids in zip(batch, encoded, strict=True):
+                yield word, ids
+
+        for word in words:
+            if len(word) > LONG:
+                # Cut it even if all is needed: a word that is one unknown token would be one in each piece.
+                text = cut_text(self.tokenizer, self.space + word, limit or LONG, side="right")
+                ids = encode_in_pieces(self.tokenizer, text)
+                if limit is None and len(ids) > LONG:
+                    ids = encode_in_pieces(self.tokenizer, self.space + word)
+                yield word, ids
+
     def _dataset(self, texts: list[str], split: str) -> InfillingDataset:
-        word_tokens = self._tokenize_words(texts)
+        limit = None
+        if not self.join_sentences:
+            limit = self.max_length
+            texts = [_first_words(text, limit + 1) for text in texts]  # each has a token, and one more shows the cut
+        word_tokens = self._tokenize_words(texts, limit)
         rows = []
         for text in texts:
-            rows.append([token for word in text.split() for token in word_tokens[word]])
+            rows.append([token for word in _words(text) for token in word_tokens[word]])
 
         if self.join_sentences:
             self._warn_about_tokens(split, rows, truncated=0)
@@ -225,9 +302,10 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         return InfillingDataset(rows, self.blank_share)
 
     def _warn_about_tokens(self, split: str, rows: list[Sentence], truncated: int) -> None:
-        ids = [token.id for row in rows for token in row]
-        unknown = ids.count(self.tokenizer.unk_token_id)
-        warn_about_tokens(split, len(rows), truncated, len(ids), unknown, f"max_length ({self.max_length})")
+        unknown_id = self.tokenizer.unk_token_id
+        unknown = sum(token.id == unknown_id for row in rows for token in row)
+        tokens = sum(map(len, rows))
+        warn_about_tokens(split, len(rows), truncated, tokens, unknown, f"max_length ({self.max_length})")
 
     def _pack(self, rows: list[Sentence]) -> list[Sentence]:
         """Join the sentences end to end, and cut the result into rows of `max_length`."""
@@ -278,8 +356,13 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
     def for_inputs(self, inputs: Sequence[Record | str]) -> Self:
         """Nothing is truncated here, as every word must come back."""
         texts = [self._input_text(item) for item in inputs]
-        word_tokens = self._tokenize_words(BLANK.sub(" ", text) for text in texts)
+        limit = max(MAX_INPUT, self.max_length)
+        texts = [_first_words(text, limit + 1) for text in texts]  # one that loses any is refused below
+        word_tokens = self._tokenize_words((BLANK.sub(" ", text) for text in texts), limit)
         rows = [self._parse(text, word_tokens) for text in texts]
+        for number, row in enumerate(rows, 1):
+            if len(row) > limit:
+                raise DataError(f"Input {number} has over {limit:,} tokens. Split it into sentences.")
         if not self.join_sentences:
             rows = [row + self.ending for row in rows]
 
@@ -355,6 +438,19 @@ def predict(text):  # such as "the ___ was good ."
 """
 
 
+def _words(text: str) -> Iterator[str]:
+    """`text.split()`, without holding all the words of a very long text at once."""
+    if len(text) <= LONG:
+        return iter(text.split())
+    return (match[0] for match in re.finditer(r"\S+", text))
+
+
+def _first_words(text: str, count: int) -> str:
+    if len(text) <= LONG:
+        return text
+    return " ".join(itertools.islice(_words(text), count))
+
+
 def _warn_about_shared_texts(texts: dict[str, list[str]]) -> None:
     """Line numbers are not kept, so the warning quotes the text as its place."""
     with_places = {}
@@ -391,12 +487,16 @@ def _word_prefix(tokenizer: Tokenizer) -> str:
 def _tokens_of_word(word: str, ids: list[int]) -> list[_Token]:
     is_whole = not word.endswith("@@")  # in text that is already split by BPE, @@ says that the word goes on
     last = len(ids) - 1
-    tokens = []
-    for index, token_id in enumerate(ids):
-        text = word if index == 0 else ""
-        ends_word = is_whole and index == last
-        tokens.append(_Token(token_id, text, ends_word))
+    tokens = [_Token(ids[0], word, ends_word=is_whole and last == 0)]
+    for index in range(1, len(ids)):
+        tokens.append(_later_token(ids[index], is_whole and index == last))
     return tokens
+
+
+@functools.cache
+def _later_token(token_id: int, ends_word: bool) -> _Token:
+    """A token after the first of its word. They are shared, as there may be millions."""
+    return _Token(token_id, "", ends_word)
 
 
 def _interleave(gaps: list[str], given: list[str]) -> str:

@@ -79,7 +79,7 @@ def warn_about_case(counts: Counter[str]) -> None:
     """`counts` holds the number of rows of each label."""
     spellings = defaultdict(list)
     for name, count in sorted(counts.items()):
-        spellings[name.casefold()].append(f"{name!r} ({count} rows)")
+        spellings[name.casefold()].append(f"{shorten(name)!r} ({count} rows)")
     for alike in spellings.values():
         if len(alike) > 1:
             log.warning("These labels differ only in case, and are separate classes: %s.", listing(alike))

@@ -1,6 +1,7 @@
 """A corpus of any size as masked blocks of tokens."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,16 @@ import numpy as np
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
-from data_loader.masking import Masker
+from base.holding_out import WAY_OUT, remembered, text_key
+from data_loader.long_texts import cut_text
+from data_loader.masked_lm_split import DocumentSplit
+from data_loader.masking import Masker, warn_about_no_masking
 from data_loader.readers import Record, read_records
-from data_loader.readers.records import clean
+from data_loader.readers.records import clean, fold
 from data_loader.sample_data import docstrings, split_of
-from data_loader.text_loader import TextLoader, text_of, warn_about_tokens
-from data_loader.token_cache import TokenRows, cached_rows, cached_tokenizer, count_shared, tokenize_stream
+from data_loader.text_loader import TextLoader, group_of, text_of, warn_about_tokens
+from data_loader.token_cache import TokenRows, cached_keys, cached_rows, cached_tokenizer, count_shared, tokenize_stream
+from utils.building import checkpoint_in_use
 from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
@@ -93,6 +98,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
     """A batch is ({input_ids, positions, attention_mask if padded}, labels), each [batch, length]."""
 
     dataset: MaskedCorpus | MaskedInputs
+    takes_group_column = True
 
     def __init__(
         self,
@@ -112,12 +118,17 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         self.top_k = top_k
 
         # Held out by document and before the tokenizer is trained, which the base class could not do.
-        self.hold_out = self.options.pop("validation_split", None) or 0
+        self.hold_out = self.take_validation_split()
+        self.document_split: DocumentSplit | None = None
         if self.hold_out:
+            self.document_split = self._split_documents()
+            self.held_out_record = self.document_split.record
             self.splits.append("valid")
 
         self.tokenizer = self._fit_tokenizer(tokenizer)
         self.masker = Masker(self.tokenizer, mask_rate, mask_split, whole_word)
+        if "train" in self.splits:
+            warn_about_no_masking(mask_rate)
         self.frame = frame_of(self.tokenizer)
         if max_length <= sum(map(len, self.frame)):
             raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
@@ -125,7 +136,33 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         datasets = {split: self._corpus(split, pack) for split in self.splits}
         if "valid" in datasets:
             _warn_about_shared_texts(datasets["valid"].rows, datasets["train"].rows)
+        self.document_split = None  # or a spawned worker would be sent its hashes
         self.start(datasets, self.collate)
+
+    def _split_documents(self) -> DocumentSplit:
+        earlier = None
+        if checkpoint := checkpoint_in_use():
+            earlier = remembered(checkpoint, list(self.files.digests("train").values()))
+        columns = [self._column("train"), *self.group_columns("train")]
+
+        def hashes(seed: int) -> np.ndarray:
+            key = [*self._files_key("train"), columns, seed]
+            return cached_keys(key, lambda: self._hashes(columns, seed)).reshape(-1, 2)
+
+        return DocumentSplit(hashes, [fold(name) for name in columns], self.hold_out, self.split_seed, earlier)
+
+    def _hashes(self, columns: list[str], seed: int) -> Iterator[int]:
+        """Two for each training document: that of its text, and that which decides its side."""
+        for record in self.files.read("train", columns):
+            if columns[0] == "input_ids":
+                text = str(record["input_ids"])
+            else:
+                text = text_of(record, columns[0])
+            key = text_key(str(seed), text)
+            yield key
+            if self.group_column:
+                key = text_key(str(seed), group_of(record, self.group_column))
+            yield key
 
     def _fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         """A new tokenizer learns from the training split, or from the test split where there is no other."""
@@ -141,11 +178,17 @@ class MaskedLMLoader(TextLoader[str, Nested]):
             return "train"
         return split
 
+    def _files_key(self, source: str) -> list[Json]:
+        """All that decides what is read. A file counts by format and content, so moving it costs nothing."""
+        files = [[Path(name).suffixes, digest] for name, digest in self.files.digests(source).items()]
+        return ["masked_lm", files, self.text_column, self.group_column, self.files.options, self.files.skip_empty]
+
     def _cache_key(self, split: str) -> list[Json]:
-        """All that decides a split's documents. A file counts by format and content, so moving it costs nothing."""
-        digests = self.files.digests(self._source(split))
-        files = [[Path(name).suffixes, digest] for name, digest in digests.items()]
-        return ["masked_lm", split, files, self.text_column, self.hold_out, self.files.options, self.files.skip_empty]
+        """All that decides a split's documents."""
+        key = [*self._files_key(self._source(split)), split]
+        if self.document_split:
+            key.append(self.document_split.cache_key())
+        return key
 
     def _column(self, split: str) -> str:
         """The text column, or in pre-tokenized data that has none, input_ids."""
@@ -161,16 +204,12 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         """Each record of the split, with the name of the column to read."""
         source = self._source(split)
         column = self._column(source)
-        fraction = self.hold_out
-        if fraction >= 1:  # a number of documents
-            total = sum(1 for _ in self.files.read(source, [column]))
-            fraction /= total
-
-        wants_held_out = split == "valid"
-        for index, record in enumerate(self.files.read(source, [column])):
-            # Holding one out whenever the rounded running total goes up spaces them evenly through the corpus.
-            is_held_out = round((index + 1) * fraction) > round(index * fraction)
-            if not fraction or is_held_out == wants_held_out:
+        records = self.files.read(source, [column, *self.group_columns(source)])
+        sides: Iterator[str] = itertools.repeat(split)
+        if self.document_split:
+            sides = self.document_split.sides()
+        for record, side in zip(records, sides, strict=False):
+            if side == split:
                 yield record, column
 
     def _texts(self, split: str) -> Iterator[str]:
@@ -213,6 +252,8 @@ class MaskedLMLoader(TextLoader[str, Nested]):
             message = f"The {split} data has no tokens."
             if self.hold_out:
                 message += " Change data_loader.args.validation_split; a document is a line or a row."
+            if self.hold_out and split == "valid" and checkpoint_in_use():
+                message = f"The training data no longer has any of the documents that this run held out. {WAY_OUT}"
             raise DataError(message)
 
         corpus = MaskedCorpus(rows, self.frame, self.max_length, pack, self.masker)
@@ -261,7 +302,8 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         """The answers are unknown, so the labels only mark the positions to predict."""
         mask_token = self.tokenizer.mask_token
         text = text.replace("[MASK]", mask_token)
-        encoded = self.tokenizer(text, truncation=True, max_length=self.max_length)
+        short_text = cut_text(self.tokenizer, text, self.max_length)
+        encoded = self.tokenizer(short_text, truncation=True, max_length=self.max_length)
         ids = np.array(encoded["input_ids"])
         is_mask = ids == self.masker.mask_id
         if is_mask.sum() < text.count(mask_token):

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from utils.errors import ConfigError
+from utils.log import log
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE
 
@@ -75,6 +76,11 @@ class Masker:
         # With the other positions set to 0, a running maximum carries each start through its word.
         starts = np.where(continues_word, 0, np.arange(len(ids)))
         return np.maximum.accumulate(starts)
+
+
+def warn_about_no_masking(rate: float) -> None:
+    if not rate:
+        log.warning("data_loader.args.mask_rate is 0, so nothing is masked and the masked-LM loss teaches nothing.")
 
 
 def _word_parts(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:

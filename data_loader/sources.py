@@ -8,6 +8,7 @@ from pathlib import Path
 from data_loader import downloads
 from data_loader.readers import EXTENSIONS, extension
 from data_loader.readers.binary import is_datasets_folder
+from utils.building import check_may_read_data
 from utils.config.lookup import definitions
 from utils.errors import DataError, listing, suggest
 from utils.files import build_once, cache_folder, sha256_of
@@ -22,22 +23,33 @@ def find_files(data_dir: str | None, patterns: str | list[str], sha256: dict[str
     checksums = {name: digest.lower() for name, digest in (sha256 or {}).items()}
     files = []
     for pattern in patterns:
+        check_may_read_data(pattern)
         for file in _resolve(data_dir, pattern, checksums):
             _verify(file, pattern, checksums)
             files.append(file)
     return files
 
 
-def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str]) -> list[Path]:
-    """The files that one pattern stands for, fetched or built first if need be."""
+def check_local_files(data_dir: str | None, patterns: str | list[str]) -> None:
+    """Raise if a file on this machine is missing. Nothing is downloaded."""
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    for pattern in patterns:
+        _, address = _folder_and_address(data_dir, pattern)
+        if not address.startswith(("https://", "http://", "hf://")):
+            find_files(data_dir, pattern)
+
+
+def _folder_and_address(data_dir: str | None, pattern: str) -> tuple[str, str]:
     stands_alone = "://" in pattern or local_path(pattern).is_absolute()
     if data_dir and not stands_alone:
-        folder = data_dir
-        address = f"{data_dir.rstrip('/')}/{pattern}"
-    else:
-        folder = ""
-        address = pattern
+        return data_dir, f"{data_dir.rstrip('/')}/{pattern}"
+    return "", pattern
 
+
+def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str]) -> list[Path]:
+    """The files that one pattern stands for, fetched or built first if need be."""
+    folder, address = _folder_and_address(data_dir, pattern)
     if address.startswith(("https://", "http://")):
         file_name = address.rpartition("/")[2]
         checksum = checksums.get(pattern) or checksums.get(file_name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol, Self, TypeVar
@@ -11,14 +12,16 @@ import torch
 from torch import Tensor
 
 from base.base_data_loader import BaseDataLoader, Input, Output
+from base.holding_out import SPLIT_SEED, Rows, Split, split_rows, text_key
 from data_loader.readers import Format, Record, holds_splits, is_empty, read_records
-from data_loader.sources import find_files
-from utils.config.arguments import Count, Positive
-from utils.errors import DataError, MissingSplit, UserError, shorten
+from data_loader.readers.records import fold
+from data_loader.sources import check_local_files, find_files
+from utils.config.arguments import Amount, Count, Positive, conform
+from utils.errors import ConfigError, DataError, MissingSplit, UserError, shorten
 from utils.files import sha256_of
 from utils.log import log
 from utils.pretrained import Tokenizer
-from utils.types import Json, JsonObject
+from utils.types import Checkpoint, Json, JsonObject
 
 _TOTALS = ("total", "total:", "totals", "grand total")
 
@@ -127,6 +130,14 @@ def _warn_about_unused_checksums(files: DataFiles) -> None:
             log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
 
 
+def _warn_about_missing_test_files(files: DataFiles) -> None:
+    """Better to hear of it now than after training."""
+    try:
+        check_local_files(files.data_dir, files.patterns.get("test", []))
+    except (DataError, OSError) as error:
+        log.warning("data_loader.data_files.test: %s Training does not need it, but test.py will.", error)
+
+
 class TextLoader(BaseDataLoader[Input, Output]):
     """A subclass calls this constructor, builds its data sets from `self.files`, and then calls `start`.
 
@@ -135,6 +146,8 @@ class TextLoader(BaseDataLoader[Input, Output]):
     """
 
     tokenizer: Tokenizer
+    takes_group_column = False  # true for a subclass that gives its training set `group_keys`
+    key_columns: Sequence[str] = ()  # those that a training set's `text_keys` are made from
 
     def __init__(
         self,
@@ -150,6 +163,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         sheet: str | None = None,
         pad_multiple: Positive = 1,
         training: bool = True,
+        group_column: str | None = None,
         **options: Json,
     ) -> None:
         self.files = DataFiles(
@@ -168,6 +182,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         if training:
             self.files.add_inner_splits()
             _warn_about_unused_checksums(self.files)
+            _warn_about_missing_test_files(self.files)
             wanted = ["train", "valid"]
         else:
             if "train" in patterns and "test" not in patterns:
@@ -183,6 +198,67 @@ class TextLoader(BaseDataLoader[Input, Output]):
         self.options = options  # for BaseDataLoader, in `start`
         self.pad_multiple = pad_multiple
         self.valid_dataset: _Dataset | None = None
+
+        if group_column and not self.takes_group_column:
+            raise self._no_groups()
+        self.group_column = None  # unless rows are held out, no file needs that column
+        if options.get("validation_split"):
+            self.group_column = group_column
+        elif group_column and training:
+            log.warning(
+                "data_loader.args.group_column has no effect, as no rows are held out. "
+                "That takes validation_split, and no valid file."
+            )
+
+    # Holding out rows
+
+    def _no_groups(self) -> ConfigError:
+        return ConfigError(
+            f"data_loader.args.group_column: {type(self).__name__} cannot keep groups together. "
+            "Split the data yourself, and name the parts in data_loader.data_files."
+        )
+
+    def group_columns(self, split: str) -> list[str]:
+        """The group column, if the files of `split` must have it."""
+        if self.group_column and split == "train":
+            return [self.group_column]
+        return []
+
+    def group_keys(self, records: Sequence[Record]) -> np.ndarray | None:
+        """For the training set, from records that were read with `group_columns`."""
+        if not self.group_column:
+            return None
+        if any(self.group_column not in record for record in records):  # a subclass reads them in its own way
+            raise self._no_groups()
+        return text_keys(group_of(record, self.group_column) for record in records)
+
+    def hold_out_rows(self, checkpoint: Checkpoint | None) -> None:
+        rows = Rows(len(self.dataset), self._array("strata"), self._array("text_keys"), self._array("group_keys"))
+        split = self.split_training_rows(rows, self._validation_split, checkpoint)
+        self.sampler = split.kept
+        self.held_out = split.held_out
+
+    def take_validation_split(self) -> float:
+        """For a subclass that holds out rows before `start`, which then holds out no more."""
+        amount = self.options.pop("validation_split", None)
+        return conform(amount, Amount | None, "data_loader.args.validation_split") or 0
+
+    @property
+    def split_seed(self) -> int:
+        return self.options.get("split_seed", SPLIT_SEED)
+
+    def split_training_rows(self, rows: Rows, amount: float, checkpoint: Checkpoint | None) -> Split:
+        """`split_rows`, for rows from the training files. It sets `held_out_record`."""
+        if self.group_column and rows.groups is None:
+            raise self._no_groups()
+        if "train" in self.files.patterns:
+            rows.file_digests = list(self.files.digests("train").values())
+        rows.columns = [fold(name) for name in self.key_columns]
+        split = split_rows(rows, amount, self.split_seed, checkpoint)
+        self.held_out_record = split.record
+        return split
+
+    # Reading and batching
 
     def read_splits(self, read: Callable[[str], list[_Item]]) -> dict[str, list[_Item]]:
         """Those in use, and for `warn_about_overlap` also the one that is not, unless it is absent or faulty."""
@@ -254,6 +330,18 @@ def text_of(record: Record, column: str) -> str:
     if "\r" in text:  # a line break inside a field, saved on Windows
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text
+
+
+def group_of(record: Record, column: str) -> str:
+    """A group's name. 7 and 7.0 are one group, as pandas writes either."""
+    name = text_of(record, column)
+    if re.fullmatch(r"-?\d+\.0", name):
+        return name.removesuffix(".0")
+    return name
+
+
+def text_keys(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(text_key, texts), np.int64)
 
 
 def pad(rows: Sequence[_Numbers], value: float, left: bool = False, width: int = 0) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from data_loader.long_texts import BATCH, encode_in_pieces
 from data_loader.tokenizers import Texts, fit_tokenizer
 from utils.files import build_once, cache_folder
 from utils.log import log, progress_bar
@@ -14,7 +15,7 @@ from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer, toke
 from utils.types import Json, JsonObject
 
 VERSION = 1  # raise it when the same key would give other content
-_BATCH = 2**17  # characters tokenized at a time; the tokenizer needs about a hundred bytes for each
+_BATCH = BATCH  # characters tokenized at a time
 _TEXT_OVERHEAD = 8  # what each text adds to a batch beyond its characters, so that tiny texts fill one too
 _HASH_CHUNK = 2**14  # rows hashed at a time in the search for shared ones
 
@@ -119,6 +120,18 @@ def cached_tokenizer(key: Json, tokenizer: Tokenizer, texts: Texts) -> Tokenizer
     return load_tokenizer(str(folder), "tokenizer")
 
 
+def cached_keys(key: Json, keys: Callable[[], Iterable[int]]) -> np.ndarray:
+    """At least one 64-bit hash, memory-mapped. `key` is JSON data holding everything that they depend on."""
+
+    def build(partial: Path) -> None:
+        with (partial / "keys.bin").open("wb") as file:
+            for value in keys():
+                file.write(value.to_bytes(8, "little", signed=True))
+
+    folder = build_once(_folder("keys", key), build)
+    return np.memmap(folder / "keys.bin", "<i8", mode="r")
+
+
 def count_shared(rows: TokenRows, others: TokenRows) -> int:
     """How many of `rows` also occur among `others`, which may be far more. The answer is cached too."""
 
@@ -161,7 +174,7 @@ def tokenize_stream(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list
             batch = []
             size = 0
         if len(text) > _BATCH:
-            yield _encode_long_text(tokenizer, text)
+            yield encode_in_pieces(tokenizer, text, _BATCH)
         else:
             batch.append(text)
             size += len(text) + _TEXT_OVERHEAD
@@ -179,20 +192,3 @@ def _encode_batch(tokenizer: Tokenizer, batch: list[str]) -> list[list[int]]:
         verbose=False,
     )
     return encoded["input_ids"]
-
-
-def _encode_long_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A text that is longer than a whole batch goes through the tokenizer in pieces."""
-    ids = []
-    start = 0
-    while start < len(text):
-        end = start + _BATCH
-        if end < len(text):
-            # Cut before a space, where tokenizers cut too.
-            last_space = text.rfind(" ", start + 1, end)
-            if last_space > 0:
-                end = last_space
-        (piece_ids,) = _encode_batch(tokenizer, [text[start:end]])
-        ids.extend(piece_ids)
-        start = end
-    return ids

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
+from data_loader.long_texts import training_pieces
 from utils.config.arguments import Positive, Signature
 from utils.errors import ConfigError
 from utils.log import log, show_bars
@@ -43,7 +44,7 @@ def fit_tokenizer(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
         raise ConfigError(f"tokenizer.args.vocab_size must be above {len(SPECIAL)}, the number of special tokens.")
 
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "word": _train_word_level}[tokenizer.kind]
-    backend = train(settings, texts)
+    backend = train(settings, lambda: training_pieces(texts()))
     log.info("Trained a %s tokenizer with %d tokens.", tokenizer.kind, backend.get_vocab_size())
     return _wrap(backend)
 

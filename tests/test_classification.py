@@ -112,7 +112,8 @@ def test_one_file_is_split_by_class_and_tested_on_its_held_out_part(project, top
     assert "scores on the validation data" in result.err
     assert json.loads(result.out)["loss"] == last(folder)["scores"]["val_loss"]
     assert sorted(row["label"] for row in records(folder / "test/predictions.jsonl")) == sorted([*WORDS] * 3)
-    splits = [loader_of(last(folder)["config"] | {"seed": seed}).held_out.tolist() for seed in (1, 1, 2)]
+    changes = [{"seed": 1}, {"seed": 2}, {"data_loader": {"args": {"split_seed": 2}}}]
+    splits = [loader_of(merge(last(folder)["config"], change)).held_out.tolist() for change in changes]
     assert splits[0] == splits[1] != splits[2]
 
 
@@ -141,12 +142,17 @@ def test_pairs(project):
     assert "two texts" in project.refused("-r", folder, "a", script="predict")
 
 
+def on_every_row(file):
+    """With so few different texts, none can be spared for validation."""
+    return "--data", file, "--set", f"data_loader.data_files.valid={file}"
+
+
 def test_multi_label(project):
     texts = {"purr": "cats", "bark": '["dogs"]', "purr bark": "cats, dogs", "bark purr": "['dogs', 'cats']", "the": ""}
     file = write_csv(project.root / "tags.csv", list(texts.items()) * 12)
     config = tiny(".", data_loader={"type": "MultiLabelLoader"}, trainer=LONG | {"monitor": "min val_loss"})
     assert "binary_cross_entropy" in project.refused(config, "--data", file)
-    folder = project.train(config | {"loss": "binary_cross_entropy"}, "--data", file).folder
+    folder = project.train(config | {"loss": "binary_cross_entropy"}, *on_every_row(file)).folder
     predictions = [row["prediction"] for row in project.run("predict", "-r", folder, *texts).rows]
     assert predictions == [["cats"], ["dogs"], ["cats", "dogs"], ["cats", "dogs"], []]
 
@@ -157,7 +163,7 @@ REGRESSION = {"data_loader": {"type": "TextRegressionLoader"}, "loss": "mse_loss
 def test_regression_with_decimal_commas(project):
     file = write_csv(project.root / "n.csv", [["purr", "3,5"], ["bark", "-1"], ["fin", "1,250"]] * 20, delimiter=";")
     config = tiny(".", **REGRESSION, trainer={"epochs": 25, "early_stop": None, "monitor": "min val_loss"})
-    rows = project.run("predict", "-r", project.train(config, "--data", file).folder, "purr", "bark", "fin").rows
+    rows = project.run("predict", "-r", project.train(config, *on_every_row(file)).folder, "purr", "bark", "fin").rows
     assert [row["prediction"] for row in rows] == pytest.approx([3.5, -1, 1.25], abs=0.2)
 
 

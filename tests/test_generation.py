@@ -229,7 +229,8 @@ def test_a_plain_language_model_continues_half_of_a_text_and_counts_cuts(pairs, 
 def test_plain_language_modelling(project, pairs):
     (pairs / "lines.txt").write_text("my old puppy is near the bone\nthe kitten was very small\n" * 20)
     config = tiny(pairs, "llama", data_loader={"args": {"input_column": None, "task_prompt": None}}, trainer=LONG)
-    folder = project.train(config, "--data", pairs / "lines.txt").folder
+    valid = f"data_loader.data_files.valid={pairs / 'lines.txt'}"  # neither of two texts can be held out
+    folder = project.train(config, "--data", pairs / "lines.txt", "--set", valid).folder
     rows = project.run("predict", "-r", folder, "my old", "the kitten").rows
     assert [row["prediction"] for row in rows] == ["puppy is near the bone", "was very small"]
     assert json.loads(project.run("test", "-r", folder).out)["perplexity"] < 1.3

@@ -19,7 +19,7 @@ from data_loader.ranking.report import worst_queries
 from model.ranking.cross_encoder import CrossEncoder
 from parse_config import ConfigParser
 from utils.config.read import merge, read_config
-from utils.run.checkpoint import load_weights
+from utils.config.weights import load_weights
 
 INPUTS = [
     ("red hat", "Wool hat", "warm and soft"),

@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from base.batching import MicroBatch, hold_out
+from base.batching import MicroBatch
+from base.holding_out import Rows, text_key
 from data_loader.generation.pairs import Pair, read_pairs
 from data_loader.generation.prompts import PromptFormat
-from data_loader.readers.records import clean
-from data_loader.text_loader import TextLoader, pad, text_of, warn_about_overlap, warn_about_tokens
+from data_loader.long_texts import cut_text
+from data_loader.readers.records import clean, fold
+from data_loader.text_loader import TextLoader, pad, text_keys, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
+from utils.building import checkpoint_in_use
 from utils.config.arguments import Positive
 from utils.errors import ConfigError
+from utils.log import log
 from utils.pretrained import Tokenizer, unknown_token_id
-from utils.seeding import generator
 from utils.tensors import IGNORE
 from utils.types import Json, JsonObject
 
@@ -48,6 +51,7 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
     """
 
     dataset: _Examples
+    takes_group_column = True
 
     def __init__(
         self,
@@ -66,9 +70,15 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         super().__init__(**options)
         self.input_column = input_column
         self.target_column = target_column
+        self.key_columns = [input_column or target_column]
         self.encoder_decoder = encoder_decoder
         if not input_column and (encoder_decoder or chat_template or task_prompt):
             raise ConfigError("data_loader.args: with no input_column, use a decoder-only model and no prompt.")
+        if input_column and fold(input_column) == fold(target_column) and "train" in self.splits:
+            log.warning(
+                "data_loader.args: input_column is also the target_column, so the model will learn to copy. "
+                "For a plain language model, set input_column to null."
+            )
 
         pairs = self._read_pairs(merge_references)
         texts = _tokenizer_texts(pairs, task_prompt or "")
@@ -92,18 +102,14 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         """The pairs of each split, including a validation split that is held out from training."""
 
         def read(split: str) -> list[Pair]:
-            return read_pairs(self.files, split, self.input_column, self.target_column, merge_references)
+            groups = self.group_columns(split)
+            return read_pairs(self.files, split, self.input_column, self.target_column, merge_references, *groups)
 
         pairs = self.read_splits(read)
 
         # The base class would hold out examples, which could leave an input with references on both sides.
-        validation_split = self.options.pop("validation_split", None)
-        if validation_split:
-            every_pair = pairs["train"]
-            rng = generator(self.options.get("seed", 0), "split")
-            kept, held_out = hold_out(len(every_pair), validation_split, rng)
-            pairs["train"] = [every_pair[index] for index in kept]
-            pairs["valid"] = [every_pair[index] for index in held_out]
+        if amount := self.take_validation_split():
+            pairs["train"], pairs["valid"] = self._hold_out_pairs(pairs["train"], amount)
             self.splits.append("valid")
 
         texts = {}
@@ -111,6 +117,21 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
             texts[split] = [(pair.text or pair.references[0], pair.place) for pair in split_pairs]
         warn_about_overlap(texts)
         return pairs
+
+    def _hold_out_pairs(self, pairs: list[Pair], amount: float) -> tuple[list[Pair], list[Pair]]:
+        """(kept, held out). A pair is known by its input, or for a plain language model by its text."""
+        keys = np.array([text_key(pair.text) if pair.text else text_key(*pair.references) for pair in pairs])
+        owners = np.arange(len(pairs))  # the pair that each row of the split stands for
+        groups = None
+        if self.group_column:  # a merged pair has a row in each of its groups, and so links them
+            owners = np.repeat(owners, [len(pair.groups) for pair in pairs])
+            groups = text_keys(group for pair in pairs for group in pair.groups)
+
+        rows = Rows(len(owners), keys=keys[owners], groups=groups)
+        split = self.split_training_rows(rows, amount, checkpoint_in_use())
+        kept = np.setdiff1d(owners, np.delete(owners, split.kept))
+        held_out = np.unique(owners[split.held_out])
+        return [pairs[index] for index in kept], [pairs[index] for index in held_out]
 
     def _examples(self, pairs: Sequence[Pair], source: str, generate_limit: int | None) -> _Examples:
         """An example for each reference. At most `generate_limit` inputs get a prompt to generate from."""
@@ -150,6 +171,7 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
 
     def _plain_prompt(self, text: str, document_start: list[int]) -> tuple[list[int], bool]:
         """The ids, and whether `text` was cut. Its end is kept, since that is what the model continues."""
+        text = cut_text(self.tokenizer, text, self.format.max_input, side="left")
         ids = self.format.start(text)
         if len(ids) <= self.format.max_input:
             return ids, False

@@ -1,13 +1,13 @@
 """Reading inputs with their references, from a table or from two line-aligned files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from data_loader.readers import EXTENSIONS, Record, extension, is_empty, read_records
 from data_loader.sample_data import docstrings, write_splits
-from data_loader.text_loader import DataFiles, text_of
-from utils.errors import DataError
+from data_loader.text_loader import DataFiles, group_of, text_of
+from utils.errors import ConfigError, DataError
 
 
 @dataclass
@@ -17,16 +17,28 @@ class Pair:
     text: str  # empty for a plain language model
     references: list[str]
     place: str  # the file and line, for messages
+    groups: list[str] = field(default_factory=list)  # several, if it was merged from rows of several
 
 
-def read_pairs(files: DataFiles, split: str, input_column: str | None, target_column: str, merge: bool) -> list[Pair]:
+def read_pairs(
+    files: DataFiles,
+    split: str,
+    input_column: str | None,
+    target_column: str,
+    merge: bool,
+    group_column: str | None = None,
+) -> list[Pair]:
     """With `merge`, the rows that share an input become one pair with several references."""
     columns = [target_column]
     if input_column:
         columns = [input_column, target_column]
 
     if input_column and _is_line_aligned(files, split):
+        if group_column:
+            raise ConfigError("data_loader.args.group_column: line-aligned files have no columns. Use a table.")
         records = files.filled(_read_aligned(files, split, columns), columns)
+    elif group_column:
+        records = files.read(split, [*columns, group_column])
     else:
         records = files.read(split, columns)
 
@@ -42,6 +54,10 @@ def read_pairs(files: DataFiles, split: str, input_column: str | None, target_co
         if key not in pairs:
             pairs[key] = Pair(text, [], record.place)
         pairs[key].references += _references(record, target_column)
+        if group_column:
+            group = group_of(record, group_column)
+            if group not in pairs[key].groups:
+                pairs[key].groups.append(group)
     return list(pairs.values())
 
 

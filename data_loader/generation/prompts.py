@@ -1,5 +1,6 @@
 """Turning an input and a target into token ids, each within its own limit."""
 
+from data_loader.long_texts import cut_text
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, end_token_id, frame_of
 
@@ -104,6 +105,7 @@ class PromptFormat:
 
     def prompt(self, text: str) -> tuple[list[int], bool]:
         """The ids, and whether `text` was cut. Only its end is ever dropped."""
+        text = cut_text(self.tokenizer, text, self.max_input, side="right")
         ids = self._prompt_ids(text)
         if len(ids) <= self.max_input:
             return ids, False
@@ -128,6 +130,7 @@ class PromptFormat:
 
     def target(self, text: str, continues: bool = True) -> tuple[list[int], bool]:
         """The ids up to and including the end token, and whether `text` was cut."""
+        text = cut_text(self.tokenizer, text, self.max_target, side="right")
         if self.encoder_decoder:
             ids = self.opening + self._encode(text)
         elif continues and not self.chat:

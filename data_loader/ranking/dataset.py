@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from data_loader.long_texts import cut_texts
 from data_loader.masking import Masker
 from data_loader.ranking.logs import Result
 from data_loader.text_loader import warn_about_tokens
@@ -45,8 +46,13 @@ def encode_lists(
     separator_id = tokenizer.sep_token_id
     unknown_id = unknown_token_id(tokenizer)
     for results in lists:
-        queries = [result.query for result in results]
-        documents = [result.title + separator + result.abstract for result in results]
+        queries = []
+        documents = []
+        for result in results:
+            document = result.title + separator + result.abstract
+            query, document = cut_texts(tokenizer, [result.query, document], max_length)
+            queries.append(query)
+            documents.append(document)
         # The very call that an exported model is given, so the two cannot differ.
         pairs = tokenizer(queries, documents, truncation=True, max_length=max_length, return_token_type_ids=True)
 
@@ -90,6 +96,7 @@ class QueryDataset:
     source: Callable[[], Iterable[list[Result]]]  # reads the texts again, for readable predictions
     masker: Masker | None = None
     mask_query: bool = False
+    text_keys: np.ndarray | None = None  # of the queries, for holding some out
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from base.contracts import Dataset
-from data_loader.masking import Masker
+from base.holding_out import text_key
+from data_loader.masking import Masker, warn_about_no_masking
 from data_loader.ranking.dataset import HEADER, Query, QueryDataset, Summary, encode_lists
 from data_loader.ranking.logs import Columns, Result, gather_lists, read_results
 from data_loader.ranking.propensities import read_propensities
@@ -20,7 +21,8 @@ from data_loader.ranking.report import clicks_by_position, worst_queries
 from data_loader.readers.records import clean
 from data_loader.sources import find_files
 from data_loader.text_loader import DataFiles, TextLoader, pad
-from data_loader.token_cache import cached_rows, cached_tokenizer
+from data_loader.token_cache import cached_keys, cached_rows, cached_tokenizer
+from utils.building import check_may_read_data
 from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
@@ -76,6 +78,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             "click": click_column,
             "grade": grade_column,
         }
+        self.key_columns = [query_column]
 
         self.propensity_file = propensities
         self.propensities: dict[int, float] = {}
@@ -90,6 +93,9 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             train = datasets["train"]
             train.masker = Masker(self.tokenizer, mask_rate, split=(1, 0, 0))  # always the mask token
             train.mask_query = mask_query
+            warn_about_no_masking(mask_rate)
+        if self.options.get("validation_split") and "train" in datasets:
+            datasets["train"].text_keys = self._query_keys(datasets["train"])
         self.start(datasets, self.collate)
 
         # These set the size of the model's position table, so a checkpoint's come before the data's.
@@ -103,6 +109,8 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             raise ConfigError(f"data_loader.args.propensities: {self.objective} needs a position,propensity CSV.")
         if stored.get("file") == name:
             return dict(stored["table"])
+
+        check_may_read_data(name)  # before looking to see whether it exists
 
         # A log given by --data is not in data_dir, so the propensities there are another log's.
         train_files = str(self.files.patterns.get("train"))
@@ -166,6 +174,15 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         n_documents = rows.tokens[rows.offsets[:-1]].astype(np.int32)  # the first number of each row
         lengths = rows.lengths() - 1 - HEADER * n_documents
         return QueryDataset(rows, lengths, summary, source)
+
+    def _query_keys(self, train: QueryDataset) -> np.ndarray:
+        """Every showing of a query's text has the same key, so they are all held out or all trained on."""
+
+        def keys() -> Iterator[int]:
+            for results in train.source():
+                yield text_key(results[0].query)
+
+        return cached_keys(self._cache_key("train"), keys)
 
     def _check_split(self, split: str, summary: Summary, n_lists: int) -> None:
         first_file = self.files.paths(split)[0]

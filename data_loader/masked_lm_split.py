@@ -1,0 +1,160 @@
+"""Holding out documents from a corpus that is too large to list them.
+
+A document is held out if the hash of its text, or of its group, is at most a threshold. The run keeps the threshold
+and the seed of the hash, so a text that it has trained on is never held out, wherever in the corpus it then stands.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from base.holding_out import check_columns
+from utils.errors import ConfigError
+from utils.log import log
+from utils.types import JsonObject, State
+
+_CHUNK = 2**16  # documents looked at together
+
+# From a seed to int64 [documents, 2]: the hash of each one's text, and of its group or else of its text again.
+Hashes = Callable[[int], np.ndarray]
+
+
+class DocumentSplit:
+    """`earlier` is the record of the run that is being resumed or tested, and `record` is the one to keep now.
+
+    A record holds one of three rules:
+
+    threshold   described above
+    spacing     evenly spaced documents, as checkpoints of format 1 have them
+    keys        the hashes of those evenly spaced documents, which take over once the corpus has changed
+    """
+
+    def __init__(
+        self, hashes: Hashes, columns: Sequence[str], amount: float, split_seed: int, earlier: State | None
+    ) -> None:
+        """`columns` is the text column, and then the group column if there is one."""
+        if earlier:
+            split_seed = earlier.get("split_seed", split_seed)
+        self.hashes = hashes(split_seed)
+        self.record: State = {"split_seed": split_seed, "columns": list(columns)}
+        has_groups = len(columns) > 1
+
+        if not earlier:
+            self._choose(amount, has_groups)
+        elif "format_1" in earlier:
+            self._space_evenly(earlier["format_1"]["amount"] or amount)
+        elif "spacing" in earlier and earlier["digest"] == self._digest():
+            self.record = dict(earlier)
+        else:
+            check_columns(earlier, columns)
+            self.record = {name: value for name, value in earlier.items() if name not in ("spacing", "digest")}
+
+        if has_groups and "threshold" in self.record:
+            self._leave_out_shared_texts()
+
+    def sides(self) -> Iterator[str]:
+        """For each document "train", "valid", or "" if it is left out."""
+        for start, chunk in self._chunks():
+            is_held_out = self._is_held_out(start, chunk)
+            sides = np.where(is_held_out, "valid", "train")
+            if "shared" in self.record:
+                sides[is_held_out & _is_in(chunk[:, 0], self.record["shared"].numpy())] = ""
+            yield from sides.tolist()
+
+    def cache_key(self) -> JsonObject:
+        key = {}
+        for name, value in self.record.items():
+            if isinstance(value, torch.Tensor):
+                value = hashlib.sha256(value.numpy().tobytes()).hexdigest()
+            key[name] = value
+        return key
+
+    def _chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+        for start in range(0, len(self.hashes), _CHUNK):
+            yield start, self.hashes[start : start + _CHUNK]
+
+    def _is_held_out(self, start: int, chunk: np.ndarray) -> np.ndarray:
+        if "threshold" in self.record:
+            return chunk[:, 1] <= self.record["threshold"]
+        if "spacing" in self.record:  # one is held out whenever the rounded running total goes up
+            totals = np.rint(np.arange(start, start + len(chunk) + 1) * self.record["spacing"])
+            return np.diff(totals) > 0
+        return _is_in(chunk[:, 0], self.record["keys"].numpy())
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        for _, chunk in self._chunks():
+            digest.update(chunk[:, 0].tobytes())
+        return digest.hexdigest()
+
+    def _choose(self, amount: float, has_groups: bool) -> None:
+        count = len(self.hashes)
+        wanted = int(amount)
+        if amount < 1:
+            wanted = max(1, round(count * amount))
+        if wanted >= count:
+            raise ConfigError(
+                f"data_loader.args.validation_split: cannot hold out {amount} of {count} documents. "
+                "A document is a line or a row."
+            )
+
+        lowest = int(self.hashes[:, 1].min())
+        highest = int(self.hashes[:, 1].max())
+        if lowest < highest:
+            self.record["threshold"] = self._find_threshold(wanted, lowest, highest - 1)
+        elif has_groups:
+            raise ConfigError("data_loader.args.group_column: all the documents are in one group.")
+        else:  # every document is the same text, and the loader warns of that
+            self._space_evenly(amount)
+
+    def _find_threshold(self, wanted: int, low: int, high: int) -> int:
+        """Bisect for the one from `low` to `high` that holds out the nearest number of documents."""
+        best = low
+        best_error = len(self.hashes)
+        while low <= high and best_error:
+            middle = (low + high) // 2
+            count = sum(int((chunk[:, 1] <= middle).sum()) for _, chunk in self._chunks())
+            if abs(count - wanted) < best_error:
+                best = middle
+                best_error = abs(count - wanted)
+            if count < wanted:
+                low = middle + 1
+            else:
+                high = middle - 1
+        return best
+
+    def _space_evenly(self, amount: float) -> None:
+        if amount >= 1:  # a number of documents
+            amount /= len(self.hashes)
+        self.record["spacing"] = amount
+        self.record["digest"] = self._digest()
+        held_out, is_trained = self._held_out_texts()
+        self.record["keys"] = torch.tensor(held_out[~is_trained])
+
+    def _leave_out_shared_texts(self) -> None:
+        """A text in a held-out group is not scored if a training group has it too, or ever had in this run."""
+        held_out, is_trained = self._held_out_texts()
+        shared = held_out[is_trained]
+        if len(shared):
+            log.warning("%d held-out texts are left out, as they also occur in groups for training.", len(shared))
+        if "shared" in self.record:
+            shared = np.union1d(shared, self.record["shared"].numpy())
+        self.record["shared"] = torch.tensor(shared)
+
+    def _held_out_texts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their sorted hashes, and whether each is also that of a training document."""
+        parts = [chunk[self._is_held_out(start, chunk), 0] for start, chunk in self._chunks()]
+        held_out = np.unique(np.concatenate(parts))
+        is_trained = np.zeros(len(held_out), dtype=bool)
+        for start, chunk in self._chunks():
+            trained = chunk[~self._is_held_out(start, chunk), 0]
+            shared = trained[_is_in(trained, held_out)]
+            is_trained[np.searchsorted(held_out, shared)] = True
+        return held_out, is_trained
+
+
+def _is_in(values: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    """np.isin, which would sort the keys again for every chunk."""
+    return np.searchsorted(sorted_keys, values, "right") > np.searchsorted(sorted_keys, values, "left")
