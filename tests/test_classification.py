@@ -150,7 +150,9 @@ def on_every_row(file):
 def test_multi_label(project):
     texts = {"purr": "cats", "bark": '["dogs"]', "purr bark": "cats, dogs", "bark purr": "['dogs', 'cats']", "the": ""}
     file = write_csv(project.root / "tags.csv", list(texts.items()) * 12)
-    config = tiny(".", data_loader={"type": "MultiLabelLoader"}, trainer=LONG | {"monitor": "min val_loss"})
+    config = tiny(
+        ".", data_loader={"type": "MultiLabelLoader"}, trainer=LONG | {"epochs": 25, "monitor": "min val_loss"}
+    )
     assert "binary_cross_entropy" in project.refused(config, "--data", file)
     folder = project.train(config | {"loss": "binary_cross_entropy"}, *on_every_row(file)).folder
     predictions = [row["prediction"] for row in project.run("predict", "-r", folder, *texts).rows]
