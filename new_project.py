@@ -24,6 +24,7 @@ TOP += ["pyproject.toml", "constraints.txt", "Makefile", "LICENSE", ".gitignore"
 # About the template itself, or in need of several recipes.
 NOT_COPIED = ["tests/test_new_project.py", "tests/test_across_recipes.py", "benchmarks/speed/*", "docs/speed.md"]
 NOT_COPIED += ["docs/new_project.md", "tests/test_released_names.py", "tests/fixtures/released_names.json"]
+NOT_COPIED += ["tests/test_architectures.py", "tests/test_starts_trained.py"]
 TEMPLATE_PACKAGES = ["accelerate", "lightning", "build", "hatchling"]
 
 

@@ -280,8 +280,9 @@ class BaseTrainer:
             except (WriteError, Diverged):
                 raise
             except BaseException as error:
-                if self._rollback.undo() and isinstance(error, Exception):
-                    self._save_after_failure()
+                is_at_whole_step = self._rollback.undo()
+                if isinstance(error, Exception):
+                    self._save_after_failure(is_at_whole_step)
                 raise
         except WriteError as error:
             raise WriteError(f"{error} {self.last_good_checkpoint()}") from None
@@ -300,11 +301,11 @@ class BaseTrainer:
         log.warning("Stopped by a signal, with step %d saved. Continue with:\n  %s", self.state.step, command)
         all_reduce_max(0)  # torchrun ends the others as soon as one exits, so let that line get out
 
-    def _save_after_failure(self) -> None:
+    def _save_after_failure(self, is_at_whole_step: bool) -> None:
         """The other processes may be waiting or gone, so rank 0 saves alone, which it cannot if they hold shards."""
         knows_whole_steps = self._takes_steps or self.validation_is_due()
         is_new = self.state.step > 0 and self._saved != (self.state.step, self.state.validated)
-        if is_new and knows_whole_steps and is_main() and not self.parallel.is_sharded:
+        if is_new and is_at_whole_step and knows_whole_steps and is_main() and not self.parallel.is_sharded:
             with contextlib.suppress(RunError):  # the first error is the one to report
                 self._write_checkpoint(self._collect_checkpoint())
                 self._known_steps = self._run.steps()

@@ -15,16 +15,10 @@ from base.batching import hold_out, interleave_classes
 from utils.errors import ConfigError, DataError, listing
 from utils.log import log
 from utils.seeding import generator
-from utils.types import Checkpoint, Config, State
+from utils.types import Checkpoint, State
 
 SPLIT_SEED = 42
 WAY_OUT = "Name a validation file in data_loader.data_files.valid, or give test.py a file with --data."
-
-# Loader arguments that decide which rows a file gives, beside those that end in _column.
-_ROW_SETTINGS = (
-    *("format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty"),
-    *("label_names", "merge_references", "drop_overlap", "join_sentences"),
-)
 
 
 def text_key(*texts: str) -> int:
@@ -102,23 +96,6 @@ def remembered(checkpoint: Checkpoint, file_digests: Sequence[str] | None) -> St
             f"Put the earlier file back for one resume, which records them. Or: {WAY_OUT}"
         )
     return record
-
-
-def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Checkpoint | None:
-    """A format 1 split is drawn again, which needs the same rows. Note the settings that now give others."""
-    record = checkpoint and checkpoint.get("held_out")
-    if not checkpoint or not record or "format_1" not in record:
-        return checkpoint
-    before = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
-    now = (config.get("data_loader") or {}).get("args") or {}
-
-    names = [name for name in before | now if name.endswith("_column") or name in _ROW_SETTINGS]
-    if before.get("join_sentences"):  # the rows were cut from the joined text
-        names += ["max_length", "add_eos"]
-    if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
-        names.append("validation_split")
-    changed = [name for name in names if before.get(name) != now.get(name)]
-    return {**checkpoint, "held_out": {"format_1": {**record["format_1"], "changed": changed}}}
 
 
 def check_columns(record: State, columns: Sequence[str]) -> None:

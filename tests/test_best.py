@@ -16,7 +16,7 @@ SCRIPTED = toy_config(metrics=["toy_scripted"], trainer={"monitor": "max val_toy
 
 
 def test_best_pth_is_the_best_of_the_latest_run_or_else_its_last(project):
-    toys.SCORES[:] = [0.1, 0.9, 0.2]
+    toys.SCORES[:] = [0.1, 0.9, 0.2, 0.9]
     folder = project.train(SCRIPTED).folder
     assert (project.saved / "best.pth").samefile(folder / "model_best.pth")
     assert [load(project.saved / name)["step"] for name in ("best.pth", "ckpt.pth")] == [10, 15]

@@ -417,7 +417,13 @@ def test_gradient_checkpointing_changes_nothing(project, topics, monkeypatch):
     config = tiny(topics, model={"args": {"architecture": {"hidden_dropout_prob": 0.1}}})
     layer, calls = transformers.models.bert.modeling_bert.BertIntermediate, []
     forward = layer.forward
-    monkeypatch.setattr(layer, "forward", lambda self, *a, **k: calls.append(self.training) or forward(self, *a, **k))
+
+    def counted(self, *args, **kwargs):
+        calls.append(self.training and torch.is_grad_enabled())  # the check of the loss has no backward pass
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(layer, "forward", counted)
+    monkeypatch.setattr("trainer.trainer.dry_run", lambda *_: None)  # and neither has this
     reference, plain = project.train(config).folder, sum(calls)
     assert_same_run(project.train(config, "--set", "trainer.gradient_checkpointing=true").folder, reference)
     assert sum(calls) == 3 * plain  # each layer ran twice

@@ -85,7 +85,9 @@ def test_scores_on_another_validation_file_do_not_compete_with_the_old(project, 
     copy = shutil.copy(topics / "valid.csv", project.root / "moved.csv")
     assert "has changed" not in project.train_until(15, "-r", folder, f"--set=data_loader.data_files.valid={copy}").err
 
-    wrong = write_csv(project.root / "wrong.csv", [(text, "cats") for text, _ in topic_rows(9, 5)])
+    # Each text under every label, so that no model can have a lower loss than chance.
+    labels = sorted({label for _, label in topic_rows(9, 5)})
+    wrong = write_csv(project.root / "wrong.csv", [(text, label) for text, _ in topic_rows(9, 5) for label in labels])
     assert "has changed" in project.train("-r", folder, "--set", f"data_loader.data_files.valid={wrong}").err
     best = load(project.saved / "best.pth")
     assert best["step"] > 15 and best["scores"]["val_loss"] > old["scores"]["val_loss"]
@@ -96,7 +98,7 @@ def test_names_in_the_model_card_are_only_text(project, topics):
     name = "<img src=x> [a](b) *c* `d` | _e_\n# f"
     shutil.copy(topics / "train.csv", topics / f"{name}.csv")
     loss = {"type": "WeightedCrossEntropy", "args": {"weights": {"cats": 2}}}
-    config = tiny(topics, name=name, loss=loss, metrics=[{"type": "accuracy", "name": name}])
+    config = tiny(topics, name=name.replace("\n", " "), loss=loss, metrics=[{"type": "accuracy", "name": name}])
     config = merge(config, {"optimizer": {"groups": [{"pattern": "bias|`<b>"}]}, "trainer": {"monitor": "auto"}})
     config["data_loader"]["data_files"]["train"] = f"{name}.csv"
     card = (project.export(project.train(config).folder)[0] / "README.md").read_text().split("---\n", 2)[2]

@@ -28,7 +28,7 @@ def saved_as(project, checkpoint, name="theirs.pth"):
     return project.root / name
 
 
-@pytest.mark.parametrize("name", ["theirs.pth", "ckpt.pth", "saved/ckpt.pth", "folder/model_best.pth"])
+@pytest.mark.parametrize("name", ["theirs.pth", "ckpt.pth", "saved/ckpt.pth", "folder/checkpoint-step3.pth"])
 def test_pushes_trackers_and_save_dir_apply_only_if_given_again(project, monkeypatch, name):
     asked = []
     monkeypatch.setattr(train, "check_can_push", lambda *_: None)

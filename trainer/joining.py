@@ -51,8 +51,9 @@ class WholeBatch:
         # Each tensor of the output is joined in its own way. A `shared` one holds for the batch as a whole.
         self._tensors = []
         self._is_shared = []
+        is_squeezed = max(sizes) == 1 and all(tensor.ndim == 0 for tensor in tensors_in(self.outputs))
         for parts in zip(*map(tensors_in, self.outputs), strict=True):
-            is_shared = _is_shared(parts, sizes)
+            is_shared = not is_squeezed and _is_shared(parts, sizes)
             self._is_shared.append(is_shared)
             if is_shared:
                 weighted = [part * (size / self.rows) for part, size in zip(parts, sizes, strict=True)]
@@ -112,7 +113,7 @@ def _as_leaf(tensor: Tensor) -> Tensor:
 def _is_shared(parts: Sequence[Tensor], sizes: list[int]) -> bool:
     """Whether one tensor of the output, as each piece gave it, is an auxiliary loss, a scale, a table or the like."""
     if all(part.ndim == 0 for part in parts):
-        return max(sizes) > 1 or len(parts) == 1 or all(torch.equal(part, parts[0]) for part in parts)
+        return True
     has_a_row_each = all(len(torch.atleast_1d(part)) == size for part, size in zip(parts, sizes, strict=True))
     if len(parts) == 1:
         return not has_a_row_each and parts[0].numel() == 1

@@ -132,10 +132,12 @@ class LossFunction:
         return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
 
     def on_a_part(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """For a trial on one micro-batch. A loss that may compare rows is not called on a single one."""
+        """For a trial on one micro-batch. A whole-batch loss is spared it, and so is any that may be one if the
+        micro-batch is a single row.
+        """
 
         def call(output: Nested, target: Nested) -> Losses:
-            if count_rows(target) == 1 and self.declared is not False:
+            if self.declared or (self.declared is None and count_rows(target) == 1):
                 return self._zeros(target, device)
             return self.direct(output, target)
 

@@ -22,7 +22,7 @@ from utils.config.optimizer import GroupRules
 from utils.config.read import real_key
 from utils.config.schedulers import SchedulerBuilder
 from utils.config.schema import OptimizerSection, TrainerSettings, check_section
-from utils.config.weights import carry_over_weights, match_structure
+from utils.config.weights import carry_over_weights, in_loader_order, match_structure
 from utils.errors import ConfigError, listing, nearest
 from utils.log import log
 from utils.pretrained import (
@@ -33,6 +33,7 @@ from utils.pretrained import (
     load_tokenizer,
     tokenizer_from_data,
 )
+from utils.run.migrations import with_changed_settings
 from utils.seeding import derive_seed, seed_everything
 from utils.text_files import local_path
 from utils.types import Built, Checkpoint, Config, Json, JsonObject
@@ -91,7 +92,8 @@ class Builder:
     def _building(self, may_read_data: bool = True) -> contextlib.AbstractContextManager[None]:
         context = self.confinement or Building()
         may_read_data = may_read_data or context.may_read_data
-        return building(replace(context, checkpoint=self.checkpoint, may_read_data=may_read_data))
+        checkpoint = with_changed_settings(self.checkpoint, self.config)
+        return building(replace(context, checkpoint=checkpoint, may_read_data=may_read_data))
 
     # Looking up types
 
@@ -287,6 +289,7 @@ class Builder:
         seed_everything(derive_seed(self["seed"], "model"))
         with self._building(), contextlib.ExitStack() as limits:
             self.model_arguments = binding.partial(args, {**stored, **kwargs}, self._defaults()).keywords
+            self._put_labels_in_order()
             if stored or (self.checkpoint and self.confinement):  # so the checkpoint decides the model's size
                 limits.enter_context(AllocationLimit(self.origin))
             model = binding.build(args, self.model_arguments, {})
@@ -299,6 +302,18 @@ class Builder:
                 log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))
             carry_over_weights(model, self.origin)
         return model
+
+    def _put_labels_in_order(self) -> None:
+        """The targets number the labels in the loader's order, so the model's outputs are in that order too."""
+        names = self.model_arguments.get("label_names")
+        loader_names = self._defaults().get("label_names")
+        if not isinstance(names, list) or loader_names is None:
+            return
+        ordered = in_loader_order(names, loader_names())
+        if ordered != names:
+            remedy = "To choose the order, set data_loader.args.label_names"
+            log.warning("model.args.label_names is used in the loader's order: %s. %s.", listing(ordered), remedy)
+            self.model_arguments["label_names"] = ordered
 
     def _build_optimizer(self, binding: Binding, args: tuple[Built, ...], kwargs: Mapping[str, object]) -> Built:
         """Takes a module, parameters, or ready-made groups. Only a module gives the names that `groups` matches."""
