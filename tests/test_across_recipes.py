@@ -1,6 +1,7 @@
 """What needs several recipes at once."""
 
 import re
+import sys
 
 import pytest
 import recipes
@@ -8,6 +9,7 @@ import torch
 from recipes import classification, masked_lm
 from support import ROOT, finish, last
 from test_masked_lm import ARCHITECTURES, SMALL
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from utils.config.read import merge, read_config
 from utils.pretrained import tokenizer_from_data
@@ -37,6 +39,21 @@ def test_pretraining_from_a_classifier_reports_the_new_head(project, topics):
     classifier = project.train(classification.tiny(topics)).folder
     config = masked_lm.tiny(masked_lm.write_corpus(project.root / "corpus"))
     assert "cls.predictions" in project.train(config, "--init", classifier).err
+
+
+@pytest.mark.parametrize("change", ['metrics=["rougeL"]', "model.type=BLM", 'model={"type": "BLM"}', "loss=ClickLoss"])
+def test_another_recipe_s_part_is_refused_before_step_1(project, topics, change):
+    with register_optimizer_step_pre_hook(lambda *_: pytest.fail("it took a step")):
+        message = project.refused(classification.tiny(topics), "--set", change)
+    assert message and not list(project.saved.glob("*/*"))
+
+
+def test_a_missing_tokenizer_for_bleu_is_refused_before_step_1(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "MeCab", None)
+    config = recipes.configs_of("generation", project.root)["seq2seq"]
+    config["metrics"] = [{"type": "bleu", "args": {"tokenize": "ja-mecab"}}]
+    with register_optimizer_step_pre_hook(lambda *_: pytest.fail("it took a step")):
+        assert "bleu" in project.refused(config)
 
 
 @pytest.mark.exhaustive

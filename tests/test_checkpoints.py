@@ -11,6 +11,7 @@ import pytest
 import torch
 import toys
 from support import assert_same_run, last, load, saved_steps, toy_config
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from utils.run import checkpoint
 
@@ -64,13 +65,12 @@ def test_when_checkpoints_are_written(project, setting, steps):
 
 
 def test_save_minutes_follows_the_clock(project, monkeypatch):
-    minutes, forward = [0], toys.ToyModel.forward
-    monkeypatch.setattr(time, "monotonic", lambda: 60.0 * minutes[0])
-    monkeypatch.setattr(toys.ToyModel, "forward", lambda self, x: minutes.append(minutes.pop() + 4) or forward(self, x))
+    minutes = []
+    monkeypatch.setattr(time, "monotonic", lambda: 60.0 * sum(minutes))
     trainer = {"keep_checkpoints": None, "save_period": None}
-    folder = project.train(
-        toy_config(trainer=trainer, data_loader={"args": {"rows": 37, "validation_split": 0}})
-    ).folder
+    config = toy_config(trainer=trainer, data_loader={"args": {"rows": 37, "validation_split": 0}})
+    with register_optimizer_step_post_hook(lambda *_: minutes.append(4)):
+        folder = project.train(config).folder
     assert saved_steps(folder) == [4, 8, 12, 15]
 
 

@@ -383,8 +383,10 @@ def test_settings_for_the_training_file_do_not_drop_rows_of_another(project, top
     (project.root / "new.csv").write_text('text\npurr\n""\n\nfin\n')
     rows = project.run("predict", "-r", folder, "--data", project.root / "new.csv").rows
     assert [row["text"] for row in rows] == ["purr", "", "fin"]
+    scores = project.run("test", "-r", folder).out
     file.write_text(file.read_text() + "bark,dogs\n")
-    assert "were trained on may now be" in project.run("test", "-r", folder).err
+    changed = project.run("test", "-r", folder)
+    assert "The train data changed" in changed.err and changed.out == scores  # on the same held-out rows
 
 
 def test_a_checksum_under_a_wrong_name_is_reported(project, topics):

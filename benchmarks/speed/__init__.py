@@ -5,16 +5,17 @@ import logging
 import multiprocessing
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+
+from utils.types import Json
 
 
-def _call(module: str, function: str, *args: Any) -> Any:
+def _call(module: str, function: str, *args: object) -> Json:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     return getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)(*args)
 
 
-def in_new_process(*call: Any) -> Any:
+def in_new_process(module: str, function: str, *args: object) -> Json:
     """So that each run has its own imports, allocator and peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, *call).result()
+        return pool.submit(_call, module, function, *args).result()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -25,7 +24,7 @@ def now(device: torch.device) -> float:
 def time_steps(train: Callable[[], object], steps: int, device: torch.device) -> dict[str, float]:
     taken, result = [0], {}
 
-    def after_step(*_: Any) -> None:
+    def after_step(*_: object) -> None:
         taken[0] += 1
         if taken[0] == WARM_UP:
             result["seconds"] = -now(device)

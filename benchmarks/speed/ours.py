@@ -1,7 +1,6 @@
 """This template's side of the benchmark: its own ConfigParser, loader and Trainer."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +16,12 @@ from utils.errors import UserError
 from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.hardware.tuning import tune_process
 from utils.tensors import IGNORE, call
+from utils.types import Built, JsonObject
 
 KINDS = {"TextClassifier": "classifier", "MaskedLM": "masked_lm", "TextGenerator": "generator"}
 
 
-def _build(config: ConfigParser, steps: int) -> tuple[Any, Any, np.ndarray]:
+def _build(config: ConfigParser, steps: int) -> tuple[Built, Built, np.ndarray]:
     """The loader, narrowed to the timed examples; the model; and the examples of the warm-up."""
     loader = config.init_obj("data_loader", module_data)
     if not loader.batch_size or loader.n_samples < (WARM_UP + steps) * loader.batch_size:
@@ -42,7 +42,7 @@ def make_trainer(config: ConfigParser, steps: int) -> Trainer:
     return Trainer(model, config.init_loss(module_model), [], optimizer, config, device, loader, None, scheduler)
 
 
-def run(settings: dict[str, Any], steps: int) -> dict[str, float]:
+def run(settings: JsonObject, steps: int) -> dict[str, float]:
     with ConfigParser(settings) as config:
         tune_process(config["n_gpu"])  # as train.py does
         trainer = make_trainer(config, steps)
@@ -50,7 +50,7 @@ def run(settings: dict[str, Any], steps: int) -> dict[str, float]:
         return result | {"matmul": matmul_rate(trainer.device, trainer.autocast)}
 
 
-def _for_peers(kind: str, data: dict[str, Any], target: Any) -> dict[str, Any]:
+def _for_peers(kind: str, data: Built, target: Built) -> JsonObject:
     """A batch of one as the row that transformers' collators take."""
     ids = data["input_ids"][0].tolist()
     if kind == "classifier":
@@ -63,7 +63,7 @@ def _for_peers(kind: str, data: dict[str, Any], target: Any) -> dict[str, Any]:
     return {"input_ids": [*ids, labels[-1]], "labels": [IGNORE, *labels]}  # transformers shifts the labels itself
 
 
-def prepare(settings: dict[str, Any], steps: int, folder: Path) -> dict[str, Any]:
+def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
     """Save the model and the tokenizer for the peers. Returns their examples, and the work that those hold."""
     if (kind := KINDS.get(settings["model"]["type"])) is None:
         raise UserError(f"The peers can train only these models: {', '.join(KINDS)}.")

@@ -1,7 +1,5 @@
 """transformers' Trainer and Lightning, set up as their own guides do: stock models, and padding batch by batch."""
 
-from typing import Any
-
 import torch
 import transformers
 from torch.utils.data import DataLoader
@@ -9,6 +7,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
 from utils.errors import require
+from utils.types import JsonObject
 
 MODELS = {
     "classifier": "AutoModelForSequenceClassification",
@@ -18,7 +17,7 @@ MODELS = {
 }
 
 
-def _parts(job: dict[str, Any], grouped: bool) -> tuple[Any, Any, list[int]]:
+def _parts(job: JsonObject, grouped: bool) -> tuple[transformers.PreTrainedModel, transformers.DataCollator, list[int]]:
     """The model, the collator, and the order of the rows: the warm-up, and then the timed ones."""
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
@@ -37,7 +36,7 @@ def _parts(job: dict[str, Any], grouped: bool) -> tuple[Any, Any, list[int]]:
     return model, collator, [*range(first), *(first + index for index in order)]
 
 
-def run_trainer(job: dict[str, Any], optimizer: dict[str, float], grouped: bool) -> dict[str, float]:
+def run_trainer(job: JsonObject, optimizer: dict[str, float], grouped: bool) -> dict[str, float]:
     require("accelerate", "benchmark", "The benchmark")
     model, collator, order = _parts(job, grouped)
     arguments = transformers.TrainingArguments(
@@ -57,20 +56,20 @@ def run_trainer(job: dict[str, Any], optimizer: dict[str, float], grouped: bool)
     return time_steps(trainer.train, job["steps"], torch.device(job["device"]))
 
 
-def run_lightning(job: dict[str, Any], optimizer: dict[str, float]) -> dict[str, float]:
+def run_lightning(job: JsonObject, optimizer: dict[str, float]) -> dict[str, float]:
     lightning = require("lightning", "benchmark", "The benchmark")
     model, collator, order = _parts(job, grouped=False)
 
     class Module(lightning.LightningModule):  # type: ignore[name-defined]
-        def training_step(self, batch: Any) -> torch.Tensor:
+        def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
             return self.model(**batch).loss
 
-        def configure_optimizers(self) -> Any:
+        def configure_optimizers(self) -> tuple[list[torch.optim.Optimizer], list[dict[str, object]]]:
             adamw = torch.optim.AdamW(self.parameters(), fused=True, **optimizer)  # type: ignore[arg-type]
             schedule = transformers.get_linear_schedule_with_warmup(adamw, 0, WARM_UP + job["steps"])
             return [adamw], [{"scheduler": schedule, "interval": "step"}]
 
-        def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:  # its own refuses a fused optimizer
+        def configure_gradient_clipping(self, *_: object, **__: object) -> None:  # its own refuses a fused optimizer
             torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
     module, device = Module(), torch.device(job["device"])

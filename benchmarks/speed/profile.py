@@ -7,7 +7,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -20,16 +19,17 @@ from benchmarks.speed.workloads import STEPS, add_arguments, full_config
 from parse_config import ConfigParser
 from utils.errors import run_script
 from utils.hardware.tuning import tune_process
+from utils.types import JsonObject
 
 
-def profile(settings: dict[str, Any], steps: int, operators: bool) -> str:
+def profile(settings: JsonObject, steps: int, operators: bool) -> str:
     spent: Counter[str] = Counter()
     with ConfigParser(settings) as config, contextlib.ExitStack() as stack:
         tune_process(config["n_gpu"])  # as train.py does
         trainer = make_trainer(config, steps)
 
-        def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
+        def timed(stage: str, function: Callable[..., object]) -> Callable[..., object]:
+            def call(*args: object, **kwargs: object) -> object:
                 started = now(trainer.device)
                 try:
                     return function(*args, **kwargs)

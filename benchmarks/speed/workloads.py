@@ -4,9 +4,9 @@ import argparse
 import copy
 import os
 from pathlib import Path
-from typing import Any
 
 from utils.config.read import merge, parse_override, read_config, set_value
+from utils.types import JsonObject
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_BERT = {"model_type": "bert", "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
@@ -20,7 +20,7 @@ SHARED = {  # with Trainer's own clipping and schedule
 }
 
 
-def _config(model: str, args: dict[str, Any], loader: str, loss: str, **loader_args: Any) -> dict[str, Any]:
+def _config(model: str, args: JsonObject, loader: str, loss: str, **loader_args: object) -> JsonObject:
     return {
         "model": {"type": model, "args": args},
         "data_loader": {"type": loader, "args": loader_args},
@@ -28,10 +28,10 @@ def _config(model: str, args: dict[str, Any], loader: str, loss: str, **loader_a
     }
 
 
-def _workload(name: str, data: Path | None) -> dict[str, Any]:
+def _workload(name: str, data: Path | None) -> JsonObject:
     """`data` is a folder holding banking77/, wikitext-2/ and shakespeare/. Any other name is a config file."""
     files: str | list[str]
-    model: dict[str, Any]
+    model: JsonObject
     if name == "classifier":
         sample, folder, files = ("sample://topics", "train.csv"), "banking77", "train.csv"
         config = _config("TextClassifier", {"name": MINILM}, "TextClassificationLoader", "cross_entropy", batch_size=32)
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the config")
 
 
-def full_config(name: str, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+def full_config(name: str, args: argparse.Namespace, folder: Path) -> JsonObject:
     config = _workload(name, args.data) | copy.deepcopy(SHARED) | {"n_gpu": 0 if args.cpu else 1}
     for path, value in [("trainer.save_dir", str(folder)), *map(parse_override, args.set)]:
         set_value(config, path, value)
