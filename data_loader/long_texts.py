@@ -62,7 +62,9 @@ def _squeeze(tokenizer: Tokenizer, text: str) -> tuple[str, int]:
     parts = []
     for start, end in itertools.pairwise(bounds):
         if end - start > 2 * _EDGE:
-            parts += [text[start : start + _EDGE], text[end - _EDGE : end]]
+            # One space stays, as it may be all that separates two words, among characters that the tokenizer drops.
+            space = re.search(r"\s", text[start + _EDGE : end - _EDGE])
+            parts += [text[start : start + _EDGE], space[0] if space else "", text[end - _EDGE : end]]
         else:
             parts.append(text[start:end])
     squeezed = "".join(parts)

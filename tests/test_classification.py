@@ -486,7 +486,10 @@ def test_a_checkpoint_cannot_turn_on_remote_code(project, trained):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name",
+    ["sentence-transformers/all-MiniLM-L6-v2", pytest.param("distilbert/distilgpt2", marks=pytest.mark.exhaustive)],
+)
 def test_the_default_config_with_a_real_model(project, name):
     small = {"model": {"args": {"name": name}}, "data_loader": {"args": {"batch_size": 2}}}
     folder = project.train(merge(read_config(ROOT / "config.json"), small), "--debug").folder

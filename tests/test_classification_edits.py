@@ -126,7 +126,8 @@ def test_an_edit_is_right_whole_and_cut_and_across_a_resume(project, heading):
     assert scores["loss"] == pytest.approx(logged(pieces, "val_loss")[STEPS], rel=1e-5)
 
 
-def test_each_edit_is_right_in_two_processes_and_across_a_resume(project):
+@pytest.mark.parametrize("strategies", [["ddp"], pytest.param(["zero", "fsdp"], marks=pytest.mark.exhaustive)])
+def test_each_edit_is_right_in_two_processes_and_across_a_resume(project, strategies):
     """One launch for all, as starting it costs more than the runs."""
     jobs, expected = [], {}
     for number, heading in enumerate(edits.sections()):
@@ -134,8 +135,8 @@ def test_each_edit_is_right_in_two_processes_and_across_a_resume(project):
         with edits.applied(heading):
             weights_and_records = by_hand(config, heading)
         jobs.append(["with", heading])
-        for strategy in ("ddp", "zero") if heading in (EMA, SECOND) else ("ddp", "zero", "fsdp"):
-            if (heading, strategy) == (LOGGING, "fsdp"):  # which has only a shard of the head to look at
+        for strategy in strategies:
+            if strategy == "fsdp" and heading in (EMA, SECOND, LOGGING):  # they need whole weights, not shards
                 continue
             run = [config, "--run-id", f"{number}{strategy}", "--set", f"trainer.strategy={strategy}"]
             jobs += [["stop-at", 6, *run], ["train", *run]]

@@ -1,6 +1,6 @@
 """example.ipynb, in a real Jupyter kernel."""
 
-import shutil
+import json
 
 import nbformat
 import pytest
@@ -8,6 +8,7 @@ from nbclient import NotebookClient
 from recipes.classification import tiny
 from support import ROOT
 
+DEFAULT = ROOT / "config.json"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -24,20 +25,32 @@ def streamed(outputs):
     return "".join(output.text for output in outputs if output.output_type == "stream")
 
 
-@pytest.mark.pretrained
-def test_the_example_trains_plots_and_predicts(tmp_path, monkeypatch):
-    config = ROOT / "config.json"
-    copy = tmp_path / config.relative_to(ROOT)
+def run_example(config, tmp_path, monkeypatch):
+    """With `config` as the file that it trains. Returns its scores and its predictions."""
+    copy = tmp_path / DEFAULT.relative_to(ROOT)
     copy.parent.mkdir(exist_ok=True)
-    shutil.copy(config, copy)
+    copy.write_text(json.dumps(config))
     notebook = nbformat.read(ROOT / "example.ipynb", as_version=4)
     imports, training, plot, predictions = executed(notebook, tmp_path, monkeypatch)
     assert imports == []
     assert any(WIDGET in output.get("data", {}) for output in training)
     assert "steps/s" not in streamed(training)  # the bar takes the place of those lines
-    assert eval(training[-1].data["text/plain"])["val_accuracy"] > 0.6  # of seven classes
     assert "image/png" in plot[0].data
-    assert eval(predictions[-1].data["text/plain"]) == ["internet", "concurrency"]
+    return eval(training[-1].data["text/plain"]), eval(predictions[-1].data["text/plain"])
+
+
+def test_the_example_trains_plots_and_predicts(tmp_path, topics, monkeypatch):
+    scores, predictions = run_example(tiny(topics), tmp_path, monkeypatch)
+    assert 0 < scores["val_loss"] < 1.2
+    assert len(predictions) == 2 and set(predictions) <= {"cats", "dogs", "fish"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.pretrained
+def test_the_example_is_right_with_the_real_model(tmp_path, monkeypatch):
+    scores, predictions = run_example(json.loads(DEFAULT.read_bytes()), tmp_path, monkeypatch)
+    assert scores["val_accuracy"] > 0.6  # of seven classes
+    assert predictions == ["internet", "concurrency"]
 
 
 def test_without_widgets_progress_is_one_line_of_text(tmp_path, topics, monkeypatch):

@@ -80,7 +80,7 @@ def test_an_exception_in_the_data_saves_too(project, monkeypatch, after):
     assert_same_run(project.train("-r", project.saved / "toy/a").folder, reference)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 def test_an_exception_in_one_of_two_processes_saves(project, rank):
     jobs = [
         ["with-toy", "FailingInOneProcess"],

@@ -365,7 +365,8 @@ def test_the_export_loads_with_its_own_class_and_as_a_name(project, topics, kind
     assert predict(text) == project.run("predict", "-r", run, text).rows[0]["prediction"]
     named = config | {"model": {"type": kind, "args": {"name": str(folder)}}, "tokenizer": None}
     again = project.train(named, "--lr", 0).folder
-    assert logged(again, "val_loss") == pytest.approx(logged(run, "val_loss"))
+    at_start = {0: min(logged(run, "val_loss").values())}  # as it starts trained
+    assert logged(again, "val_loss") == pytest.approx(at_start | logged(run, "val_loss"))
     other = {"model": {"type": "BLM" if kind == "InsT" else "InsT", "args": {"name": str(folder)}}}
     assert f"holds a {kind}" in project.refused(named | other)
     folder.rename(project.root / "gone")

@@ -89,17 +89,3 @@ def test_no_file_is_found_where_no_data_may_be_read(tmp_path, monkeypatch, name)
     (tmp_path / "a.txt").write_text("a")
     with building(Building(may_read_data=False)), pytest.raises(CheckpointError, match="asks for the data"):
         find_files(str(tmp_path), name)
-
-
-@pytest.mark.parametrize("recipe", only("ranking"))
-def test_nor_are_propensities(tmp_path, recipe):
-    from data_loader.ranking.loader import RankingLoader
-
-    tokenizer = marked(tmp_path, recipe).loader().tokenizer
-    options = {"objective": "ips_pointwise", "training": False, "batch_size": 1}
-    with building(Building(may_read_data=False)):
-        for name in (tmp_path / "ranking/propensities.csv", tmp_path / "missing.csv"):
-            with pytest.raises(CheckpointError, match="asks for the data"):
-                RankingLoader(tokenizer, propensities=str(name), **options)
-        stored = {"file": "p.csv", "table": [[1, 0.5]]}
-        assert RankingLoader(tokenizer, propensities="p.csv", stored_propensities=stored, **options).propensities

@@ -204,6 +204,7 @@ def test_one_file_is_enough_and_overlap_and_cuts_are_counted(project, corpus):
     assert "valid: 1 of 4 texts are cut" in err
 
 
+@pytest.mark.exhaustive
 def test_spawned_workers_and_gradient_checkpointing_change_nothing(project, corpus):
     config = tiny(corpus, trainer={"epochs": 1})
     flags = ["--set", "data_loader.args.num_workers=1", "--set", "trainer.gradient_checkpointing=true"]

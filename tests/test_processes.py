@@ -34,7 +34,7 @@ def under(strategy, config):
     return merge(config, {"name": strategy, "trainer": STRATEGIES[strategy]})
 
 
-@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
 def test_every_strategy_gives_the_run_of_one_process(project, processes):
     """The last batch has one row, so some process has none; others get rows with no targets."""
     config = token_config(trainer={"micro_batch_tokens": 22})

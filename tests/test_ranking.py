@@ -14,12 +14,15 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 import data_loader as module_data
 import model as module_model
 import ranking_tools
+from data_loader.ranking.loader import RankingLoader
 from data_loader.ranking.propensities import read_propensities
 from data_loader.ranking.report import worst_queries
 from model.ranking.cross_encoder import CrossEncoder
 from parse_config import ConfigParser
+from utils.building import Building, building
 from utils.config.read import merge, read_config
 from utils.config.weights import load_weights
+from utils.errors import CheckpointError
 
 INPUTS = [
     ("red hat", "Wool hat", "warm and soft"),
@@ -240,3 +243,14 @@ def test_a_partly_judged_or_shattered_log_is_explained(project, logs):
     result = project.train(*args, "--set", "data_loader.args.grade_column=null")
     assert "hold one document" in result.err and "no grades" in result.err
     assert "no column 'grde'" in project.train(tiny(logs, grade_column="grde")).err
+
+
+def test_propensities_are_not_read_where_no_data_may_be(tmp_path):
+    tokenizer = ConfigParser(tiny(write_logs(tmp_path)), training=False).init_obj("data_loader", module_data).tokenizer
+    options = {"objective": "ips_pointwise", "training": False, "batch_size": 1}
+    with building(Building(may_read_data=False)):
+        for name in (tmp_path / "propensities.csv", tmp_path / "missing.csv"):
+            with pytest.raises(CheckpointError, match="asks for the data"):
+                RankingLoader(tokenizer, propensities=str(name), **options)
+        stored = {"file": "p.csv", "table": [[1, 0.5]]}
+        assert RankingLoader(tokenizer, propensities="p.csv", stored_propensities=stored, **options).propensities

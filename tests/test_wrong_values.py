@@ -59,7 +59,7 @@ def keys_of(recipe, config):
             (definition,) = definitions(model)[config[section]["type"]]
             keys |= {f"{section}.args.{name}" for name in inspect.signature(definition).parameters}
     if recipe == "generation":
-        decoding = (ROOT / "docs/generation.md").read_text(encoding="utf-8").partition("generation` takes")[2]
+        decoding = (ROOT / f"docs/{recipe}.md").read_text(encoding="utf-8").partition("generation` takes")[2]
         keys |= {f"model.args.generation.{name}" for name in re.findall(r"`(\w+)`", decoding.partition("\n\n")[0])}
     return sorted(keys)
 

@@ -53,7 +53,7 @@ class WholeBatch:
         self._is_shared = []
         is_squeezed = max(sizes) == 1 and all(tensor.ndim == 0 for tensor in tensors_in(self.outputs))
         for parts in zip(*map(tensors_in, self.outputs), strict=True):
-            is_shared = not is_squeezed and _is_shared(parts, sizes)
+            is_shared = not is_squeezed and (_is_shared(parts, sizes) or _is_table(parts[0], pieces))
             self._is_shared.append(is_shared)
             if is_shared:
                 weighted = [part * (size / self.rows) for part, size in zip(parts, sizes, strict=True)]
@@ -121,6 +121,15 @@ def _is_shared(parts: Sequence[Tensor], sizes: list[int]) -> bool:
         return False
     # A head of zeros also gives every piece the same, but then all its rows are alike too.
     return not has_a_row_each or not torch.equal(parts[0], parts[0][:1].expand_as(parts[0]))
+
+
+def _is_table(tensor: Tensor, pieces: list[Piece]) -> bool:
+    """With one piece there is nothing to compare, so go by its being the odd one beside outputs that have rows."""
+    piece = pieces[0]
+    rows = len(piece.indices)
+    if len(pieces) > 1 or piece.positions != sorted(piece.positions) or has_rows(tensor, rows):
+        return False
+    return has_rows(piece.target, rows) and any(has_rows(other, rows) for other in tensors_in(piece.output))
 
 
 def _join_targets(pieces: list[Piece], loader: BaseDataLoader, epoch: int) -> Nested:
