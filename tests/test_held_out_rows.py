@@ -12,9 +12,9 @@ from base import BaseDataLoader
 from base.batching import hold_out
 from base.holding_out import Rows, split_rows
 from data_loader.text_loader import TextLoader
+from utils.config.held_out import with_changed_settings
 from utils.config.read import merge
 from utils.errors import ConfigError, DataError, UserError
-from utils.run.migrations import with_changed_settings
 from utils.seeding import generator
 
 ROWS = [row(mark) for mark in range(40)]

@@ -17,6 +17,7 @@ from utils.building import Building, building
 from utils.config.allocation import AllocationLimit
 from utils.config.binding import Binding, Defaults, is_scorer
 from utils.config.check import check_inference_changes, warn_about_misplaced_loader_args
+from utils.config.held_out import with_changed_settings
 from utils.config.lookup import Definition, Modules, check_extra, makes
 from utils.config.optimizer import GroupRules
 from utils.config.read import real_key
@@ -33,7 +34,6 @@ from utils.pretrained import (
     load_tokenizer,
     tokenizer_from_data,
 )
-from utils.run.migrations import with_changed_settings
 from utils.seeding import derive_seed, seed_everything
 from utils.text_files import local_path
 from utils.types import Built, Checkpoint, Config, Json, JsonObject

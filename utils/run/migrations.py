@@ -1,12 +1,6 @@
 """Reading checkpoints of earlier format versions. The file itself is never changed."""
 
-from utils.types import Checkpoint, Config, State
-
-# Loader arguments that decide which rows a file gives, beside those that end in _column.
-_ROW_SETTINGS = (
-    *("format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty"),
-    *("label_names", "merge_references", "drop_overlap", "join_sentences"),
-)
+from utils.types import Checkpoint, State
 
 
 def migrate(checkpoint: Checkpoint) -> Checkpoint:
@@ -47,20 +41,3 @@ def _held_out_in_version_1(checkpoint: Checkpoint) -> State | None:
     if seed is None:
         seed = config.get("seed", 42)
     return {"format_1": {"seed": seed, "amount": args.get("validation_split")}}
-
-
-def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Checkpoint | None:
-    """A format 1 split is drawn again, which needs the same rows. Note the settings that now give others."""
-    record = checkpoint and checkpoint.get("held_out")
-    if not checkpoint or not record or "format_1" not in record:
-        return checkpoint
-    before = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
-    now = (config.get("data_loader") or {}).get("args") or {}
-
-    names = [name for name in before | now if name.endswith("_column") or name in _ROW_SETTINGS]
-    if before.get("join_sentences"):  # the rows were cut from the joined text
-        names += ["max_length", "add_eos"]
-    if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
-        names.append("validation_split")
-    changed = [name for name in names if before.get(name) != now.get(name)]
-    return {**checkpoint, "held_out": {"format_1": {**record["format_1"], "changed": changed}}}
