@@ -15,7 +15,7 @@ def _call(module: str, function: str, *args: object) -> Json:
     return getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)(*args)
 
 
-def in_new_process(module: str, function: str, *args: object) -> Json:
+def in_new_process(*call: Json) -> Json:
     """So that each run has its own imports, allocator and peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, module, function, *args).result()
+        return pool.submit(_call, *call).result()

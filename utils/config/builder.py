@@ -309,7 +309,8 @@ class Builder:
         loader_names = self._defaults().get("label_names")
         if not isinstance(names, list) or loader_names is None:
             return
-        ordered = in_loader_order(names, loader_names())
+        in_loader: Json = loader_names()
+        ordered = in_loader_order(names, in_loader)
         if ordered != names:
             remedy = "To choose the order, set data_loader.args.label_names"
             log.warning("model.args.label_names is used in the loader's order: %s. %s.", listing(ordered), remedy)

@@ -11,8 +11,10 @@ _ROW_SETTINGS = (
 
 def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Checkpoint | None:
     """A format 1 split is drawn again, which needs the same rows. Note the settings that now give others."""
-    record = checkpoint and checkpoint.get("held_out")
-    if not checkpoint or not record or "format_1" not in record:
+    if not checkpoint:
+        return checkpoint
+    record = checkpoint.get("held_out") or {}
+    if "format_1" not in record:
         return checkpoint
     before = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
     now = (config.get("data_loader") or {}).get("args") or {}
@@ -23,4 +25,6 @@ def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Chec
     if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
         names.append("validation_split")
     changed = [name for name in names if before.get(name) != now.get(name)]
-    return {**checkpoint, "held_out": {"format_1": {**record["format_1"], "changed": changed}}}
+    noted = checkpoint.copy()
+    noted["held_out"] = {"format_1": {**record["format_1"], "changed": changed}}
+    return noted

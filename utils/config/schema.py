@@ -29,7 +29,6 @@ class TrainerSettings:
     gradient_checkpointing: bool = False
     compile: bool = False
     eval_every: StepsOrShare | None = None
-    eval_at_start: Literal["auto"] | bool = "auto"
     save_every: StepsOrShare | None = None
     save_period: Count | None = 1
     test_period: Count | None = None
@@ -45,6 +44,7 @@ class TrainerSettings:
     wandb: bool | JsonObject | None = None
     mlflow: bool | JsonObject | None = None
     push_to_hub: str | Literal[False] | JsonObject | None = None
+    eval_at_start: Literal["auto"] | bool = "auto"
 
     @classmethod
     def names(cls) -> list[str]:
