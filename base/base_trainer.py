@@ -130,6 +130,7 @@ class BaseTrainer:
         self._run = config.run
         self._built_with = copy.deepcopy(config.config)
         self._known_steps = run_on_rank_zero(self._run.steps)  # of the checkpoints in the folder
+        self._had_record = bool(self._run.info)
         self._rollback = Rollback(self.parameters, self.stateful)
         self._takes_steps = False  # through start_step, so that it is known where one begins
         self._has_started = False
@@ -225,7 +226,8 @@ class BaseTrainer:
 
     def _claim_folder(self) -> None:
         """A notebook may hold several trainers, of which only the latest knows what is in the folder."""
-        if self.config.run is not self._run or self._run.steps() != self._known_steps or not self._run.info:
+        was_removed = self._had_record and not self._run.info
+        if self.config.run is not self._run or self._run.steps() != self._known_steps or was_removed:
             raise UserError(f"{self._run.path} is no longer as this trainer left it. Build the trainer again.")
         self._run.lock()
 

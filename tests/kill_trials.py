@@ -12,7 +12,10 @@ import torch._dynamo
 import torch.utils.tensorboard  # imported once here, rather than in each trial
 import toys
 
+import data_loader
+import model
 import train
+from utils.config.lookup import definitions
 
 
 def run_until_killed(config, saved, operations):
@@ -43,6 +46,8 @@ def run_until_killed(config, saved, operations):
 
 if __name__ == "__main__":
     toys.install()
+    for package in (data_loader, model):
+        definitions(package)  # which imports their files, once here
     _, _, config, trials, root = sys.argv
     for trial in range(int(trials)):
         if (child := os.fork()) == 0:

@@ -49,7 +49,8 @@ def test_a_compiled_run_matches_and_resumes(project, recipe):
     assert_same_run(folder, project.train(config).folder, 1e-4)
 
 
-def test_two_processes_change_nothing(project):
+@pytest.mark.parametrize("strategies", [["ddp"], pytest.param(["zero", "fsdp"], marks=pytest.mark.exhaustive)])
+def test_two_processes_change_nothing(project, strategies):
     """Every recipe under every strategy in one torchrun, as starting it costs more than the runs."""
     jobs, expected = [], {}
     for recipe in recipes.NAMES:
@@ -58,7 +59,7 @@ def test_two_processes_change_nothing(project):
             reference = project.train(config).folder
             project.run("test", "-r", reference)
             jobs.append(["test", "-r", reference, "-o", reference / "test2"])
-            for strategy in ("ddp", "zero", "fsdp"):
+            for strategy in strategies:
                 jobs.append(["train", config, "--run-id", strategy, "--set", f"trainer.strategy={strategy}"])
                 expected[project.saved / name / strategy] = reference
     finish(project.launch(*jobs, processes=2))

@@ -106,7 +106,8 @@ def test_both_passes_draw_the_same_dropout_and_batch_norm_counts_one(project):
     torch.testing.assert_close(last(folder)["state_dict"], model.state_dict())
 
 
-def test_it_is_called_once_a_step_with_the_graph_of_one_micro_batch_at_most(project):
+def test_it_is_called_once_a_step_with_the_graph_of_one_micro_batch_at_most(project, monkeypatch):
+    monkeypatch.setattr("trainer.trainer.dry_run", lambda *_: None)  # whose graph is dropped with no backward pass
     calls, graphs = [], []
 
     def counted(output, target):

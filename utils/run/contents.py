@@ -119,6 +119,7 @@ def check_state(contents: JsonObject) -> None:
                     conform(contents[key].get(name, ...), hint, f"{key}.{name}")
         if "progress" in contents:
             _check_progress(contents["progress"])
+        _check_held_out(contents.get("held_out") or {})
     except ConfigError as error:
         raise OddContents(str(error).removesuffix(".")) from None
 
@@ -129,6 +130,16 @@ def _check_progress(progress: JsonObject) -> None:
         raise ConfigError(f"progress: {shorten(str(unknown))} is out of place")
     for name, value in progress.items():
         conform(value, hints[name], f"progress.{name}")
+
+
+def _check_held_out(record: JsonObject) -> None:
+    if not record or "format_1" in record:
+        return
+    needed = {"keys", "indices"} if record.get("digest") else {"keys"}
+    for name in needed | (record.keys() & {"groups"}):
+        value = record.get(name)
+        if not isinstance(value, Tensor) or value.dtype != torch.int64 or value.ndim != 1:
+            raise ConfigError(f"held_out.{name}: expected a list of whole numbers")
 
 
 def _check_is_json(value: Json, path: str) -> None:
