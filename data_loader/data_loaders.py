@@ -129,6 +129,10 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             self.label_counts = [found[name] for name in self.label_names]
         self._warn_about_overlap(rows)
 
+    @classmethod
+    def row_settings(cls, args: JsonObject) -> list[str]:
+        return [*super().row_settings(args), "label_names"]  # whose order decides a stratified split
+
     # Columns.
 
     def _check_columns(self) -> None:

@@ -161,6 +161,13 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
 
         self.start(self._datasets(texts, groups), self.collate)
 
+    @classmethod
+    def row_settings(cls, args: JsonObject) -> list[str]:
+        names = [*super().row_settings(args), "drop_overlap", "join_sentences"]
+        if args.get("join_sentences"):  # the rows are cut from the joined text
+            names += ["max_length", "add_eos"]
+        return names
+
     # From the files to batches.
 
     def _read_texts(self) -> tuple[dict[str, list[str]], np.ndarray | None]:

@@ -74,11 +74,13 @@ class DataFiles:
         for split in holds_splits(training_file, **self.options):
             self.patterns.setdefault(split, self.patterns["train"])
 
-    def read(self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = ()) -> Iterator[Record]:
-        """The rows of all its files, with just `columns`."""
+    def read(
+        self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = (), verbatim: Sequence[str] = ()
+    ) -> Iterator[Record]:
+        """The rows of all its files, with just `columns`. Those in `verbatim` are neither trimmed nor normalised."""
         required = [name for name in columns if name not in may_be_empty]
         for path in self.paths(split):
-            records = read_records(path, columns=columns, split=split, **self.options)
+            records = read_records(path, columns=columns, split=split, verbatim=verbatim, **self.options)
             yield from self.filled(records, required)
 
     def filled(self, records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
@@ -212,6 +214,11 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
     # Holding out rows
 
+    @classmethod
+    def row_settings(cls, args: JsonObject) -> list[str]:
+        """The arguments that decide which rows a file gives, beside those that end in _column."""
+        return ["format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty"]
+
     def _no_groups(self) -> ConfigError:
         return ConfigError(
             f"data_loader.args.group_column: {type(self).__name__} cannot keep groups together. "
@@ -292,15 +299,18 @@ class TextLoader(BaseDataLoader[Input, Output]):
         rounded_up = math.ceil(longest / self.pad_multiple) * self.pad_multiple
         return pad(rows, value, left, width=min(rounded_up, limit))
 
-    def input_records(self, path: str, columns: Sequence[str], unchecked: Sequence[str] = ()) -> list[Record]:
+    def input_records(
+        self, path: str, columns: Sequence[str], unchecked: Sequence[str] = (), verbatim: Sequence[str] = ()
+    ) -> list[Record]:
         """For `read_inputs`. No row is left out, so that predictions line up with the file.
 
         An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
         """
         wanted = [*columns, *unchecked]
+        options = self.files.options | {"split": "test", "keep_blank": True, "verbatim": verbatim}
         records: list[Record] = []
         for file in find_files(None, path):
-            records += read_records(file, columns=wanted, split="test", keep_blank=True, **self.files.options)
+            records += read_records(file, columns=wanted, **options)
         empty = [record for record in records if _empty_columns(record, columns)]
         if empty:
             log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0].place)

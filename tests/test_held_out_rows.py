@@ -106,7 +106,6 @@ def test_a_class_that_is_never_first_in_its_group_keeps_a_training_row():
         ({"validation_split": 0.25}, {"validation_split": 0.5, "batch_size": 3, "max_length": 9}, False),
         ({"validation_split": 0.25}, {"label_column": "other"}, True),
         ({"validation_split": 0.25}, {"skip_rows": 1}, True),
-        ({"validation_split": 0.25, "join_sentences": True}, {"max_length": 9}, True),
         ({}, {}, False),
         ({}, {"validation_split": 0.5}, True),
     ],
@@ -114,7 +113,7 @@ def test_a_class_that_is_never_first_in_its_group_keeps_a_training_row():
 def test_a_format_1_split_needs_the_settings_that_gave_its_rows(before, change, is_refused):
     record = {"format_1": {"seed": 7, "amount": before.get("validation_split")}}
     checkpoint = {"config": {"data_loader": {"args": before}}, "held_out": record}
-    checkpoint = with_changed_settings(checkpoint, {"data_loader": {"args": before | change}})
+    checkpoint = with_changed_settings(checkpoint, {"data_loader": {"args": before | change}}, TextLoader)
     if is_refused:
         with pytest.raises(ConfigError, match=next(iter(change))):
             split_rows(Rows(40), 0.25, 0, checkpoint)

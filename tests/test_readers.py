@@ -11,8 +11,10 @@ import tracemalloc
 import unicodedata
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
+from support import write_csv
 from torch.nn.utils.rnn import pad_sequence
 
 from data_loader.readers import fields, json_stream, read_records
@@ -405,3 +407,26 @@ def test_padding_keeps_floats_and_ids(rows, dtype, make_row, side):
     expected = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
     padded = pad([make_row(row) for row in rows], -1, left=side == "left")
     torch.testing.assert_close(padded, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.tsv", "rows.jsonl", "rows.json", "rows.parquet", "rows.txt"])
+def test_a_verbatim_column_is_neither_trimmed_nor_normalised(tmp_path, name):
+    texts = ["  cafe\u0301 ", " x"]
+    rows = [{"label": " a ", "text": text} for text in texts]
+    path = tmp_path / name
+    columns = ["label", "text"]
+    if name.endswith("sv"):
+        write_csv(path, [row.values() for row in rows], columns, delimiter={"c": ",", "t": "\t"}[name[-3]])
+    elif name.endswith("jsonl"):
+        path.write_text("\n".join(map(json.dumps, rows)))
+    elif name.endswith("json"):
+        path.write_text(json.dumps(rows))
+    elif name.endswith("parquet"):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    else:
+        path.write_bytes("\r\n".join(texts).encode())
+        columns = ["text"]
+    records = list(read_records(path, columns=columns, verbatim=["text"]))
+    assert [record["text"] for record in records] == texts
+    assert all(record.get("label", "a") == "a" for record in records)
+    assert [record["text"] for record in read_records(path, columns=columns)] == ["caf\xe9", "x"]

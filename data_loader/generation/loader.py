@@ -98,6 +98,10 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
             datasets[split] = self._examples(pairs[split], split, generate_limits[split])
         self.start(datasets, self.collate)
 
+    @classmethod
+    def row_settings(cls, args: JsonObject) -> list[str]:
+        return [*super().row_settings(args), "merge_references"]
+
     def _read_pairs(self, merge_references: bool) -> dict[str, list[Pair]]:
         """The pairs of each split, including a validation split that is held out from training."""
 

@@ -53,8 +53,9 @@ def read_records(
     skip_rows: Count = 0,
     sheet: str | None = None,
     keep_blank: bool = False,
+    verbatim: Sequence[str] = (),
 ) -> Iterator[Record]:
-    """Yield a file's rows, with text trimmed and in Unicode NFC.
+    """Yield a file's rows, with text trimmed and in Unicode NFC, except in the columns named in `verbatim`.
 
     With `columns`, a row holds just those, under those names however the file capitalises them; it is an error
     if one is missing. `split` chooses from a file that holds several.
@@ -87,7 +88,7 @@ def read_records(
             records = json_files.read_json_lines(text)
 
     if columns:
-        records = select(records, columns)
+        records = select(records, columns, verbatim)
     has_rows = False
     for record in records:
         has_rows = True
@@ -150,4 +151,4 @@ def _read_lines(text: TextFile, column: str, skip_rows: int, keep_blank: bool) -
             continue
         value = clean(line)
         if value or keep_blank:
-            yield Record({column: value}, text.path, number)
+            yield Record({column: value}, text.path, number, raw={column: line.rstrip("\r\n")})

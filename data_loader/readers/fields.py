@@ -56,7 +56,7 @@ def split_quoted(text: TextFile, number: int, line: str, rest: Lines, delimiter:
         else:
             end = line.find(delimiter, position)
             is_last = end < 0
-            field = line[position:] if is_last else line[position:end]
+            field = line[position:].rstrip("\r\n") if is_last else line[position:end]
             if '"' in field:
                 seen.stray = True
         fields.append(field)
@@ -116,7 +116,7 @@ def split_rows(text: TextFile, first: int, delimiter: str, quoting: str, seen: E
         if has_quote and quoting == "csv":
             yield number, split_quoted(text, number, line, lines, delimiter, seen)
         elif line.strip():
-            yield number, line.split(delimiter)
+            yield number, line.rstrip("\r\n").split(delimiter)
         else:
             yield number, []
 

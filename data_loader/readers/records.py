@@ -24,9 +24,12 @@ _ZERO_WIDTH = "\ufeff\u200b"  # str.strip does not count these as spaces
 
 
 class Record(dict[str, "Json"]):
-    """A row's values by column. `unit` is what `line` counts, "line" or "row"; `delimiter` is that of its table."""
+    """A row's values by column. `unit` is what `line` counts, "line" or "row"; `delimiter` is that of its table.
 
-    __slots__ = ("delimiter", "line", "path", "unit")
+    Until `select` has chosen the columns, `raw` has the values as the file does, neither trimmed nor normalised.
+    """
+
+    __slots__ = ("delimiter", "line", "path", "raw", "unit")
 
     def __init__(
         self,
@@ -35,12 +38,14 @@ class Record(dict[str, "Json"]):
         line: int,
         unit: str = "line",
         delimiter: str = "",
+        raw: Mapping[str, "Json"] | None = None,
     ) -> None:
         super().__init__(values)
         self.path = path
         self.line = line
         self.unit = unit
         self.delimiter = delimiter
+        self.raw = raw
 
     @property
     def place(self) -> str:
@@ -62,12 +67,14 @@ def clean(text: str) -> str:
 
 
 def is_empty(value: object) -> bool:
-    return value is None or value == ""
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def cleaned(record: Record) -> Record:
     """For formats whose values have types: every text cleaned, at any depth, and NaN as None."""
-    return record.with_values(_clean_value(record, record, depth=1))
+    result = record.with_values(_clean_value(record, record, depth=1))
+    result.raw = {clean(str(key)): value for key, value in record.items()}
+    return result
 
 
 def _clean_value(value: "Json", record: Record, depth: int) -> "Json":
@@ -92,7 +99,7 @@ def fold(name: str) -> str:
     return clean(name).casefold()
 
 
-def select(records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
+def select(records: Iterable[Record], columns: Sequence[str], verbatim: Sequence[str] = ()) -> Iterator[Record]:
     """Keep `columns`, under those very names. A later JSON record that lacks one has it empty."""
     keys: list[str] = []
     key_of: dict[str, str | None] = {}  # what the file calls each of `columns`
@@ -107,7 +114,12 @@ def select(records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record
                 raise missing_column(record.place, missing[0], keys)
         values = {}
         for name, key in key_of.items():
-            values[name] = None if key is None else record[key]
+            if key is None or record[key] is None:
+                values[name] = None
+            elif name in verbatim and record.raw:
+                values[name] = record.raw[key]
+            else:
+                values[name] = record[key]
         yield record.with_values(values)
 
 

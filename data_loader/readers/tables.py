@@ -204,8 +204,11 @@ def records(
         if values == names and column_count > 1:  # files joined end to end
             log.warning("%s, %s %d: the header is repeated here, and is skipped.", path, unit, number)
             continue
-        pairs = itertools.zip_longest(names, values, fillvalue="")
-        yield Record({name: value for name, value in pairs if name}, path, number, unit, delimiter)
+        yield Record(_by_name(names, values), path, number, unit, delimiter, _by_name(names, fields))
+
+
+def _by_name(names: list[str], values: list[str]) -> dict[str, str]:
+    return {name: value for name, value in itertools.zip_longest(names, values, fillvalue="") if name}
 
 
 def _trimmed(fields: list[str]) -> list[str]:

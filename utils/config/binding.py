@@ -65,7 +65,7 @@ class Binding:
                     values[name] = value
         for name in self.signature.required:
             if name not in values and name not in positional and later is not None:
-                raise ConfigError(f"{self.path}.args.{name} is missing: {self.spec['type']} needs it.")
+                raise self._missing(name)
 
         bound = functools.partial(self.target, *args, **values)
         if inspect.isfunction(self.target):  # keep attributes such as `whole_batch`
@@ -80,9 +80,22 @@ class Binding:
             if key := self._refused_key(error):
                 self.signature.hints.pop(key, None)
                 raise self.signature.unknown(key, f"{self.path}.args") from None
+            if key := self._missing_key(error):
+                raise self._missing(key) from None
             if self.target.__module__.startswith("torch."):  # no code of the user's is at fault, so the values are
                 raise ConfigError(f"{self.path}.args: {self.spec['type']} refuses them: {error}") from None
             raise
+
+    def _missing(self, name: str) -> ConfigError:
+        return ConfigError(f"{self.path}.args.{name} is missing: {self.spec['type']} needs it.")
+
+    def _missing_key(self, error: Exception) -> str | None:
+        """The argument, if `error` says that a parent class needs one which **kwargs did not bring."""
+        match = re.search(r"(\w+)\.__init__\(\) missing \d+ required [\w-]+ arguments?: '(\w+)'", str(error))
+        parents = [parent.__name__ for parent in getattr(self.target, "__mro__", ())]
+        if match and match[1] in parents and self.takes(match[2]) and match[2] not in self.args:
+            return match[2]
+        return None
 
     def _refused_key(self, error: Exception) -> str | None:
         """The config's key, if `error` says that **kwargs passed it on to something that does not take it."""

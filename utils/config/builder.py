@@ -89,10 +89,12 @@ class Builder:
         self._loader = None
         vars(self).pop("tokenizer", None)
 
-    def _building(self, may_read_data: bool = True) -> contextlib.AbstractContextManager[None]:
+    def _building(
+        self, may_read_data: bool = True, loader_class: object = None
+    ) -> contextlib.AbstractContextManager[None]:
         context = self.confinement or Building()
         may_read_data = may_read_data or context.may_read_data
-        checkpoint = with_changed_settings(self.checkpoint, self.config)
+        checkpoint = with_changed_settings(self.checkpoint, self.config, loader_class)
         return building(replace(context, checkpoint=checkpoint, may_read_data=may_read_data))
 
     # Looking up types
@@ -270,7 +272,7 @@ class Builder:
             fixed = tuple(getattr(binding.target, "fixed_by_weights", ()))
             check_inference_changes(self.checkpoint["config"], self.config, fixed)
         seed_everything(self["seed"])
-        with self._building(may_read_data):
+        with self._building(may_read_data, binding.target):
             loader = binding.build(args, kwargs, {**self._defaults(), "data_files": lambda: files})
         if self._loader is None:
             self._loader = loader

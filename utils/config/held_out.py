@@ -2,14 +2,8 @@
 
 from utils.types import Checkpoint, Config
 
-# Loader arguments that decide which rows a file gives, beside those that end in _column.
-_ROW_SETTINGS = (
-    *("format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty"),
-    *("label_names", "merge_references", "drop_overlap", "join_sentences"),
-)
 
-
-def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Checkpoint | None:
+def with_changed_settings(checkpoint: Checkpoint | None, config: Config, loader_class: object) -> Checkpoint | None:
     """A format 1 split is drawn again, which needs the same rows. Note the settings that now give others."""
     if not checkpoint:
         return checkpoint
@@ -19,9 +13,9 @@ def with_changed_settings(checkpoint: Checkpoint | None, config: Config) -> Chec
     before = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
     now = (config.get("data_loader") or {}).get("args") or {}
 
-    names = [name for name in before | now if name.endswith("_column") or name in _ROW_SETTINGS]
-    if before.get("join_sentences"):  # the rows were cut from the joined text
-        names += ["max_length", "add_eos"]
+    names = [name for name in before | now if name.endswith("_column")]
+    if hasattr(loader_class, "row_settings"):
+        names += loader_class.row_settings(before)
     if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
         names.append("validation_split")
     changed = [name for name in names if before.get(name) != now.get(name)]

@@ -133,10 +133,22 @@ def _check_progress(progress: JsonObject) -> None:
 
 
 def _check_held_out(record: JsonObject) -> None:
+    """A loader knows its held-out rows by their `keys`, or by a `threshold` on their hashes."""
     if not record or "format_1" in record:
         return
-    needed = {"keys", "indices"} if record.get("digest") else {"keys"}
-    for name in needed | (record.keys() & {"groups"}):
+    needed = set()
+    if "threshold" in record:
+        conform(record["threshold"], int, "held_out.threshold")
+    else:
+        needed.add("keys")
+    if "spacing" in record:
+        conform(record["spacing"], float, "held_out.spacing")
+        conform(record.get("digest"), str, "held_out.digest")
+    elif record.get("digest"):
+        needed.add("indices")
+    conform(record.get("split_seed", 0), Count, "held_out.split_seed")
+    conform(record.get("columns", []), list[str], "held_out.columns")
+    for name in needed | (record.keys() & {"groups", "shared"}):
         value = record.get(name)
         if not isinstance(value, Tensor) or value.dtype != torch.int64 or value.ndim != 1:
             raise ConfigError(f"held_out.{name}: expected a list of whole numbers")
