@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import data_loader as module_data
@@ -12,6 +12,7 @@ from base.plain_loader import as_loader
 from data_loader.sources import find_files
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
+from trainer.predicting import as_file, is_piped, predict_in_parts
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
 from utils.errors import DataError, run_script, shorten
@@ -20,8 +21,8 @@ from utils.hardware.devices import autocast, kernel_settings, prepare_device
 from utils.hardware.processes import is_main
 from utils.isolation import isolated
 from utils.log import log
-from utils.publish.outputs import check_is_none_of, files_of_run, write_output_lines
-from utils.publish.spreadsheet import DELIMITERS, write_table
+from utils.publish.outputs import check_is_none_of, check_spares_run
+from utils.publish.predictions import check_can_write, write_predictions
 from utils.text_files import local_path, locate
 from utils.types import JsonObject
 
@@ -55,10 +56,13 @@ class Predictor:
 
     def predict_file(self, path: str | Path) -> list[JsonObject]:
         """The rows that predict.py --data gives."""
-        inputs = self.loader.read_inputs(locate(str(path)))
-        if not inputs:
-            raise DataError(f"{path} has no rows.")
-        return self._run(inputs)
+        return list(self.stream_file(path))
+
+    def stream_file(self, path: str | Path) -> Iterator[JsonObject]:
+        """The same rows, with only a few thousand in memory at a time. "-" is the standard input."""
+        with as_file(str(path), getattr(self.loader, "input_columns", list)()) as file:
+            rows = predict_in_parts(self.loader, locate(file), self._run)
+            yield from self.loader.in_input_order(rows)
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
         precision = autocast(self.device, self.settings.precision)
@@ -78,31 +82,31 @@ def load(
 
 
 def check_output(config: ConfigParser, output: Path, data: str | None) -> None:
-    check_is_none_of(output, files_of_run(config.found, config.config), "a file of the run or of its data")
-    if data:
-        check_is_none_of(output, find_files(None, locate(data)), "a file of --data")
+    check_can_write(output)
+    check_spares_run(output, config.found, config.config)
+    if data and data != "-":
+        files = find_files(None, locate(data))
+        in_folders = [file for folder in files if folder.is_dir() for file in folder.rglob("*")]
+        check_is_none_of(output, [*files, *in_folders], "a file of --data")
 
 
 def predict(config: ConfigParser, args: argparse.Namespace) -> None:
     if args.output:
         check_output(config, local_path(args.output), args.data)
     predictor = Predictor(config)
+    rows: Iterable[JsonObject]
     if args.texts:
         rows = predictor.predict(args.texts)
     else:
-        rows = predictor.predict_file(args.data)
-    if not is_main():
+        rows = predictor.stream_file(args.data)
+
+    if args.output and is_main():
+        count = write_predictions(local_path(args.output), rows)
+        log.info("Wrote %d predictions to %s", count, args.output)
         return
-    if not args.output:
-        for row in rows:
+    for row in rows:  # every process goes through them, as each does its share
+        if is_main():
             print(to_json(row))
-        return
-    path = local_path(args.output)
-    if path.suffix.lower() in DELIMITERS:
-        write_table(path, rows)
-    else:
-        write_output_lines(path, map(to_json, rows))
-    log.info("Wrote %d predictions to %s", len(rows), args.output)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -110,20 +114,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="one input each")
     parser.add_argument("-r", "--resume", required=True, metavar="CKPT", help="a checkpoint, or a run folder")
     parser.add_argument("-d", "--device", metavar="0,1", help="the GPUs that may be used")
-    parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here, or a .csv or .tsv table")
-    parser.add_argument("--data", metavar="FILE", help="a file of inputs")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines, .csv, .tsv, .parquet or .xlsx here")
+    parser.add_argument("--data", metavar="FILE", help="a file of inputs, or - for the standard input")
+    parser.add_argument("--top-k", type=int, metavar="K", help="give only the K likeliest labels or tokens")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_intermixed_args(argv)
+    if not args.texts and not args.data and is_piped():
+        args.data = "-"
     if bool(args.texts) == bool(args.data):
         parser.error("give either texts or --data FILE")
+    if args.top_k is not None:
+        args.set = [*(args.set or []), f"data_loader.args.top_k={args.top_k}"]
     if args.output:
         output = local_path(args.output)
         if args.data and output.resolve() == local_path(args.data).resolve():
             parser.error("-o would overwrite the --data file")
         if output.is_dir():
             parser.error(f"-o takes a file, and {args.output} is a folder")
-        if output.suffix.lower() in (".xlsx", ".xls", ".parquet", ".pth"):
-            parser.error("-o writes JSON Lines, .csv or .tsv. A spreadsheet opens the last two")
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
     with isolated(), ConfigParser.from_args(args, training=False) as config:

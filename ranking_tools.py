@@ -12,9 +12,11 @@ from data_loader.ranking.simulation import ClickSimulator, write_results
 from data_loader.text_loader import DataFiles
 from model.ranking.cross_encoder import LEARNS_EXAMINATION, examination_curve
 from utils.config.arguments import Positive, conform
+from utils.config.check import check_config
 from utils.errors import DataError, UserError, run_script, suggest
 from utils.log import log, start_logging
-from utils.run.resume import find_for_inference
+from utils.publish.outputs import check_spares_run
+from utils.run.resume import Found, find_for_inference
 from utils.text_files import local_path
 
 # The fields of ClickSimulator, each with the help text of its flag.
@@ -98,7 +100,8 @@ def _read_judgments(files: DataFiles, columns: Columns) -> list[list[Result]]:
 
 def propensities(args: argparse.Namespace) -> None:
     """Write the position bias in a checkpoint, in the form that the IPS objectives read."""
-    path, checkpoint, _ = find_for_inference(args.resume)
+    path, checkpoint, run_dir = find_for_inference(args.resume)
+    check_spares_run(args.output, Found(path, checkpoint, run_dir), check_config(checkpoint["config"]))
     description = checkpoint.get("data_loader") or {}
     if description.get("objective") not in LEARNS_EXAMINATION:
         raise UserError(f"{path} has learnt no position bias. Train with the objective two_tower or dla.")

@@ -11,6 +11,7 @@ import model as module_model
 from base import BaseDataLoader
 from base.plain_loader import as_loader
 from parse_config import ConfigParser
+from trainer.dry_run import try_scoring
 from trainer.evaluation import Evaluation, evaluate
 from trainer.losses import LossFunction
 from utils.config.weights import load_weights
@@ -21,7 +22,14 @@ from utils.hardware.processes import is_main
 from utils.isolation import isolated
 from utils.log import log
 from utils.publish.model_card import file_names, what_was_tested
-from utils.publish.outputs import check_is_none_of, files_of_run, move_other_results_aside, write_output_lines
+from utils.publish.outputs import (
+    TEST_RESULTS,
+    check_is_none_of,
+    check_spares_run,
+    move_other_results_aside,
+    write_output_lines,
+)
+from utils.publish.predictions import with_other_columns
 from utils.publish.report import training_curves, write_report
 from utils.publish.sections import Section
 from utils.run.checkpoint import with_arrays
@@ -36,8 +44,7 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
     if loader is not None:
         loader = as_loader(loader, config["seed"]).for_evaluation()
         trained_on = (config.checkpoint or {}).get("data_files", {}).get("train", {})
-        is_training_file = file and set(digests_of(loader)) & set(trained_on.values())
-        if is_training_file:
+        if file and is_among(loader, trained_on):
             log.warning("This run was trained on %s, so these scores flatter it.", file)
         return loader, file_names(loader.fingerprints().get("test", [])) or "test"
 
@@ -50,6 +57,15 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
     loader = as_loader(loader, config["seed"]).for_evaluation()
     warn_about_changed_data(loader, config.checkpoint, "Only rows that the run held out are scored.")
     return loader, "validation (test.py)"
+
+
+def is_among(loader: BaseDataLoader, files: dict[str, str]) -> bool:
+    """Whether it scores the whole of one of `files`, known by its sha256 or, if it has been edited, by its path."""
+    if hasattr(loader, "holds_other_splits") and loader.holds_other_splits():
+        return False
+    paths = {Path(name).resolve() for name in files}
+    tested = [file for split in loader.fingerprints().values() for file in split.items()]
+    return any(digest in files.values() or Path(name).resolve() in paths for name, digest in tested)
 
 
 def build_loss(config: ConfigParser) -> LossFunction | None:
@@ -79,10 +95,13 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
 
     precision = autocast(device, config.settings.precision)
     with kernel_settings(precision, config.settings.deterministic):
-        result = evaluate(model.to(device), loader, device, precision, loss_fn, metrics, predict=True)
+        try_scoring(model.to(device), loader, device, precision, loss_fn, metrics)
+        result = evaluate(model, loader, device, precision, loss_fn, metrics, predict=True)
 
     if is_main():
         sections = [*getattr(model, "report", list)(), *loader.report(result.predictions)]
+        for place, index in enumerate(result.examples):
+            result.predictions[place] = with_other_columns(result.predictions[place], loader.other_columns(index))
         tested = what_was_tested(config.checkpoint or {}, config.config)
         tested |= {"data": data_name, "sha256": digests_of(loader)}
         if not args.output:
@@ -99,9 +118,9 @@ def check_results_folder(folder: Path, config: ConfigParser, loader: BaseDataLoa
     inputs = [Path(name) for files in loader.fingerprints().values() for name in files]
     if data:
         inputs.append(local_path(data))
-    for name in ("metrics.json", "predictions.jsonl", "tested.json", "report.html"):
+    for name in TEST_RESULTS:
         check_is_none_of(folder / name, inputs, "the data that is being tested")
-        check_is_none_of(folder / name, files_of_run(config.found, config.config), "a file of the run or of its data")
+        check_spares_run(folder / name, config.found, config.config)
 
 
 def write_results(

@@ -47,12 +47,12 @@ def build_trainer(config: ConfigParser) -> Trainer:
 
     criterion = config.init_loss(module_model)
     metrics = config.init_metrics(module_model)
-    config.init_metrics(module_model, "metrics", "test_metrics")  # only to check them, long before test.py
+    test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
     model = config.init_obj("model", module_model)
     optimizer = config.init_obj("optimizer", torch.optim, model)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
 
-    return Trainer(
+    trainer = Trainer(
         model,
         criterion,
         metrics,
@@ -64,6 +64,8 @@ def build_trainer(config: ConfigParser) -> Trainer:
         test_data_loader=test_data_loader,
         lr_scheduler=lr_scheduler,
     )
+    trainer.test_metrics = test_metrics  # only to try them out, long before test.py
+    return trainer
 
 
 def train(

@@ -36,6 +36,7 @@ class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
 
     held_out_record: State | None = None  # which rows are held out, for the checkpoint
+    inputs_before = 0  # when a file is predicted in parts, how many inputs the earlier ones had
     follows_checkpoint = False  # whether they are those of a run that is being resumed or tested
 
     def __init__(
@@ -256,6 +257,19 @@ class BaseDataLoader(Generic[Input, Output]):
         """The inputs in an unlabelled file."""
         lines = (line.strip() for _, line in TextFile(Path(path), remedy="").lines())
         return [line for line in lines if line]
+
+    def stream_inputs(self, path: str) -> Iterator[tuple[Input | str, JsonObject]]:
+        """Each of those, with the other columns of its row. Override it too, for files that are too large to hold."""
+        for item in self.read_inputs(path):
+            yield item, {}
+
+    def other_columns(self, index: int) -> JsonObject:
+        """What else the file says of an example, such as its id. test.py copies that into its prediction."""
+        return {}
+
+    def in_input_order(self, predictions: Iterator[JsonObject]) -> Iterator[JsonObject]:
+        """For a loader whose `stream_inputs` gathers rows from all over the file."""
+        return predictions
 
     def for_inputs(self, inputs: Sequence[Input | str]) -> Self:
         """A loader over strings from the command line, or over what `read_inputs` gave."""

@@ -52,6 +52,7 @@ class BaseTrainer:
     """The bookkeeping that a training loop calls on. The loop itself is in trainer/trainer.py."""
 
     eval_loaders: Mapping[str, BaseDataLoader] = {}  # under "val" and "test"
+    test_metrics: Sequence[Metric] = ()  # test.py's own, which are only tried out here
     writer: RunLog  # once training has started
     progress: Progress
 
@@ -135,6 +136,7 @@ class BaseTrainer:
         self._takes_steps = False  # through start_step, so that it is known where one begins
         self._has_started = False
         self._save_is_overdue = False
+        self._is_saving = False
         self._signal = 0
         self._saved_at = self._step_started = time.monotonic()
         self._unsaved_state = UnsavedStateCheck(vars(self), self.stateful)
@@ -273,6 +275,7 @@ class BaseTrainer:
         self.progress = Progress(self.state.step, self.total_steps)
         self._saved_at = time.monotonic()
         self._signal = 0
+        self._is_saving = False
         try:
             try:
                 yield
@@ -320,7 +323,7 @@ class BaseTrainer:
             try:
                 return run()
             except Exception as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or self._is_saving:  # smaller batches are no help to a save
                     raise
             # Only now is the error gone, and with it the tensors that its traceback held.
             self._lower_micro_batches()
@@ -473,8 +476,10 @@ class BaseTrainer:
 
     def save_checkpoint(self) -> None:
         """Write everything in `stateful`. Every process must call it."""
+        self._is_saving = True
         checkpoint = self._collect_checkpoint()
         run_on_rank_zero(lambda: self._write_checkpoint(checkpoint))
+        self._is_saving = False
         self._known_steps = run_on_rank_zero(self._run.steps)
         self._saved = self.state.step, self.state.validated
         self._saved_at = time.monotonic()

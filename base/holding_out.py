@@ -12,12 +12,14 @@ import numpy as np
 import torch
 
 from base.batching import hold_out, interleave_classes
-from utils.errors import ConfigError, DataError, listing
+from utils.building import parent_checkpoint
+from utils.errors import CheckpointError, ConfigError, DataError, listing
 from utils.log import log
 from utils.seeding import generator
 from utils.types import Checkpoint, State
 
 SPLIT_SEED = 42
+KEEPS_PARENT_SPLIT = "--init: the same rows are held out as in that run, which has trained on the others."
 WAY_OUT = "Name a validation file in data_loader.data_files.valid, or give test.py a file with --data."
 
 
@@ -57,7 +59,7 @@ class Split:
 def split_rows(rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoint | None) -> Split:
     """Hold out `amount` (a fraction, or a number of rows), or else the rows that the run of `checkpoint` held out."""
     if checkpoint is None:
-        return _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
+        return _inherited_split(rows) or _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
 
     record = remembered(checkpoint, rows.file_digests)
     if "format_1" in record:  # it drew single rows, by the run's own seed
@@ -65,7 +67,7 @@ def split_rows(rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoin
         _, held_out = hold_out(rows.count, record["format_1"]["amount"] or amount, rng, rows.classes)
         split = _split_of(rows, held_out)
     elif record.get("digest") == rows.digest():
-        split = _split_of(rows, record["indices"].numpy())
+        split = _split_as_recorded(rows, record)
     else:
         split = _find_again(rows, record)
 
@@ -74,6 +76,32 @@ def split_rows(rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoin
         if len(divided):
             log.warning("%d groups have rows on both sides, as the run keeps the split that it had.", len(divided))
     return split
+
+
+def _inherited_split(rows: Rows) -> Split | None:
+    """With --init on the same data, the earlier run's split: its weights have learnt all the other rows."""
+    record = parent_checkpoint().get("held_out") or {}
+    is_comparable = rows.keys is not None and "keys" in record and record.get("columns") == list(rows.columns)
+    if not is_comparable or 2 * np.isin(record["keys"].numpy(), rows.identities()).sum() <= len(record["keys"]):
+        warn_if_parent_trained_on(rows.file_digests or [])
+        return None
+    log.info(KEEPS_PARENT_SPLIT)
+    if record.get("digest") == rows.digest():
+        return _split_as_recorded(rows, record)
+    return _find_again(rows, record)
+
+
+def warn_if_parent_trained_on(file_digests: Sequence[str]) -> None:
+    parent = parent_checkpoint()
+    if set(file_digests) & set(parent.get("data_files", {}).get("train", {}).values()):
+        log.warning("--init: the checkpoint may have trained on the rows that are now held out, which flatters them.")
+
+
+def _split_as_recorded(rows: Rows, record: State) -> Split:
+    indices = record["indices"].numpy()
+    if not 0 < len(indices) < rows.count or not np.isin(indices, np.arange(rows.count)).all():
+        raise CheckpointError("The checkpoint's record of its held-out rows is damaged.")
+    return _split_of(rows, indices)
 
 
 def remembered(checkpoint: Checkpoint, file_digests: Sequence[str] | None) -> State:

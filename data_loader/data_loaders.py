@@ -1,7 +1,8 @@
 """Texts or text pairs with one label, several labels, or a number."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self, cast
 
 import numpy as np
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 from base.batching import MicroBatch
 from base.holding_out import text_key
 from data_loader import label_report, labels
+from data_loader.data_files import Column, names_of
+from data_loader.label_layouts import LabelLayout, read_label_names
 from data_loader.long_texts import batches, cut_texts
 from data_loader.readers import Record
 from data_loader.readers.records import clean, fold
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.config.arguments import Count, Positive
-from utils.errors import ConfigError, DataError, listing, shorten, suggest
+from utils.errors import ConfigError, DataError, UserError, listing, shorten, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
 from utils.publish.sections import Section
@@ -74,27 +77,42 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     # Arguments that cannot be changed when testing or predicting with a checkpoint.
     fixed_by_weights = ("label_names",)
     takes_group_column = True
+    label_separator: str | None = None  # where a row may have several labels
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        text_column: str = "text",
-        pair_column: str | None = None,
-        label_column: str = "label",
+        text_column: Column = "text",
+        pair_column: Column | None = None,
+        label_column: Column = "label",
         max_length: Positive = 128,
         balanced: bool = False,
         label_names: list[Json] | None = None,
         label_counts: list[Count] | None = None,
         extra_inputs: list[str] | None = None,
         extra_targets: list[str] | None = None,
+        ignore_labels: list[str | float | bool] | None = None,
+        label_names_file: str | None = None,
+        top_k: Positive | None = None,
+        is_encoder_decoder: Callable[[], bool | None] | None = None,
         **options: Json,
     ) -> None:
         super().__init__(**options)
         self.text_columns = [text_column]
         if pair_column:
             self.text_columns.append(pair_column)
-        self.key_columns = self.text_columns
-        self.label_column = label_column
+        self.key_columns = names_of(self.text_columns)
+        if label_names_file and not label_names:
+            label_names = read_label_names(self.files, label_names_file)
+        self.layout = LabelLayout(
+            label_column, self.label_separator, label_names, bool(label_names_file), ignore_labels
+        )
+        self.label_column = self.layout.column
+        self.shown_columns = [*self.text_columns, label_column]
+        self.files.name_columns(text_column=text_column, pair_column=pair_column, label_column=label_column)
+        self.top_k = top_k
+        self.is_encoder_decoder = is_encoder_decoder
+        self._reads_at_end: bool | None = None
         self.extra_inputs = extra_inputs or []
         self.extra_targets = extra_targets or []
         self.max_length = max_length
@@ -103,7 +121,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         # The labels and a new tokenizer are learnt from the training rows, or failing that from the test rows.
         rows = self.read_splits(self._read)
         source = rows.get("train") or rows.get("test") or []
-        self.label_names = self._choose_labels(label_names, source)
+        self.label_names = self._choose_labels(label_names or self.layout.names, source)
         self._set_tokenizer(tokenizer, source)
 
         datasets = {split: self._labelled_dataset(rows[split], split) for split in self.splits}
@@ -136,10 +154,12 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     # Columns.
 
     def _check_columns(self) -> None:
-        if self.label_column in self.text_columns:
+        if not all([*self.text_columns, self.layout.source]):
+            raise ConfigError("data_loader.args: text_column and label_column must each name a column.")
+        if set(names_of([self.layout.source])) & set(names_of(self.text_columns)):
             raise ConfigError("data_loader.args: label_column must differ from text_column and pair_column.")
         # Columns are found whatever their case, so an input called "Label" would hand the model its answer.
-        in_use = {fold(name) for name in [*self.text_columns, self.label_column]}
+        in_use = {fold(name) for name in names_of([*self.text_columns, self.layout.source])}
         for setting, names in [("extra_inputs", self.extra_inputs), ("extra_targets", self.extra_targets)]:
             for name in names:
                 if fold(name) in in_use:
@@ -147,12 +167,18 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
                 if name in _BATCH_KEYS:
                     raise ConfigError(f"data_loader.args.{setting}: a batch uses the name {name!r}. Rename the column.")
 
-    def _columns(self) -> list[str]:
+    def _columns(self) -> list[Column]:
         """Those that a labelled file must have."""
-        return [*self.text_columns, self.label_column, *self.extra_inputs, *self.extra_targets]
+        return [*self.text_columns, self.layout.source, *self.extra_inputs, *self.extra_targets]
 
     def _read(self, split: str) -> list[Record]:
-        return list(self.files.read(split, self._columns() + self.group_columns(split)))
+        columns = [*self._columns(), *self.group_columns(split)]
+        may_be_empty = [self.layout.source] if self.label_separator else []
+        if self.files.is_line_aligned(split, columns):
+            records = self.files.read_aligned(split, names_of(columns), names_of(may_be_empty))
+        else:
+            records = self.files.read(split, columns, may_be_empty)
+        return self.layout.apply(list(records))
 
     def _texts(self, record: Record) -> tuple[str, ...]:
         return tuple(text_of(record, column) for column in self.text_columns)
@@ -186,6 +212,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
         counts = self._count_labels(records)
         labels.warn_about_case(counts)
+        self.layout.warn_about_odd_labels(counts)
         if len(counts) < 2:
             where = "The data"
             if records:
@@ -207,7 +234,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             for name in self._labels_of(record):
                 if name not in id_of:
                     problem = f"the label {shorten(name)!r} is not one of the training labels."
-                    raise DataError(f"{record.place}: {problem} {suggest(shorten(name), map(shorten, id_of))}")
+                    advice = self.layout.advice_on(name) or suggest(shorten(name), map(shorten, id_of))
+                    raise DataError(f"{record.place}: {problem} {advice}")
                 ids.append(id_of[name])
             all_ids.append(ids)
         return all_ids
@@ -241,8 +269,32 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
                 for example, ids in zip(examples, rows, strict=True):
                     # A tokenizer with no special tokens makes nothing of an empty text.
                     example[key] = np.array(ids or [0], dtype=np.int32)
+            for example, row in zip(examples, chunk, strict=True):
+                if self._has_stray_end(row):
+                    example |= self._tokenize_as_text(row, max_length)
             inputs += examples
         return inputs
+
+    def _has_stray_end(self, texts: Sequence[str]) -> bool:
+        """BART and T5 read a text at its end token, and refuse a batch in which one text has another inside it."""
+        end = self.tokenizer.eos_token
+        if not end or not any(end in text for text in texts):
+            return False
+        if self._reads_at_end is None:
+            self._reads_at_end = False
+            with contextlib.suppress(UserError):
+                self._reads_at_end = bool(self.is_encoder_decoder and self.is_encoder_decoder())
+        return self._reads_at_end
+
+    def _tokenize_as_text(self, texts: Sequence[str], max_length: int) -> _Arrays:
+        options = {"split_special_tokens": True, "return_special_tokens_mask": True, "return_attention_mask": False}
+        encoded = self.tokenizer(*texts, truncation=True, max_length=max_length, **options)
+        arrays = {key: np.array(ids, dtype=np.int32) for key, ids in encoded.items()}
+        # SentencePiece has the end token among its pieces too.
+        is_text = arrays.pop("special_tokens_mask") == 0
+        is_stray = is_text & (arrays["input_ids"] == self.tokenizer.eos_token_id)
+        arrays["input_ids"][is_stray] = self.tokenizer.unk_token_id
+        return arrays
 
     def _dataset(self, records: Sequence[Record], targets: np.ndarray, source: str) -> TextDataset:
         """`source` is what warnings call these rows."""
@@ -305,8 +357,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             "max_length": self.max_length,
         }
 
-    def read_inputs(self, path: str) -> list[Record]:
-        return self.input_records(path, self.text_columns, unchecked=self.extra_inputs)
+    def input_columns(self) -> list[Column]:
+        return [*self.text_columns, *self.extra_inputs]
 
     def for_inputs(self, inputs: Sequence[Record | str]) -> Self:
         """Strings for a model of pairs are taken two at a time."""
@@ -321,15 +373,16 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         if self.extra_inputs:
             raise DataError(
                 f"This model reads {listing(map(repr, self.extra_inputs))} as well as the text, so a text alone is not "
-                f"enough. Give a file (--data FILE) with the columns {listing(self.text_columns + self.extra_inputs)}."
+                f"enough. Give a file (--data FILE) with the columns {listing(names_of(self.input_columns()))}."
             )
         width = len(self.text_columns)
         if len(texts) % width:
             raise DataError("This model reads pairs: give two texts for each input.")
         records = []
         for number, start in enumerate(range(0, len(texts), width), 1):
-            values = [clean(text) for text in texts[start : start + width]]
-            row = zip(self.text_columns, values, strict=True)
+            row = dict.fromkeys(names_of(self.text_columns), "")
+            for column, text in zip(self.text_columns, texts[start : start + width], strict=True):
+                row[names_of([column])[0]] = clean(text)
             records.append(Record(row, "input", number))
         return records
 
@@ -345,6 +398,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             if self.label_column in record:  # inputs to predict on have none
                 row["label"] = self._readable_target(self.dataset.targets[index])
             row.update(self._readable_output(logits))
+            if self.top_k and "probabilities" in row and "label" not in row:  # a report needs them all
+                row["probabilities"] = dict(list(row["probabilities"].items())[: self.top_k])
             rows.append(row)
         return rows
 
@@ -395,12 +450,8 @@ class MultiLabelLoader(TextClassificationLoader):
         self.label_separator = label_separator or ","  # first, because the constructor below reads the labels
         super().__init__(**options)
 
-    def _read(self, split: str) -> list[Record]:
-        columns = self._columns() + self.group_columns(split)
-        return list(self.files.read(split, columns, may_be_empty=[self.label_column]))
-
     def _labels_of(self, record: Record) -> list[str]:
-        return labels.label_list(record, self.label_column, self.label_separator)
+        return labels.label_list(record, self.label_column, self.label_separator or ",")
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         """0 or 1 [rows, labels]."""
@@ -427,6 +478,11 @@ class TextRegressionLoader(TextClassificationLoader):
     """One number per row."""
 
     problem_type = "regression"
+
+    def _check_columns(self) -> None:
+        super()._check_columns()
+        if not isinstance(self.layout.source, str) or self.layout.is_numbered:
+            raise ConfigError("data_loader.args: regression takes one label_column, and no label_names_file.")
 
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
         """The model gets one output, named after the column."""

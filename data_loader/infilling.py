@@ -70,6 +70,7 @@ class InfillingDataset:
         self.rows = rows
         self.blank_share = blank_share
         self.lengths = np.array([len(row) for row in rows], dtype=np.int32)
+        self.records: list[Record] = []  # where each row came from, for its other columns
         self.text_keys: np.ndarray | None = None
         self.group_keys: np.ndarray | None = None
 
@@ -144,12 +145,15 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         super().__init__(**options)
         self.text_column = text_column
         self.key_columns = [text_column]
+        self.shown_columns = [text_column]
+        self.files.name_columns(text_column=text_column)
         self.max_length = max_length
         self.blank_share = blank_share
         self.join_sentences = join_sentences
         self.drop_overlap = drop_overlap
 
-        texts, groups = self._read_texts()
+        records = self.read_splits(self._read)
+        texts, groups = self._texts_of(records)
         corpus = texts.get("train") or texts.get("test") or []
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in corpus))
 
@@ -159,7 +163,11 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         self.non_words = _non_word_ids(self.tokenizer)
         self.space = _word_prefix(self.tokenizer)
 
-        self.start(self._datasets(texts, groups), self.collate)
+        datasets = self._datasets(texts, groups)
+        if self.files.keeps_columns and not join_sentences:
+            for split, dataset in datasets.items():
+                dataset.records = records[split]
+        self.start(datasets, self.collate)
 
     @classmethod
     def row_settings(cls, args: JsonObject) -> list[str]:
@@ -170,12 +178,11 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
 
     # From the files to batches.
 
-    def _read_texts(self) -> tuple[dict[str, list[str]], np.ndarray | None]:
+    def _texts_of(self, records: dict[str, list[Record]]) -> tuple[dict[str, list[str]], np.ndarray | None]:
         """The texts of each split in use, and the training texts' groups.
 
         Overlap between training and the others is dropped, or else reported.
         """
-        records = self.read_splits(self._read)
         if self.drop_overlap and "train" in self.splits:
             records["train"] = self._without_overlap(records["train"])
         texts = {split: [self._sentence(record) for record in records[split]] for split in records}
@@ -357,8 +364,8 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
 
     # Filling a user's texts.
 
-    def read_inputs(self, path: str) -> list[Record]:
-        return self.input_records(path, [self.text_column])
+    def input_columns(self) -> list[str]:
+        return [self.text_column]
 
     def for_inputs(self, inputs: Sequence[Record | str]) -> Self:
         """Nothing is truncated here, as every word must come back."""
@@ -367,7 +374,7 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         texts = [_first_words(text, limit + 1) for text in texts]  # one that loses any is refused below
         word_tokens = self._tokenize_words((BLANK.sub(" ", text) for text in texts), limit)
         rows = [self._parse(text, word_tokens) for text in texts]
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(rows, self.inputs_before + 1):
             if len(row) > limit:
                 raise DataError(f"Input {number} has over {limit:,} tokens. Split it into sentences.")
         if not self.join_sentences:

@@ -18,13 +18,16 @@ _WHOLE_NUMBER = re.compile(r"(?P<digits>-?(?:0|[1-9]\d*))(?P<separator>[.,])0+")
 _LIST_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,\[\]][^,\]]*)")  # 'a', "a" or a
 _FLOAT32_MAX = 3e38
 
+MULTI_LABEL = "--set data_loader.type=MultiLabelLoader --set loss=binary_cross_entropy"
+
 
 def label_name(value: Json, record: Record | None = None) -> str:
     """1, "1" and 1.0 are the label "1". "007" and "1.10" stay as they are."""
+    if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list):  # as labelling tools export it
+        value = value[0]
     if isinstance(value, list | dict) and record is not None:
         raise DataError(
-            f"{record.place}: expected one label, found {shorten(str(value))}. "
-            'For several to a row, set data_loader.type to "MultiLabelLoader".'
+            f"{record.place}: expected one label, found {shorten(str(value))}. For several to a row, add {MULTI_LABEL}"
         )
     if isinstance(value, bool):
         return str(value).lower()  # as JSON spells it
@@ -43,7 +46,7 @@ def _is_semicolon_file(record: Record | None) -> bool:
 def label_list(record: Record, column: str, separator: str) -> list[str]:
     """From a list, a list written out in a table's cell, or names joined by `separator`. Each name comes once."""
     names = []
-    for item in _items_of(record[column], separator):
+    for item in items_of(record[column], separator):
         if isinstance(item, str):
             item = item.strip()
         if not is_empty(item):
@@ -51,7 +54,7 @@ def label_list(record: Record, column: str, separator: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _items_of(value: Json, separator: str) -> list[Json]:
+def items_of(value: Json, separator: str) -> list[Json]:
     if isinstance(value, list):
         return value
     if not isinstance(value, str):

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
-from base.holding_out import WAY_OUT, remembered, text_key
+from base.holding_out import KEEPS_PARENT_SPLIT, WAY_OUT, remembered, text_key, warn_if_parent_trained_on
 from data_loader.long_texts import cut_text
 from data_loader.masked_lm_split import DocumentSplit
 from data_loader.masking import Masker, warn_about_no_masking
@@ -21,13 +21,13 @@ from data_loader.readers.records import clean, fold
 from data_loader.sample_data import docstrings, split_of
 from data_loader.text_loader import TextLoader, group_of, text_of, warn_about_tokens
 from data_loader.token_cache import TokenRows, cached_keys, cached_rows, cached_tokenizer, count_shared, tokenize_stream
-from utils.building import checkpoint_in_use
+from utils.building import checkpoint_in_use, parent_checkpoint
 from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of
 from utils.tensors import IGNORE, logits_of
-from utils.types import Json, JsonObject, Nested
+from utils.types import Json, JsonObject, Nested, State
 
 Example = tuple[np.ndarray, np.ndarray]  # the model's input ids, and the labels
 _Batch = MicroBatch[dict[str, Tensor], Tensor]
@@ -56,6 +56,7 @@ class MaskedCorpus:
         self.masker = masker
         frame_length = sum(map(len, frame))
         self.room = length - frame_length  # the tokens of text in a full example
+        self.keeps_end = False  # of a document that does not fit
         self.cut = 0  # the documents that do not fit
 
         if pack:
@@ -81,7 +82,7 @@ class MaskedCorpus:
             ids = self.rows.tokens[start:stop]
         else:
             document = self.rows[index][:-1]  # without its separator
-            ids = document[: self.room]
+            ids = document[-self.room :] if self.keeps_end else document[: self.room]
         opening, closing = self.frame
         framed = np.concatenate([opening, ids, closing]).astype(np.int64)
         return self.masker(framed)
@@ -114,6 +115,8 @@ class MaskedLMLoader(TextLoader[str, Nested]):
     ) -> None:
         super().__init__(**options)
         self.text_column = text_column
+        self.shown_columns = [text_column]
+        self.files.name_columns(text_column=text_column)
         self.max_length = max_length
         self.top_k = top_k
 
@@ -144,12 +147,27 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         if checkpoint := checkpoint_in_use():
             earlier = remembered(checkpoint, list(self.files.digests("train").values()))
         columns = [self._column("train"), *self.group_columns("train")]
+        if not checkpoint:
+            earlier = self._parent_split([fold(name) for name in columns])
 
         def hashes(seed: int) -> np.ndarray:
             key = [*self._files_key("train"), columns, seed]
             return cached_keys(key, lambda: self._hashes(columns, seed)).reshape(-1, 2)
 
         return DocumentSplit(hashes, [fold(name) for name in columns], self.hold_out, self.split_seed, earlier)
+
+    def _parent_split(self, columns: list[str]) -> State | None:
+        """That of the run which --init starts from, if it read any of these files."""
+        parent = parent_checkpoint()
+        before = parent.get("data_files", {}).get("train", {})
+        now = self.files.digests("train")
+        shares_a_file = before.keys() & now.keys() or set(before.values()) & set(now.values())
+        record = parent.get("held_out") or {}
+        if shares_a_file and "threshold" in record and record.get("columns") == columns:
+            log.info(KEEPS_PARENT_SPLIT)
+            return record
+        warn_if_parent_trained_on(list(now.values()))
+        return None
 
     def _hashes(self, columns: list[str], seed: int) -> Iterator[int]:
         """Two for each training document: that of its text, and that which decides its side."""
@@ -257,6 +275,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
             raise DataError(message)
 
         corpus = MaskedCorpus(rows, self.frame, self.max_length, pack, self.masker)
+        corpus.keeps_end = self.tokenizer.truncation_side == "left"
         tokens = len(rows.tokens) - len(rows)  # without the separators
         setting = f"max_length ({self.max_length})"
         warn_about_tokens(split, len(rows), corpus.cut, tokens, rows.info["unknown"], setting)
@@ -279,21 +298,23 @@ class MaskedLMLoader(TextLoader[str, Nested]):
     def describe(self) -> JsonObject:
         return {"max_length": self.max_length}
 
-    def read_inputs(self, path: str) -> list[str]:
-        records = self.input_records(path, [self.text_column])
-        return [text_of(record, self.text_column) for record in records]
+    def input_columns(self) -> list[str]:
+        return [self.text_column]
+
+    def as_input(self, record: Record) -> str:
+        return text_of(record, self.text_column)
 
     def for_inputs(self, inputs: Sequence[str]) -> Self:
         """[MASK] is understood whatever the tokenizer calls it."""
         dataset = MaskedInputs()
         dataset.texts = [clean(text) for text in inputs]
-        for number, text in enumerate(dataset.texts, start=1):
+        for number, text in enumerate(dataset.texts, start=self.inputs_before + 1):
             dataset.append(self._encode_input(text, number))
         dataset.lengths = np.array([len(ids) for ids, _ in dataset])
 
         without_mask = sum((labels == IGNORE).all() for _, labels in dataset)
         if without_mask:
-            if without_mask == len(dataset):
+            if without_mask == len(dataset) and not self.inputs_before:
                 raise DataError('There is no [MASK] to fill. Try: "Return the [MASK] of the file."')
             log.warning("%d inputs have no [MASK], and come back unchanged.", without_mask)
         return self.for_evaluation(dataset)

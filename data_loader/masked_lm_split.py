@@ -26,7 +26,7 @@ class DocumentSplit:
 
     A record holds one of three rules:
 
-    threshold   described above
+    threshold   described above. With groups, `keys` lists the held-out texts, as a group can be renamed.
     spacing     evenly spaced documents, as checkpoints of format 1 have them
     keys        the hashes of those evenly spaced documents, which take over once the corpus has changed
     """
@@ -51,16 +51,17 @@ class DocumentSplit:
             check_columns(earlier, columns)
             self.record = {name: value for name, value in earlier.items() if name not in ("spacing", "digest")}
 
-        if has_groups and "threshold" in self.record:
-            self._leave_out_shared_texts()
+        if has_groups and not earlier:
+            self._fix_held_out_texts()
 
     def sides(self) -> Iterator[str]:
         """For each document "train", "valid", or "" if it is left out."""
         for start, chunk in self._chunks():
             is_held_out = self._is_held_out(start, chunk)
             sides = np.where(is_held_out, "valid", "train")
-            if "shared" in self.record:
-                sides[is_held_out & _is_in(chunk[:, 0], self.record["shared"].numpy())] = ""
+            if "threshold" in self.record and "keys" in self.record:
+                sides[is_held_out] = ""  # a held-out group's other texts may have been trained on
+                sides[_is_in(chunk[:, 0], self.record["keys"].numpy())] = "valid"
             yield from sides.tolist()
 
     def cache_key(self) -> JsonObject:
@@ -133,15 +134,12 @@ class DocumentSplit:
         held_out, is_trained = self._held_out_texts()
         self.record["keys"] = torch.tensor(held_out[~is_trained])
 
-    def _leave_out_shared_texts(self) -> None:
-        """A text in a held-out group is not scored if a training group has it too, or ever had in this run."""
+    def _fix_held_out_texts(self) -> None:
+        """Those of the held-out groups, but for any that a training group has too."""
         held_out, is_trained = self._held_out_texts()
-        shared = held_out[is_trained]
-        if len(shared):
-            log.warning("%d held-out texts are left out, as they also occur in groups for training.", len(shared))
-        if "shared" in self.record:
-            shared = np.union1d(shared, self.record["shared"].numpy())
-        self.record["shared"] = torch.tensor(shared)
+        if shared := is_trained.sum():
+            log.warning("%d held-out texts are left out, as they also occur in groups for training.", shared)
+        self.record["keys"] = torch.tensor(held_out[~is_trained])
 
     def _held_out_texts(self) -> tuple[np.ndarray, np.ndarray]:
         """Their sorted hashes, and whether each is also that of a training document."""

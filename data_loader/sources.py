@@ -1,5 +1,6 @@
 """From `data_dir` and a path, glob or list to files on this machine."""
 
+import fnmatch
 import glob
 import importlib
 import re
@@ -8,23 +9,32 @@ from pathlib import Path
 from data_loader import downloads
 from data_loader.readers import EXTENSIONS, extension
 from data_loader.readers.binary import is_datasets_folder
+from data_loader.readers.plain_text import subfolders
+from utils import compression
 from utils.building import check_may_read_data
 from utils.config.lookup import definitions
 from utils.errors import DataError, listing, suggest
 from utils.files import build_once, cache_folder, sha256_of
-from utils.log import log
-from utils.text_files import local_path
+from utils.log import log, warn_once
+from utils.text_files import local_path, natural_order
+
+_IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
 
 
-def find_files(data_dir: str | None, patterns: str | list[str], sha256: dict[str, str] | None = None) -> list[Path]:
-    """`sha256` maps a name, as written in `patterns` or the file's own, to the checksum that it must have."""
+def find_files(
+    data_dir: str | None, patterns: str | list[str], sha256: dict[str, str] | None = None, class_folders: bool = False
+) -> list[Path]:
+    """`sha256` maps a name, as written in `patterns` or the file's own, to the checksum that it must have.
+
+    A folder stands for its data files. With none, or with `class_folders`, it counts as one file itself.
+    """
     if isinstance(patterns, str):
         patterns = [patterns]
     checksums = {name: digest.lower() for name, digest in (sha256 or {}).items()}
     files = []
     for pattern in patterns:
         check_may_read_data(pattern)
-        for file in _resolve(data_dir, pattern, checksums):
+        for file in _resolve(data_dir, pattern, checksums, class_folders):
             _verify(file, pattern, checksums)
             files.append(file)
     return files
@@ -47,9 +57,12 @@ def _folder_and_address(data_dir: str | None, pattern: str) -> tuple[str, str]:
     return "", pattern
 
 
-def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str]) -> list[Path]:
+def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], class_folders: bool = False) -> list[Path]:
     """The files that one pattern stands for, fetched or built first if need be."""
     folder, address = _folder_and_address(data_dir, pattern)
+    if "://" in address and (inside := _IN_ARCHIVE.fullmatch(address)):
+        archive = _resolve(None, inside["archive"], checksums)[0]
+        return _local_files(archive, inside["member"])
     if address.startswith(("https://", "http://")):
         file_name = address.rpartition("/")[2]
         checksum = checksums.get(pattern) or checksums.get(file_name)
@@ -61,7 +74,7 @@ def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str]) -> l
         return _local_files(_sample_folder(sample), inside)
     if "://" in address:
         raise DataError(f"{address}: use a folder, https://, hf://datasets/OWNER/NAME or sample://NAME.")
-    return _local_files(local_path(folder), pattern)
+    return _local_files(local_path(folder), pattern, class_folders)
 
 
 def _verify(file: Path, pattern: str, checksums: dict[str, str]) -> None:
@@ -69,6 +82,8 @@ def _verify(file: Path, pattern: str, checksums: dict[str, str]) -> None:
     # A file given by its absolute path, as --data does, is not the config's file of the same name.
     if not expected and not local_path(pattern).is_absolute():
         expected = checksums.get(file.name)
+    if (archive := compression.archive_of(file)) and archive.name in checksums:
+        _verify(archive, archive.name, checksums)
     if not expected:
         return
     actual = sha256_of(file)
@@ -76,16 +91,12 @@ def _verify(file: Path, pattern: str, checksums: dict[str, str]) -> None:
         raise DataError(f"{file} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
 
 
-def natural_order(path: Path) -> list[str]:
-    """A sort key that puts part-2 before part-10, whatever the file system and the locale."""
-    parts = re.split(r"(\d+)", str(path))
-    return [part.zfill(20) if part.isdecimal() else part for part in parts]
-
-
-def _local_files(folder: Path, pattern: str) -> list[Path]:
+def _local_files(folder: Path, pattern: str, class_folders: bool = False) -> list[Path]:
     """`pattern` is a folder of files, a file or a glob."""
     path = folder / local_path(pattern)
-    if _is_plain_folder(path):
+    if archive := compression.archive_of(path):
+        return _files_in_archive(archive, path)
+    if _is_plain_folder(path) and not class_folders:
         return _data_files_in(path)
     if path.exists():  # so that a name with brackets is taken as it stands
         return [path]
@@ -107,14 +118,37 @@ def _is_plain_folder(path: Path) -> bool:
     return path.is_dir() and not is_datasets_folder(path)
 
 
+def _files_in_archive(archive: Path, path: Path) -> list[Path]:
+    files = compression.files_in(archive)
+    if path in files:
+        return [path]
+    name = path.relative_to(archive).as_posix()
+    by_name = {file.relative_to(archive).as_posix(): file for file in files}
+    matches = [by_name[match] for match in fnmatch.filter(by_name, name)]
+    if not matches:
+        raise DataError(f"{archive} holds no file {name}. {suggest(name, by_name)}")
+    return sorted(matches, key=natural_order)
+
+
 def _data_files_in(folder: Path) -> list[Path]:
     files = []
     for file in folder.iterdir():
         is_hidden = file.name.startswith((".", "~"))  # Excel's lock files start with ~
         if extension(file) in EXTENSIONS and not is_hidden:
             files.append(file)
+    # bunzip2 -k and xz -k leave the packed file beside the unpacked one.
+    files = [file for file in files if file.suffix.lower() not in (".bz2", ".xz") or file.with_suffix("") not in files]
+
+    inner = [path for path in subfolders(folder) if path not in files]
+    if inner and not files:
+        return [folder]
     if not files:
         raise DataError(f"The folder {folder} has no {listing(EXTENSIONS, 12)} files. A glob can name others.")
+    if len(inner) > 1:
+        warn_once(
+            f"{folder}: its own files are read, and not its folders ({listing(path.name for path in inner)}). "
+            'If each of those is a class, set data_loader.args.format to "folders".'
+        )
     return sorted(files, key=natural_order)
 
 

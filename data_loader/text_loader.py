@@ -1,11 +1,10 @@
-"""What the loaders of text share: the settings for finding and reading files, and padding."""
+"""What the loaders of text share: the settings for reading files, holding rows out, and padding."""
 
 import contextlib
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Literal, Protocol, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,17 +12,21 @@ from torch import Tensor
 
 from base.base_data_loader import BaseDataLoader, Input, Output
 from base.holding_out import SPLIT_SEED, Rows, Split, split_rows, text_key
-from data_loader.readers import Format, Record, holds_splits, is_empty, read_records
+from data_loader.data_files import (
+    Column,
+    DataFiles,
+    empty_columns,
+    warn_about_missing_test_files,
+    warn_about_unused_checksums,
+)
+from data_loader.readers import Format, Record, holds_splits, is_empty
 from data_loader.readers.records import fold
-from data_loader.sources import check_local_files, find_files
+from data_loader.sources import find_files
 from utils.config.arguments import Amount, Count, Positive, conform
-from utils.errors import ConfigError, DataError, MissingSplit, UserError, shorten
-from utils.files import sha256_of
+from utils.errors import ConfigError, DataError, UserError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer
 from utils.types import Checkpoint, Json, JsonObject
-
-_TOTALS = ("total", "total:", "totals", "grand total")
 
 _Item = TypeVar("_Item")
 _Numbers = Sequence[float] | np.ndarray | Tensor  # one row to pad
@@ -32,112 +35,6 @@ _Numbers = Sequence[float] | np.ndarray | Tensor  # one row to pad
 class _Dataset(Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> object: ...
-
-
-class DataFiles:
-    """The files of each split, found and read on demand. `options` are for `read_records`."""
-
-    def __init__(
-        self,
-        files: JsonObject | None,
-        data_dir: str | None,
-        sha256: dict[str, str] | None,
-        skip_empty: bool,
-        **options: Json,
-    ) -> None:
-        files = files or {}
-        self.patterns = {split: patterns for split, patterns in files.items() if patterns}
-        self.data_dir = data_dir
-        self.sha256 = sha256
-        self.skip_empty = skip_empty
-        self.options = options
-        self._found: dict[str, list[Path]] = {}
-        self._digests: dict[str, dict[str, str]] = {}
-
-    def paths(self, split: str) -> list[Path]:
-        """Its files on this machine. The first call downloads them if need be."""
-        if split not in self.patterns:
-            raise MissingSplit(f"data_loader.data_files.{split} is missing from the config.")
-        if split not in self._found:
-            self._found[split] = find_files(self.data_dir, self.patterns[split], self.sha256)
-        return self._found[split]
-
-    def digests(self, split: str) -> dict[str, str]:
-        """The sha256 of each file."""
-        if split not in self._digests:
-            self._digests[split] = {str(path): sha256_of(path) for path in self.paths(split)}
-        return self._digests[split]
-
-    def add_inner_splits(self) -> None:
-        """A training file that holds the other splits too stands for those that the config does not name."""
-        training_file = self.paths("train")[0]
-        for split in holds_splits(training_file, **self.options):
-            self.patterns.setdefault(split, self.patterns["train"])
-
-    def read(
-        self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = (), verbatim: Sequence[str] = ()
-    ) -> Iterator[Record]:
-        """The rows of all its files, with just `columns`. Those in `verbatim` are neither trimmed nor normalised."""
-        required = [name for name in columns if name not in may_be_empty]
-        for path in self.paths(split):
-            records = read_records(path, columns=columns, split=split, verbatim=verbatim, **self.options)
-            yield from self.filled(records, required)
-
-    def filled(self, records: Iterable[Record], columns: Sequence[str]) -> Iterator[Record]:
-        """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
-        last = None
-        skipped = 0
-        first_skipped = ""
-        for record in records:
-            empty = _empty_columns(record, columns)
-            if not empty:
-                last = record
-                yield record
-            elif self.skip_empty:
-                skipped += 1
-                first_skipped = first_skipped or record.place
-            else:
-                raise DataError(
-                    f"{record.place}: {empty[0]!r} is empty. "
-                    "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
-                )
-        if last is None:
-            raise DataError(f"{first_skipped}: every row of this file has an empty value.")
-        if skipped:
-            log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
-        if _looks_like_totals(last):
-            log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
-
-
-def _empty_columns(record: Record, columns: Sequence[str]) -> list[str]:
-    return [name for name in columns if is_empty(record[name])]
-
-
-def _looks_like_totals(record: Record) -> bool:
-    return len(record) > 1 and any(str(value).lower() in _TOTALS for value in record.values())
-
-
-def _warn_about_unused_checksums(files: DataFiles) -> None:
-    """A checksum under a misspelt name would pass in silence."""
-    names = []
-    for patterns in files.patterns.values():
-        if isinstance(patterns, str):
-            names.append(patterns)
-        else:
-            names.extend(patterns)
-    if any("*" in name for name in names):  # a glob may match a file of any name
-        return
-    for key in files.sha256 or {}:
-        if not any(name == key or name.endswith(f"/{key}") for name in names):
-            log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
-
-
-def _warn_about_missing_test_files(files: DataFiles) -> None:
-    """Better to hear of it now than after training."""
-    try:
-        check_local_files(files.data_dir, files.patterns.get("test", []))
-    except (DataError, OSError) as error:
-        log.warning("data_loader.data_files.test: %s Training does not need it, but test.py will.", error)
 
 
 class TextLoader(BaseDataLoader[Input, Output]):
@@ -150,6 +47,8 @@ class TextLoader(BaseDataLoader[Input, Output]):
     tokenizer: Tokenizer
     takes_group_column = False  # true for a subclass that gives its training set `group_keys`
     key_columns: Sequence[str] = ()  # those that a training set's `text_keys` are made from
+    shown_columns: Sequence[Column | None] = ()  # those that `readable` shows. Predictions get a copy of the others.
+    verbatim_columns: Sequence[str] = ()  # those of the inputs that are neither trimmed nor normalised
 
     def __init__(
         self,
@@ -166,6 +65,10 @@ class TextLoader(BaseDataLoader[Input, Output]):
         pad_multiple: Positive = 1,
         training: bool = True,
         group_column: str | None = None,
+        columns: list[str] | None = None,
+        quote: str | None = None,
+        split_column: str | None = None,
+        split_values: dict[str, list[str | int]] | None = None,
         **options: Json,
     ) -> None:
         self.files = DataFiles(
@@ -179,12 +82,16 @@ class TextLoader(BaseDataLoader[Input, Output]):
             quoting=quoting,
             skip_rows=skip_rows or 0,
             sheet=sheet,
+            header=columns,
+            quote=quote,
+            split_column=split_column,
+            split_values=split_values,
         )
         patterns = self.files.patterns
         if training:
             self.files.add_inner_splits()
-            _warn_about_unused_checksums(self.files)
-            _warn_about_missing_test_files(self.files)
+            warn_about_unused_checksums(self.files)
+            warn_about_missing_test_files(self.files)
             wanted = ["train", "valid"]
         else:
             if "train" in patterns and "test" not in patterns:
@@ -212,12 +119,18 @@ class TextLoader(BaseDataLoader[Input, Output]):
                 "That takes validation_split, and no valid file."
             )
 
+    def holds_other_splits(self) -> bool:
+        """Whether its test rows are a part of their file, which has training rows too."""
+        with contextlib.suppress(UserError):
+            return "train" in holds_splits(self.files.paths("test")[0], **self.files.options)
+        return False
+
     # Holding out rows
 
     @classmethod
     def row_settings(cls, args: JsonObject) -> list[str]:
         """The arguments that decide which rows a file gives, beside those that end in _column."""
-        return ["format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty"]
+        return ["format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty", "columns", "quote"]
 
     def _no_groups(self) -> ConfigError:
         return ConfigError(
@@ -299,22 +212,65 @@ class TextLoader(BaseDataLoader[Input, Output]):
         rounded_up = math.ceil(longest / self.pad_multiple) * self.pad_multiple
         return pad(rows, value, left, width=min(rounded_up, limit))
 
+    # Predicting
+
+    def input_columns(self) -> Sequence[Column]:
+        """Those that the model reads. A subclass that names them gets `read_inputs`, and has its files streamed."""
+        return ()
+
+    def as_input(self, record: Record) -> Input | str:
+        """What `for_inputs` takes, from a record of the `input_columns`."""
+        return cast(Input, record)
+
+    def read_inputs(self, path: str) -> Sequence[Input | str]:
+        if not self.input_columns():
+            return super().read_inputs(path)
+        records = self.input_records(path, self.input_columns(), verbatim=self.verbatim_columns)
+        return [self.as_input(record) for record in records]
+
+    def stream_inputs(self, path: str) -> Iterator[tuple[Input | str, JsonObject]]:
+        if self.input_columns() and type(self).read_inputs is TextLoader.read_inputs:
+            for record in self._iterate_inputs(path, self.input_columns(), (), self.verbatim_columns):
+                yield self.as_input(record), self.other_columns_of(record)
+        else:
+            for item in self.read_inputs(path):
+                yield item, self.other_columns_of(item) if isinstance(item, Record) else {}
+
     def input_records(
-        self, path: str, columns: Sequence[str], unchecked: Sequence[str] = (), verbatim: Sequence[str] = ()
+        self, path: str, columns: Sequence[Column], unchecked: Sequence[str] = (), verbatim: Sequence[str] = ()
     ) -> list[Record]:
-        """For `read_inputs`. No row is left out, so that predictions line up with the file.
+        """For a `read_inputs` of your own. No row is left out, so that predictions line up with the file.
 
         An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
         """
-        wanted = [*columns, *unchecked]
-        options = self.files.options | {"split": "test", "keep_blank": True, "verbatim": verbatim}
-        records: list[Record] = []
-        for file in find_files(None, path):
-            records += read_records(file, columns=wanted, **options)
-        empty = [record for record in records if _empty_columns(record, columns)]
+        return list(self._iterate_inputs(path, columns, unchecked, verbatim))
+
+    def _iterate_inputs(
+        self, path: str, columns: Sequence[Column], unchecked: Sequence[str], verbatim: Sequence[str]
+    ) -> Iterator[Record]:
+        options = {"split": "test", "split_column": None, "keep_blank": True, "keep_raw": True, "verbatim": verbatim}
+        empty = 0
+        first_empty = ""
+        for file in find_files(None, path, class_folders=self.files.options["format"] == "folders"):
+            for record in self.files.records(file, [*columns, *unchecked], **options):
+                if empty_columns(record, columns):
+                    empty += 1
+                    first_empty = first_empty or record.place
+                yield record
         if empty:
-            log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0].place)
-        return records
+            log.warning("%d inputs are empty, the first at %s. They get predictions too.", empty, first_empty)
+
+    def other_columns(self, index: int) -> JsonObject:
+        """From the data set's `records`, if it keeps one for each example."""
+        records = getattr(self.dataset, "records", None)
+        if not records or not isinstance(records[index], Record):
+            return {}
+        return self.other_columns_of(records[index])
+
+    def other_columns_of(self, record: Record) -> JsonObject:
+        """As the file has them, but for those that `readable` shows in its own way."""
+        shown = {fold(name) for name in self.shown_columns if isinstance(name, str) and name in record}
+        return {name: value for name, value in (record.raw or {}).items() if fold(name) not in shown}
 
 
 class EmptyDataset:
@@ -329,8 +285,10 @@ class EmptyDataset:
         raise IndexError(index)
 
 
-def text_of(record: Record, column: str) -> str:
-    """A column's value as text, with LF line ends. A missing one is ""."""
+def text_of(record: Record, column: Column) -> str:
+    """A column's value as text, with LF line ends. A missing one is "". Several columns give a line each."""
+    if not isinstance(column, str):
+        return "\n".join(texts_of(record, column))
     value = record[column]
     if value is None:
         return ""
@@ -340,6 +298,17 @@ def text_of(record: Record, column: str) -> str:
     if "\r" in text:  # a line break inside a field, saved on Windows
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text
+
+
+def texts_of(record: Record, columns: Sequence[str]) -> list[str]:
+    """Those that are not empty. A column that holds a list gives each of its texts."""
+    texts = []
+    for name in columns:
+        values = record[name]
+        if not isinstance(values, list):
+            values = [values]
+        texts += [text_of(record.with_values({name: value}), name) for value in values if not is_empty(value)]
+    return texts
 
 
 def group_of(record: Record, column: str) -> str:

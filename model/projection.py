@@ -41,20 +41,26 @@ def allow_narrowing(body: PretrainedModel) -> None:
 
 def logits_at(transformer: PretrainedModel, positions: Tensor, **inputs: object) -> Tensor:
     """positions: bool [batch, length] -> logits [chosen, vocabulary], in the order of `tensor[positions]`."""
+    return output_at(transformer, positions, **inputs).logits
+
+
+def output_at(transformer: PretrainedModel, positions: Tensor, **inputs: object) -> "ModelOutput":
+    """The transformer's whole output, with such logits."""
     if _is_like_bert(transformer.base_model):
         inputs["narrow_to"] = positions
 
     _pending.positions = positions
     try:
-        logits = transformer(**inputs).logits
+        output = transformer(**inputs)
         narrowed = _pending.positions is None
     finally:
         _pending.positions = None
 
-    if narrowed and logits.shape[:2] != positions.shape:  # ProphetNet's head reads another output of its body
-        return logits.squeeze(0)
-    # No hook could narrow this architecture, so the head ran on every position. That is only slower.
-    return _take(logits, positions)
+    if narrowed and output.logits.shape[:2] != positions.shape:  # ProphetNet's head reads another output of its body
+        output.logits = output.logits.squeeze(0)
+    else:  # no hook could narrow this architecture, so the head ran on every position, which is only slower
+        output.logits = _take(output.logits, positions)
+    return output
 
 
 def _is_like_bert(body: nn.Module) -> bool:

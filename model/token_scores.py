@@ -6,7 +6,7 @@ The metrics keep two sums, so their memory does not grow with the data.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -74,6 +74,8 @@ class TokenCrossEntropy:
             loss = F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=self.label_smoothing)
         else:
             loss = _SummedCrossEntropy.apply(logits, labels)
+        if isinstance(output, Mapping) and "auxiliary_loss" in output:  # the model's own, as a mean
+            loss = loss + cast(Tensor, output["auxiliary_loss"]) * len(labels)
         return {"tokens": loss}
 
 

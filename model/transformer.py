@@ -102,13 +102,25 @@ def make_config(
         config = _construct(type(default), _from_tokenizer(default, tokenizer) | _checked(fields, default))
 
     if tokenizer is not None:
-        if len(tokenizer) > getattr(config, "vocab_size", len(tokenizer)):
-            raise ConfigError(
-                f"tokenizer: it has {len(tokenizer)} tokens, but the model has room for {config.vocab_size}. "
-                "Use the model's own tokenizer."
-            )
-        config.pad_token_id = tokenizer.pad_token_id  # how a decoder finds the last real token
+        _make_room(config, tokenizer, is_pretrained=bool(name and not stored))
+        # This is how a decoder finds the last real token. A model of several parts keeps it with the one for text.
+        config.pad_token_id = tokenizer.pad_token_id
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return config
+
+
+def _make_room(config: PretrainedConfig, tokenizer: Tokenizer, is_pretrained: bool) -> None:
+    """Tokens that were added to the model's own tokenizer get new embeddings, once its weights are loaded."""
+    size = getattr(config.get_text_config(), "vocab_size", len(tokenizer))
+    if len(tokenizer) <= size:
+        return
+    added = set(tokenizer.get_added_vocab().values())
+    if not is_pretrained or not added.issuperset(range(size, len(tokenizer))):
+        raise ConfigError(
+            f"tokenizer: it has {len(tokenizer)} tokens, but the model has room for {size}. "
+            "Use the model's own tokenizer."
+        )
+    config._grow_vocabulary_to = len(tokenizer)
 
 
 def _from_checkpoint(stored: JsonObject) -> PretrainedConfig:
@@ -205,10 +217,15 @@ def _random(auto_class: _AutoClass, config: PretrainedConfig) -> PretrainedModel
 
 
 def _pretrained(auto_class: _AutoClass, config: PretrainedConfig, name: str) -> PretrainedModel:
+    vocab_size = vars(config).pop("_grow_vocabulary_to", None)
     with from_hub(name, "model.args.name") as source:
         model, loading = auto_class.from_pretrained(
             **source, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
         )
+        if vocab_size:
+            added = vocab_size - model.get_input_embeddings().num_embeddings
+            model.resize_token_embeddings(vocab_size)  # each new row starts near the mean of the others
+            log.info("The embeddings grow by %d rows, to %d, for the tokenizer's added tokens.", added, vocab_size)
     resized = sorted(entry[0] for entry in loading["mismatched_keys"])
     missing = sorted(loading["missing_keys"])
 
@@ -230,11 +247,25 @@ def _pretrained(auto_class: _AutoClass, config: PretrainedConfig, name: str) -> 
 
 def check_length(transformer: PretrainedModel, max_length: int | None, setting: str = "max_length") -> None:
     """A text that is too long for learnt positions would otherwise fail in the middle of an epoch."""
-    positions = getattr(transformer.config, "max_position_embeddings", None) or -1
+    positions = getattr(transformer.config.get_text_config(), "max_position_embeddings", None) or -1
     embeddings = getattr(transformer.base_model, "embeddings", None)
     table = getattr(embeddings, "position_embeddings", None)
     padding_idx = getattr(table, "padding_idx", None)
     if padding_idx is not None:  # RoBERTa numbers its positions from after the pad id
         positions -= padding_idx + 1
-    if max_length and 0 < positions < max_length:
-        raise ConfigError(f"data_loader.args.{setting} is {max_length}, but the model takes at most {positions}.")
+    if not max_length or not 0 < positions < max_length:
+        return
+    problem = f"data_loader.args.{setting} is {max_length}"
+    if not _has_relative_positions(transformer):
+        raise ConfigError(f"{problem}, but the model takes at most {positions}.")
+    log.info(f"{problem}, above the {positions} that the model was made for. Its positions are relative, so it runs.")
+
+
+def _has_relative_positions(transformer: PretrainedModel) -> bool:
+    """DeBERTa-v3's, T5's, or rotary ones that are computed for each length."""
+    config = transformer.config.get_text_config()
+    if not getattr(config, "position_biased_input", True) or hasattr(config, "relative_attention_max_distance"):
+        return True
+    names = [name.rpartition(".")[2] for name, _ in transformer.named_buffers()]
+    has_table = any("position_embeddings" in name for name, _ in transformer.named_parameters())
+    return any(name.endswith("inv_freq") for name in names) and not has_table

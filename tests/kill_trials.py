@@ -8,8 +8,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
-import torch._dynamo
-import torch.utils.tensorboard  # imported once here, rather than in each trial
 import toys
 
 import data_loader

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parent))
 
 import edits
 import toys
@@ -49,7 +50,7 @@ def watched_step(self):
 if __name__ == "__main__":
     toys.install()
     BaseTrainer.start_step = watched_step
-    multiprocessing.set_start_method(os.environ.get("START_METHOD"))
+    multiprocessing.set_start_method(os.environ.get("START_METHOD"), force=True)
     edited = contextlib.ExitStack()
     for name, *args in json.loads(sys.argv[1]):
         if name in ("with", "with-toy"):

@@ -18,6 +18,7 @@ import pytest
 import torch
 import toys
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from warm import WarmProcess
 
 import export
 import predict
@@ -183,32 +184,36 @@ class Project:
             patch.setattr(BaseTrainer, "start_step", signalled)
             return self.train(*args, status=143)
 
-    def start(self, *command, env=None):
-        """A real process in a group of its own. Its standard error goes to `process.log`."""
+    def start(self, *command, env=None, cold=False):
+        """A real process in a group of its own. Its output goes to `process.log`.
+
+        A `cold` one starts Python anew, as it must to read an environment variable while it imports a library.
+        """
         log = self.root / f"process{len(self.processes)}.log"
         extra = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        with log.open("wb") as file:
-            process = subprocess.Popen(
-                [sys.executable, *self.arguments(command)],
-                cwd=ROOT,
-                env=os.environ | extra | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-            )
+        cold = cold or not (env or {}).keys() <= {"HOLD_AT", "HOLD_DIR"} or command[0] == "-c"
+        env = os.environ | extra | (env or {})
+        if cold:
+            with log.open("wb") as file:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+                command = [sys.executable, *self.arguments(command)]
+                process = subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **streams)
+        else:
+            process = WarmProcess(self.arguments(command), ROOT, env, log, log)
         process.log = log
         self.processes.append(process)
         return process
 
-    def launch(self, *jobs, processes=1, torchrun=(), env=None):
+    def launch(self, *jobs, processes=1, torchrun=(), env=None, cold=False):
         """Start tests/launch.py on `jobs`, each a script's name and its arguments, which it runs in turn."""
         plan = json.dumps([[job[0], *self.arguments(job[1:])] for job in jobs])
         if processes == 1 and not torchrun:
-            return self.start("tests/launch.py", plan, env=env)
+            return self.start("tests/launch.py", plan, env=env, cold=cold)
         place = [] if "--master-port" in torchrun else ["--master-port", free_port()]
         launcher = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", processes]
-        return self.start(*launcher, *place, *torchrun, "tests/launch.py", plan, env=env)
+        if not cold:
+            launcher += ["--run-path", "--start-method", "fork"]
+        return self.start(*launcher, *place, *torchrun, ROOT / "tests/launch.py", plan, env=env, cold=cold)
 
     def end_processes(self):
         for process in self.processes:

@@ -65,3 +65,12 @@ def test_the_benchmark_runs_every_trainer(project, name):
     assert {"firelighter", "trainer", "lightning"} <= set(
         re.findall(r"^\| \S+ \| (\w+) \| [1-9]", output, re.MULTILINE)
     )
+
+
+def test_another_recipe_s_test_metric_is_a_warning_and_then_one_line(project, topics):
+    result = project.train(classification.tiny(topics, test_metrics=["rougeL"]))
+    assert "test.py will fail" in result.err
+    assert "metrics: rougeL failed" in project.refused("-r", result.folder, script="test")
+    assert "loss failed" in project.refused("-r", result.folder, "--set", "loss=InfillingLoss", script="test")
+    no_validation = {"data_loader": {"data_files": {"valid": None}}, "trainer": {"monitor": "off", "test_period": 1}}
+    assert "rougeL" in project.refused(classification.tiny(topics, metrics=["rougeL"], **no_validation))

@@ -104,7 +104,8 @@ SAMPLE = {"args": {"data_dir": "sample://topics"}, "data_files": {s: f"{s}.csv" 
         ({"data_files": {"train": "mine.csv"}, "args": {"validation_split": 0.3}}, ["train"], 0.3),
         ({"data_files": {"train": "mine.csv", "valid": "/data/dev.csv"}}, ["train", "valid"], None),
         ({"data_files": {"train": "mine.csv", "test": "test.csv"}}, ["train", "test"], 0.1),
-        ({"data_files": {"train": "mine.csv"}, "args": {"data_dir": "data/"}}, ["train", "valid", "test"], None),
+        ({"data_files": {"train": "mine.csv"}, "args": {"data_dir": "data/"}}, ["train", "valid"], None),
+        ({"data_files": {"train": "mine.csv"}, "args": {"data_dir": "."}}, ["train"], 0.1),
         ({"data_files": {"train": "test.csv"}}, ["train", "valid", "test"], None),
         ({"args": {"batch_size": 2}}, ["train", "valid", "test"], None),
     ],
@@ -112,6 +113,8 @@ SAMPLE = {"args": {"data_dir": "sample://topics"}, "data_files": {s: f"{s}.csv" 
 def test_a_config_with_its_own_training_file_leaves_the_sample_s_splits(tmp_path, monkeypatch, own, splits, held_out):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.csv").touch()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/valid.csv").touch()
     (tmp_path / "a.json").write_text(json.dumps({"data_loader": {"type": "L", **SAMPLE}}))
     (tmp_path / "b.json").write_text(json.dumps({"extends": "a.json", "data_loader": own}))
     changes = {f"data_loader.{part}.{key}": value for part in own for key, value in own[part].items()}
@@ -127,3 +130,29 @@ def test_inherited_files_that_are_not_the_sample_s_stay(tmp_path):
         {"extends": tmp_path / "a.json", "data_loader": {"data_files": {"train": "/data/x.csv"}}}, training=False
     )
     assert config["data_loader"]["data_files"] == {"train": "/data/x.csv", "valid": "/data/dev.csv"}
+
+
+def test_the_two_links_alone_keep_the_best(project):
+    project.train(toy_config(trainer={"monitor": "max val_loss"}))
+    best = load(project.saved / "best.pth")["step"]
+    assert best < 15
+    shutil.rmtree(project.saved / "toy")
+    result = project.train("-r", project.saved / "ckpt.pth", "--set", "trainer.epochs=4")
+    assert load(project.saved / "best.pth")["step"] == load(result.folder / "model_best.pth")["step"] == best
+
+
+def test_a_folder_that_only_holds_a_copy_is_not_trained_in(project):
+    folder = project.train(toy_config()).folder
+    (mine := project.root / "mine").mkdir()
+    shutil.copy(folder / "checkpoint-step15.pth", mine)
+    (mine / "config.json").write_text("mine")
+    changes = ["--set", "trainer.epochs=4", "--set", f"trainer.save_dir={project.saved}"]
+    assert project.train("-r", mine, *changes).folder != mine
+    assert (mine / "config.json").read_text() == "mine"
+
+
+def test_a_run_resumed_through_a_link_stays_one_s_own(project):
+    folder = project.train(toy_config()).folder
+    (project.root / "latest").symlink_to(folder)
+    project.train("-r", project.root / "latest", "--set", "trainer.epochs=4")
+    assert project.train("-r", project.saved / "ckpt.pth", "--set", "trainer.epochs=5").folder == folder

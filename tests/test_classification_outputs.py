@@ -1,5 +1,6 @@
 """Results never overwrite inputs, text stays text, and the machine's limits give one line."""
 
+import contextlib
 import errno
 import json
 import os
@@ -16,7 +17,7 @@ from recipes.classification import tiny
 from support import ROOT, Page, load, records, topic_rows, write_csv
 
 import predict
-from data_loader import text_loader
+from data_loader import data_files
 from utils.config.read import merge
 
 
@@ -130,7 +131,7 @@ def test_a_closed_pipe_ends_predict_quietly(project, run):
 
 
 def test_a_file_too_large_for_memory_gets_one_line(project, topics, monkeypatch):
-    monkeypatch.setattr(text_loader, "read_records", lambda *_, **__: bytearray(2**60))
+    monkeypatch.setattr(data_files, "read_records", lambda *_, **__: bytearray(2**60))
     assert project.train(tiny(topics), status=1).err.splitlines()[-1].startswith("error: Out of memory")
 
 
@@ -160,3 +161,22 @@ def test_a_full_disk_during_export_gets_one_line_and_leaves_no_part(project, run
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert err.splitlines()[-1] == f"error: Could not write {project.root / 'out'}: File too large."
     assert not list(project.root.glob("out/*"))
+
+
+def test_a_data_file_is_known_by_its_content_from_any_directory(project, topics):
+    with contextlib.chdir(topics.parent):
+        folder = project.train(tiny(topics.name)).folder
+    before = (topics / "train.csv").read_bytes()
+    with contextlib.chdir(topics):
+        assert "would overwrite" in project.refused("-r", folder, "-o", "train.csv", "purr", script="predict")
+    assert (topics / "train.csv").read_bytes() == before
+
+
+def test_only_the_results_are_moved_aside(project, run):
+    lone = shutil.copy(run / "model_best.pth", project.root / "lone.pth")
+    for name in "ab":
+        write_csv(project.root / f"test/{name}.csv", [(f"purr {name}", "cats")])
+    for name in "ab":
+        project.run("test", "-r", lone, "--data", project.root / f"test/{name}.csv")
+    assert (project.root / "test/a.csv").exists()
+    assert len(list((project.root / "test_1").iterdir())) == 4

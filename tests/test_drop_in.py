@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import torch
 import toys
 from support import ROOT, last, load, logged
 from torch.utils.data import DataLoader
+from warm import run_python
 
 from base import BaseTrainer
 from parse_config import ConfigParser
@@ -73,7 +72,7 @@ def test_a_model_loader_and_config_drop_in(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 
     def run(*args, status=0):
-        done = subprocess.run([sys.executable, *args], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        done = run_python(*args, cwd=tmp_path)
         assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
         return done.stdout
 

@@ -13,6 +13,7 @@ from support import assert_same_run, finish, last, load, logged, saved_steps, to
 
 import train
 from trainer import Trainer
+from utils.run import folder as folder_module
 
 BATCH_NORM = toy_config(model={"args": {"batch_norm": True}}, trainer={"log_every": 3})
 
@@ -213,3 +214,18 @@ def test_resuming_from_another_directory_keeps_to_the_run_s_own_save_dir(project
         fork = project.train("-r", folder / "checkpoint-step5.pth").folder
     assert os.listdir(elsewhere) == []
     assert (fork.parent, logged(fork, "val_loss")) == (folder.parent, logged(folder, "val_loss"))
+
+
+def test_running_out_of_memory_in_a_save_is_not_taken_for_success(project, monkeypatch):
+    save = folder_module.save_checkpoint
+    failures = [MemoryError()]
+
+    def failing(path, checkpoint):
+        if checkpoint["step"] == 15 and failures:
+            raise failures.pop()
+        save(path, checkpoint)
+
+    monkeypatch.setattr(folder_module, "save_checkpoint", failing)
+    folder = project.train(toy_config(), status=1).folder
+    project.train("-r", folder)
+    assert_same_run(folder, project.train(toy_config()).folder)

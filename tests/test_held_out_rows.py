@@ -8,10 +8,12 @@ import torch
 from marked_rows import BUILT_IN, COLUMNS, RECIPE_OF, TEXT_SETTING, Marked, marks_in, row, sides
 from support import last
 
+import data_loader as module_data
 from base import BaseDataLoader
 from base.batching import hold_out
 from base.holding_out import Rows, split_rows
 from data_loader.text_loader import TextLoader
+from parse_config import ConfigParser
 from utils.config.held_out import with_changed_settings
 from utils.config.read import merge
 from utils.errors import ConfigError, DataError, UserError
@@ -288,3 +290,27 @@ def test_a_loader_that_cannot_keep_groups_refuses_them(tmp_path):
     for variant in only("ranking"):
         with pytest.raises(ConfigError, match="RankingLoader cannot keep groups"):
             marked(tmp_path, variant).loader(group_column="group")
+
+
+@pytest.mark.parametrize("variant", [name for name, recipe in RECIPE_OF.items() if recipe != "ranking"])
+def test_renaming_the_groups_scores_no_trained_row(tmp_path, variant):
+    data = marked(tmp_path, variant)
+    loader = data.loader(group_column="group")
+    checkpoint = data.checkpoint(loader)
+    _, scored = sides(loader)
+    data.write([entry | {"group": f"G{entry['group']}"} for entry in ROWS])
+    train, valid = sides(data.loader(checkpoint, group_column="group"))
+    assert valid == scored
+    assert not train & scored
+
+
+@pytest.mark.parametrize("variant", RECIPE_OF)
+def test_init_on_the_same_data_holds_out_no_row_that_its_weights_have_learnt(tmp_path, variant):
+    data = marked(tmp_path, variant)
+    loader = data.loader()
+    trained, _ = sides(loader)
+    parser = ConfigParser(data.config_with(split_seed=1), training=False)
+    parser.origin = data.checkpoint(loader)
+    data.write([*map(row, range(40, 43)), *ROWS])
+    _, valid = sides(parser.init_obj("data_loader", module_data))
+    assert valid and not valid & trained

@@ -12,6 +12,7 @@ import zipfile
 
 import pytest
 from support import ROOT
+from warm import run_python
 
 import new_project
 from new_project import RECIPES, owners, project_files, template_files
@@ -22,7 +23,10 @@ PACKAGES = {"generation": {"sacrebleu", "rouge-score", "jiwer", "nltk", "bert-sc
 
 
 def run(*command, cwd):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=ENV, capture_output=True, text=True)
+    if command[0] == sys.executable and command[1] in ("train.py", "-m") and command[2] in ("-c", "pytest"):
+        done = run_python(*command[1:], cwd=cwd, env=ENV | {"FIRELIGHTER_CACHE": os.environ["FIRELIGHTER_CACHE"]})
+    else:
+        done = subprocess.run(list(map(str, command)), cwd=cwd, env=ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout + done.stderr
 
@@ -45,9 +49,11 @@ def test_a_recipe_alone_has_nothing_of_the_others(recipe):
     absent = [*everything.keys() - files.keys(), "new_project.py"]
     paths = [*absent, *(f"]({path.removeprefix('docs/')}" for path in absent)]
     modules = [path.removesuffix(".py").removeprefix("tests/").replace("/", ".") for path in absent if "/" in path]
-    mention = re.compile("|".join([*map(re.escape, paths), *(rf"(from|import|-m) {re.escape(m)}\b" for m in modules)]))
-    found = {path: match[0] for path, data in files.items() if (match := mention.search(data.decode("latin-1")))}
-    assert not found
+    for path, data in files.items():
+        text = data.decode("latin-1")
+        imported = {f"{name}." for name in re.findall(r"(?:from|import|-m) ([\w.]+)", text)}
+        assert not [other for other in paths if other in text], path
+        assert not [module for module in modules if any(name.startswith(f"{module}.") for name in imported)], path
 
     settings = tomllib.loads(files["pyproject.toml"].decode())["project"]
     extras = settings["optional-dependencies"]
@@ -92,7 +98,14 @@ def test_a_recipe_alone_trains_and_passes_its_quick_tests(tmp_path, recipe):
     folder = make(tmp_path / "alone", recipe)
     assert "Training finished" in run(sys.executable, "train.py", "-c", "config.json", "--debug", "--bs", 4, cwd=folder)
     # Every test file is imported, which finds what is missing. The exhaustive test below runs them all.
-    run(sys.executable, "-m", "pytest", "-k", "test_project or test_resume_is_exact", cwd=folder)
+    run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "-k",
+        "(test_project and not worked_example) or test_resume_is_exact",
+        cwd=folder,
+    )
 
 
 @pytest.mark.exhaustive

@@ -105,7 +105,8 @@ def test_torchrun_restarts_a_killed_process_and_passes_on_a_signal(project):
     hold = {"HOLD_AT": "7", "HOLD_DIR": str(project.root)}
     options = ["--max-restarts", 1, "--signals-to-handle", "SIGTERM,SIGINT,SIGUSR1"]
     job = ["train", token_config(trainer={"save_every": 2}), "--run-id", "job"]
-    process, folder = project.launch(job, processes=2, torchrun=options, env=hold), project.saved / "toy/job"
+    process = project.launch(job, processes=2, torchrun=options, env=hold, cold=True)
+    folder = project.saved / "toy/job"
     markers = [project.root / f"held{rank}" for rank in (0, 1)]
 
     wait_for(lambda: all(marker.exists() for marker in markers), process)

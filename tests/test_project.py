@@ -5,11 +5,9 @@ import dataclasses
 import graphlib
 import importlib.metadata
 import json
-import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tomllib
 
@@ -17,6 +15,7 @@ import pytest
 import recipes
 import torch
 from support import ROOT, SCRIPTS
+from warm import run_python
 
 import data_loader as module_data
 import model as module_model
@@ -118,7 +117,7 @@ def test_no_recipe_is_imported_from_outside_it():
     """A recipe's code is under data_loader/ and model/, in a file or folder of its name."""
     homes = {f"{package}.{name}": name for package in ("data_loader", "model") for name in recipes.NAMES}
     homes |= dict.fromkeys(
-        ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report"], "classification"
+        ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report", "data_loader.label_layouts"], "classification"
     )
     homes["model.model"] = "classification"
     scripts = [ROOT / f"{name}.py" for name in SCRIPTS]
@@ -157,8 +156,7 @@ def test_the_worked_example_runs(tmp_path):
         (tmp_path / name).write_text(code)
     outputs = []
     for command in page.partition("```bash\n")[2].partition("```")[0].splitlines():
-        arguments, env = [sys.executable, *shlex.split(command)[1:]], os.environ | {"OMP_NUM_THREADS": "1"}
-        done = subprocess.run(arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+        done = run_python(*shlex.split(command)[1:], cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         outputs.append(done.stdout)
     scores = json.loads(outputs[1])

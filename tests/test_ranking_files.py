@@ -233,7 +233,7 @@ def test_the_paper_config_runs_on_baidu_files(project, size):
 
 @pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_log(project):
-    lines = finish(project.start("-m", "benchmarks.ranking_memory", "--sizes", 4, 40)).splitlines()
+    lines = finish(project.start("-m", "benchmarks.ranking_memory", "--sizes", 4, 40, cold=True)).splitlines()
     peaks = [float(line.split()[-2]) for line in lines if "peak" in line]
     assert len(peaks) == 4
     assert max(peaks[1] - peaks[0], peaks[3] - peaks[2]) < 10

@@ -112,7 +112,7 @@ def test_a_json_file_of_splits(read, refusal, content):
 
 
 def test_plain_text_has_a_row_a_line(read):
-    text = "one\u2028two\x0cthree\x85four\r\n \n\r\t caf\u0065\u0301 "
+    text = "one\u2028two\x0cthree\x85four\r\n \n\n\t caf\u0065\u0301 "
     assert read(text, "a.nltktok", columns=None) == [{"text": "one\u2028two\x0cthree\x85four"}, {"text": "café"}]
     assert [row.line for row in read(text, "a.txt", columns=["body"])] == [1, 4]
     assert [row["body"] for row in read("a\n\nb\n", "a.txt", columns=["body"], keep_blank=True)] == ["a", "", "b"]

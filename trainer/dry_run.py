@@ -8,7 +8,7 @@ import copy
 import math
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,9 +42,7 @@ def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLo
         seed_everything(derive_seed(trainer.config["seed"], "dry run"))
         _try_loss(trainer, model, loss_fn, compute_loss)
         _check_added_terms(trainer, model, loss_fn, compute_loss)
-        loader = trainer.eval_loaders.get("val")
-        if loader is not None and not isinstance(loader, PlainLoader):
-            _try_metrics(trainer, model, loader)
+        _try_metrics(trainer, model)
 
 
 @contextlib.contextmanager
@@ -74,7 +72,7 @@ def _as_config_error(subject: str, advice: str) -> Iterator[None]:
             raise
         log.debug("%s", traceback.format_exc())
         raise ConfigError(
-            f"{subject} failed in a trial before step 1: {type(error).__name__}: {one_line(error)}{_place_of(error)}\n"
+            f"{subject} failed in a trial on a few rows: {type(error).__name__}: {one_line(error)}{_place_of(error)}\n"
             f"{advice} For the traceback, add --set trainer.verbosity=2."
         ) from error
 
@@ -132,25 +130,53 @@ def _check_added_terms(
         log.warning(f"{problem}, as validation does. {remedy}.")
 
 
-def _try_metrics(trainer: BaseTrainer, model: nn.Module, loader: BaseDataLoader) -> None:
-    def run(on: BaseDataLoader, metrics: list[Metric]) -> None:
+def _try_metrics(trainer: BaseTrainer, model: nn.Module) -> None:
+    """Those that only test.py will run get a warning, as training can go on without them."""
+    if not trainer.eval_loaders:
+        return
+    loader = next(iter(trainer.eval_loaders.values()))
+    for metric in [*trainer.metric_ftns, *trainer.test_metrics]:
+        try:
+            try_scoring(model, loader, trainer.device, trainer.autocast, None, [metric])
+        except ConfigError as error:
+            if metric in trainer.metric_ftns:
+                raise
+            log.warning("test.py will fail, though training can go on. %s", error)
+
+
+def try_scoring(
+    model: nn.Module,
+    loader: BaseDataLoader,
+    device: torch.device,
+    autocast: contextlib.AbstractContextManager[object],
+    loss_fn: LossFunction | None,
+    metrics: Sequence[Metric],
+) -> None:
+    """Raises a ConfigError that names the part, if the loss or a metric fails on the loader's first rows."""
+    if isinstance(loader, PlainLoader):
+        return
+
+    def run(on: BaseDataLoader, loss_fn: LossFunction | None, metrics: list[Metric]) -> None:
         with warnings.catch_warnings(action="ignore"):  # about scores that so few rows leave undefined
-            evaluate(model, on, trainer.device, trainer.autocast, None, metrics, predict=None)
+            evaluate(model, on, device, autocast, loss_fn, metrics, predict=None)
 
     # Every process gets a batch, so that all meet the same error.
     rows = loader.plan(0)[0][:ROWS]
     few = loader.for_evaluation(loader.dataset, np.tile(rows, world_size()))
     few.eval_batch_size, few.eval_max_tokens = len(rows), None
-    for metric in trainer.metric_ftns:
+    if loss_fn:
+        with _as_config_error("loss", "Check that it suits this recipe, and its args."), _restoring(model, loss_fn):
+            run(few, loss_fn, [])
+    for metric in metrics:
         name = metric_name(metric)
         with _as_config_error(f"metrics: {name}", "Check that it suits this recipe, and its args."):
             try:
                 try:
-                    run(few, [metric])
+                    run(few, None, [metric])
                 except (ValueError, IndexError, AssertionError):  # it may need more rows, or every class
-                    run(loader, [metric])
+                    run(loader, None, [metric])
             except ArithmeticError as error:  # such as a precision, before the model predicts any positive
-                log.warning("metrics: %s fails on the untrained model (%s), and may fail later.", name, one_line(error))
+                log.warning("metrics: %s fails on a few rows (%s), and may fail later.", name, one_line(error))
 
 
 def _try_scheduler(trainer: BaseTrainer) -> None:

@@ -31,6 +31,7 @@ ComputeLoss: TypeAlias = Callable[[nn.Module, MicroBatch], tuple[Nested, Losses]
 class Evaluation:
     scores: dict[str, float]
     predictions: list[JsonObject]  # in input order
+    examples: list[int] = field(default_factory=list)  # the index of each in the data set, where it has one
 
 
 @dataclass
@@ -214,7 +215,7 @@ def _combine(results: list[_BatchResult], metrics: Sequence[Metric]) -> Evaluati
             scores[name] = float(metric.score(statistics[name]))
         else:
             scores[name] = float(metric(*whole_sets[_method_of(metric)]))
-    return Evaluation(scores, _predictions(results, input_order))
+    return Evaluation(scores, *_predictions(results, sorted(indices), input_order))
 
 
 def _whole_set(results: list[_BatchResult], method: str, input_order: list[int]) -> tuple[Nested, Nested]:
@@ -226,10 +227,14 @@ def _whole_set(results: list[_BatchResult], method: str, input_order: list[int])
     return output, target
 
 
-def _predictions(results: list[_BatchResult], input_order: list[int]) -> list[JsonObject]:
+def _predictions(
+    results: list[_BatchResult], indices: list[int], input_order: list[int]
+) -> tuple[list[JsonObject], list[int]]:
     rows = [row for result in results for row in result.predictions]
     if all(row and "row" in row for row in rows):  # an example made of several input rows numbers them so
-        return sorted(filter(None, rows), key=lambda row: row["row"])
-    if len(rows) == len(input_order):
-        rows = take_rows(rows, input_order)
-    return [row for row in rows if row is not None]
+        return sorted(filter(None, rows), key=lambda row: row["row"]), []
+    if len(rows) != len(input_order):
+        return [row for row in rows if row is not None], []
+    rows = take_rows(rows, input_order)
+    examples = [index for index, row in zip(indices, rows, strict=True) if row is not None]
+    return [row for row in rows if row is not None], examples

@@ -17,6 +17,10 @@ class Building:
     untrusted_names: frozenset[str] = frozenset()
     # False while a loader is rebuilt to predict with a stranger's checkpoint, which should need no file.
     may_read_data: bool = True
+    # The checkpoint that --init starts from. What its run trained on is no fit for validation either.
+    parent: Checkpoint | None = None
+    # Whether rows keep all their columns, for the predictions of test.py and predict.py.
+    keeps_columns: bool = False
 
 
 _NOTHING = Building()
@@ -34,6 +38,14 @@ def building(context: Building) -> Iterator[None]:
 
 def checkpoint_in_use() -> Checkpoint | None:
     return _current.get().checkpoint
+
+
+def parent_checkpoint() -> Checkpoint:
+    return _current.get().parent or {}
+
+
+def keeps_columns() -> bool:
+    return _current.get().keeps_columns
 
 
 def check_may_load(name: str, path: str) -> None:

@@ -163,7 +163,8 @@ def _as_run_error(error: Exception) -> RunError | None:
     if isinstance(error, RunError):
         return error
     if is_out_of_memory(error):
-        return RunError("Out of memory. Use a smaller data file or model, or set trainer.micro_batch_size lower.")
+        settings = "trainer.micro_batch_size or, in evaluation, data_loader.args.eval_batch_size"
+        return RunError(f"Out of memory. Use a smaller data file or model, or lower {settings}.")
     if isinstance(error, OSError) and error.errno in _SYSTEM_LIMITS:
         message = f"{error.filename or 'A file'}: {error.strerror}."
         if isinstance(error, PermissionError):

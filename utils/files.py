@@ -15,7 +15,8 @@ from typing import IO
 from filelock import FileLock
 
 from utils import compat
-from utils.errors import RunError
+from utils.compression import DAMAGED, open_stored
+from utils.errors import DataError, RunError
 
 TEMPORARY = ".*.tmp"  # matches the name that a file has while it is being written
 
@@ -118,8 +119,14 @@ def sha256_of(path: Path) -> str:
         files = [child for child in sorted(path.rglob("*")) if child.is_file()]
         digests = "".join(map(sha256_of, files))
         return hashlib.sha256(digests.encode()).hexdigest()
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with open_stored(path) as file:
+        try:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+        except DAMAGED as error:
+            raise DataError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
+    return digest.hexdigest()
 
 
 def is_free(path: Path) -> bool:

@@ -33,6 +33,7 @@ class LogDestination:
         self.main_process = main_process
         self.verbosity = 1
         self.file: Path | None = None
+        self.warned: set[str] = set()  # by warn_once
         # What was said before the run had a folder.
         self.unwritten: collections.deque[str] = collections.deque(maxlen=1000)
 
@@ -85,6 +86,13 @@ log.propagate = False
 def start_logging(main_process: bool) -> LogDestination:
     handler.destination = LogDestination(main_process)
     return handler.destination
+
+
+def warn_once(message: str) -> None:
+    """For code that a run goes through many times, such as the reading of a file."""
+    if message not in handler.destination.warned:
+        handler.destination.warned.add(message)
+        log.warning("%s", message)
 
 
 def in_notebook() -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utils.building import check_may_load
+from utils.config.arguments import conform
 from utils.errors import CheckpointError, ConfigError, RunError, one_line, shorten, suggest
 from utils.isolation import quiet_transformers
 from utils.text_files import local_path
@@ -136,6 +137,7 @@ def is_encoder_decoder(model_args: JsonObject) -> bool | None:
 def load_tokenizer(name: str, path: str, **args: Json) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    new_tokens = conform(args.pop("add_tokens", None), list[str] | None, "tokenizer.args.add_tokens")
     with from_hub(name, path) as source:
         tokenizer = AutoTokenizer.from_pretrained(**(without_unsafe(args) | source))
     # transformers accepts any argument, so a misspelt one would silently leave the default.
@@ -147,6 +149,7 @@ def load_tokenizer(name: str, path: str, **args: Json) -> Tokenizer:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder with no vocabulary
         raise ConfigError(f"{path}: {name} has no tokenizer files. Name a tokenizer under the key tokenizer.")
     _ensure_pad_token(tokenizer)
+    add_tokens(tokenizer, [token for token in new_tokens or [] if token])
     return tokenizer
 
 
@@ -161,9 +164,23 @@ def _ensure_pad_token(tokenizer: Tokenizer) -> None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
 
 
-def frame_of(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that it puts before and after a text, such as [CLS] and [SEP]."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
+def add_tokens(tokenizer: Tokenizer, tokens: list[str]) -> None:
+    """They are matched before the text is normalised, which would turn a line break into a space."""
+    from tokenizers import AddedToken
+
+    tokenizer.add_tokens([AddedToken(token, normalized=not token.isspace()) for token in tokens])
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """By id: those that skip_special_tokens leaves out."""
+    found = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return found | {tokenizer.convert_tokens_to_ids(token): token for token in tokenizer.all_special_tokens}
+
+
+def frame_of(tokenizer: Tokenizer, as_target: bool = False) -> tuple[list[int], list[int]]:
+    """The ids that it puts before and after a text, such as [CLS] and [SEP]. A translation may get others."""
+    text = {"text_target" if as_target else "text": "a"}
+    encoded = tokenizer(**text, return_special_tokens_mask=True)
     ids = encoded["input_ids"]
     text_positions = [position for position, special in enumerate(encoded["special_tokens_mask"]) if not special]
     return ids[: text_positions[0]], ids[text_positions[-1] + 1 :]

@@ -1,15 +1,15 @@
-"""Decoding text files, for data and configs alike: gzip, byte-order marks, and errors that give the line."""
+"""Decoding text files, for data and configs alike: compression, byte-order marks, and errors that give the line."""
 
 import codecs
 import contextlib
-import gzip
+import io
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from utils.compression import DAMAGED, open_stored, open_unpacked
 from utils.errors import DataError
 from utils.log import log
 
@@ -17,8 +17,6 @@ MAX_RECORD = 32 * 2**20  # characters in one line, row or JSON record
 MAX_NESTING = 100  # levels of JSON lists and objects inside one record
 
 _CHUNK_SIZE = 2**16
-_GZIP_MAGIC = b"\x1f\x8b"
-_BAD_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark is its first half
@@ -26,8 +24,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# A NUL, or what errors="surrogateescape" makes of an undecodable byte. Finding it in the text gives its line.
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+# What errors="surrogateescape" makes of an undecodable byte, or NULs close together. A stray NUL is just a character.
+_NOT_TEXT = re.compile("[\udc80-\udcff]|\0.?\0")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -41,6 +39,12 @@ def locate(file: str) -> str:
     if "://" in file:
         return file
     return str(local_path(file).absolute())
+
+
+def natural_order(path: Path) -> list[str]:
+    """A sort key that puts part-2 before part-10, whatever the file system and the locale."""
+    parts = re.split(r"(\d+)", str(path))
+    return [part.zfill(20) if part.isdecimal() else part for part in parts]
 
 
 def too_large(path: Path, line: int, hint: str = "") -> DataError:
@@ -57,23 +61,21 @@ class TextFile:
         self.path = path
         self.remedy = remedy
         try:
-            with open(path, "rb") as file:
-                head = file.read(_CHUNK_SIZE)
+            open_stored(path).close()
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}.") from None
 
-        self._gzipped = head.startswith(_GZIP_MAGIC)
-        if self._gzipped:
-            head = b""
-            # Damage is reported later, by the read that meets it and so knows the line.
-            with contextlib.suppress(*_BAD_GZIP), gzip.open(path) as unpacked:
-                head = unpacked.read1(_CHUNK_SIZE)
+        head = b""
+        # Damage is reported later, by the read that meets it and so knows the line.
+        with contextlib.suppress(*DAMAGED), open_unpacked(path) as file:
+            while len(head) < _CHUNK_SIZE and (more := file.read(_CHUNK_SIZE // 8)):
+                head += more
         self.encoding = self._choose_encoding(head, encoding)
         self.head = head.decode(self.encoding, "ignore")
 
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """(number, line with its end). Only LF, CRLF and CR end a line: U+2028 and form feeds are text."""
-        with self._open(self.encoding, newline="") as file:
+    def lines(self, newline: str = "") -> Iterator[tuple[int, str]]:
+        """(number, line with its end). Only LF, CRLF and CR end a line, or else only `newline`."""
+        with self._open(self.encoding, newline=newline) as file:
             number = 1
             while line := self._read(file, number, whole_line=True):
                 if len(line) > MAX_RECORD:
@@ -89,10 +91,17 @@ class TextFile:
                 yield chunk
                 number += chunk.count("\n")
 
-    def _open(self, encoding: str, errors: str = "surrogateescape", newline: str | None = None) -> TextIO:
-        if self._gzipped:
-            return gzip.open(self.path, "rt", encoding=encoding, errors=errors, newline=newline)
-        return open(self.path, encoding=encoding, errors=errors, newline=newline)
+    @contextlib.contextmanager
+    def _open(self, encoding: str, errors: str = "surrogateescape", newline: str | None = None) -> Iterator[TextIO]:
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(open_unpacked(self.path))
+            except DAMAGED as error:
+                raise self._damaged(1, error) from None
+            yield stack.enter_context(io.TextIOWrapper(file, encoding, errors, newline))
+
+    def _damaged(self, line: int, error: Exception) -> DataError:
+        return DataError(f"{self.path}, line {line}: the file is cut off or damaged ({error}). Fetch it again.")
 
     def _choose_encoding(self, head: bytes, asked: str | None) -> str:
         """The one that a byte-order mark gives, or else the one asked for, unless the text is plainly UTF-8."""
@@ -115,7 +124,7 @@ class TextFile:
 
     def _looks_like_utf8(self) -> bool:
         """Other encodings almost never make valid UTF-8, while UTF-8 read as cp1252 is silently garbled."""
-        with contextlib.suppress(*_BAD_GZIP), self._open("utf-8") as file:
+        with contextlib.suppress(*DAMAGED), self._open("utf-8") as file:
             while chunk := file.read(_CHUNK_SIZE):
                 if not chunk.isascii():
                     sample = chunk + file.read(_CHUNK_SIZE)
@@ -126,21 +135,20 @@ class TextFile:
         """The next line or chunk, which starts on line `number`. "" at the end of the file."""
         try:
             text = file.readline(MAX_RECORD + 1) if whole_line else file.read(_CHUNK_SIZE)
-        except _BAD_GZIP as error:
-            problem = f"the gzip file is cut off or damaged ({error}). Fetch it again."
-            raise DataError(f"{self.path}, line {number}: {problem}") from None
+        except DAMAGED as error:
+            raise self._damaged(number, error) from None
         except UnicodeDecodeError:  # surrogateescape cannot escape a byte below 128, as in damaged UTF-16
             raise self._not_text(self._first_undecodable_line()) from None
 
         bad = _NOT_TEXT.search(text)
         if bad:
             number += text.count("\n", 0, bad.start())
-            raise self._not_text(number, is_nul=bad[0] == "\0")
+            raise self._not_text(number, is_nul="\0" in bad[0])
         return text
 
     def _first_undecodable_line(self) -> int:
         number = 1
-        with contextlib.suppress(*_BAD_GZIP), self._open(self.encoding, errors="replace") as file:
+        with contextlib.suppress(*DAMAGED), self._open(self.encoding, errors="replace") as file:
             while chunk := file.read(_CHUNK_SIZE):
                 before, found, _ = chunk.partition("\N{REPLACEMENT CHARACTER}")
                 number += before.count("\n")
@@ -150,7 +158,7 @@ class TextFile:
 
     def _not_text(self, line: int, is_nul: bool = False) -> DataError:
         if is_nul:
-            problem = "a NUL byte: the file is binary, damaged, or UTF-16 with no byte-order mark"
+            problem = "NUL bytes: the file is binary, damaged, or UTF-16 with no byte-order mark"
         else:
             problem = f"not valid {self.encoding.removesuffix('-sig').upper()} text"
         fix = "Save the file as UTF-8"

@@ -10,17 +10,20 @@ from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from base.holding_out import Rows, text_key
-from data_loader.generation.pairs import Pair, read_pairs
+from data_loader.data_files import Column, names_of
+from data_loader.generation.coverage import Coverage
+from data_loader.generation.languages import set_languages
+from data_loader.generation.pairs import Pair, input_of, read_pairs, tidy
 from data_loader.generation.prompts import PromptFormat
 from data_loader.long_texts import cut_text
-from data_loader.readers.records import clean, fold
-from data_loader.text_loader import TextLoader, pad, text_keys, text_of, warn_about_overlap, warn_about_tokens
+from data_loader.readers.records import Record, fold
+from data_loader.text_loader import TextLoader, pad, text_keys, warn_about_overlap, warn_about_tokens
 from data_loader.tokenizers import fit_tokenizer
 from utils.building import checkpoint_in_use
-from utils.config.arguments import Positive
+from utils.config.arguments import Positive, conform
 from utils.errors import ConfigError
 from utils.log import log
-from utils.pretrained import Tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer, special_tokens, unknown_token_id
 from utils.tensors import IGNORE
 from utils.types import Json, JsonObject
 
@@ -57,24 +60,33 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         self,
         tokenizer: Tokenizer,
         encoder_decoder: bool = False,
-        input_column: str | None = "text",
-        target_column: str = "target",
+        input_column: Column | None = "text",
+        target_column: Column = "target",
         task_prompt: str | None = None,
         chat_template: bool = False,
         max_input_length: Positive = 128,
         max_target_length: Positive = 128,
         merge_references: bool = False,
         generate_limit: Positive | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
+        output_format: JsonObject | None = None,  # from a checkpoint
         **options: Json,
     ) -> None:
         super().__init__(**options)
         self.input_column = input_column
         self.target_column = target_column
-        self.key_columns = [input_column or target_column]
+        if not target_column:
+            raise ConfigError("data_loader.args.target_column must name a column.")
+        self.key_columns = names_of([input_column or target_column])
+        self.verbatim_columns = self.key_columns
+        self.shown_columns = [input_column, target_column]
+        self.files.name_columns(input_column=input_column, target_column=target_column)
         self.encoder_decoder = encoder_decoder
         if not input_column and (encoder_decoder or chat_template or task_prompt):
             raise ConfigError("data_loader.args: with no input_column, use a decoder-only model and no prompt.")
-        if input_column and fold(input_column) == fold(target_column) and "train" in self.splits:
+        targets_are_inputs = set(map(fold, self.key_columns)) & set(map(fold, names_of([target_column])))
+        if input_column and targets_are_inputs and "train" in self.splits:
             log.warning(
                 "data_loader.args: input_column is also the target_column, so the model will learn to copy. "
                 "For a plain language model, set input_column to null."
@@ -88,15 +100,36 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
             task_prompt = ""
             if input_column and not encoder_decoder and not chat_template:
                 task_prompt = "\n"  # a decoder-only model needs some sign of where the input ends
+        task_prompt = set_languages(self.tokenizer, source_language, target_language) + task_prompt
         limits = (max_input_length, max_target_length)
         self.format = PromptFormat(self.tokenizer, encoder_decoder, task_prompt, chat_template, limits)
+        self.coverage = Coverage(self.tokenizer)
 
         # Generating is slow, so validation may do it for only some inputs. None means all of them.
         generate_limits = {"train": 0, "valid": generate_limit, "test": None}
         datasets = {}
         for split in self.splits:
             datasets[split] = self._examples(pairs[split], split, generate_limits[split])
+        self.coverage.warn()
+        self.output_format = self._describe_outputs(output_format or {}, pairs["train"] if "train" in datasets else [])
         self.start(datasets, self.collate)
+
+    def _describe_outputs(self, earlier: JsonObject, trained_on: Sequence[Pair]) -> JsonObject:
+        """How the model is to turn its ids into text: see model/generation/decoding.py."""
+        lead, lead_ids = self.format.lead()
+        special = special_tokens(self.tokenizer)
+        learnt = self.coverage.learnt_tokens | {
+            token_id for token_id in lead_ids if special.get(token_id, "\0") in lead
+        }
+        learnt |= set(conform(earlier.get("learnt_tokens", []), list[int], "output_format.learnt_tokens"))
+        has_whitespace = any(text != text.strip() for pair in trained_on for text in pair.references)
+        return {
+            "opening": self.format.target_opening,
+            "closing": self.format.target_closing if self.encoder_decoder else [],
+            "lead": lead if self.input_column else " ",
+            "learnt_tokens": sorted(learnt - self.format.stops),
+            "keeps_whitespace": has_whitespace or bool(earlier.get("keeps_whitespace")),
+        }
 
     @classmethod
     def row_settings(cls, args: JsonObject) -> list[str]:
@@ -144,11 +177,13 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         examples = _Examples()
         cut_inputs = 0
         cut_targets = 0
+        with_stops = []
         for index, pair in enumerate(pairs):
             if has_input:
                 evaluated = pair
-                context, input_was_cut = self.format.prompt(pair.text)
-                prompt = context
+                question, prompt = self.format.fit(pair.text)
+                input_was_cut = question != pair.text
+                context = prompt
             else:
                 # The loss is on the whole document. Only generation has an input, the document's first half.
                 evaluated = _halved(pair)
@@ -158,9 +193,17 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
                 cut_inputs += 1
 
             for number, reference in enumerate(pair.references or [""]):
-                target, target_was_cut = self.format.target(reference, continues=has_input)
+                stops_before = self.format.rows_with_stops
+                if self.format.chat:
+                    context, target, target_was_cut = self.format.answer(question, prompt, reference)
+                else:
+                    target, target_was_cut = self.format.target(reference, continues=has_input)
                 if target_was_cut:
                     cut_targets += 1
+                if self.format.rows_with_stops > stops_before:
+                    with_stops.append(pair.place)
+                if source == "train":
+                    self.coverage.add(reference, target, target_was_cut)
                 example = _Example(evaluated, context, target, prompt=None)
                 if number == 0 and index in to_generate:
                     example.prompt = prompt
@@ -171,6 +214,11 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         targets = [example.target for example in examples]
         self._warn_about_tokens(source, contexts, len(pairs), cut_inputs, "max_input_length")
         self._warn_about_tokens(source, targets, len(examples), cut_targets, "max_target_length")
+        if with_stops:
+            log.warning(
+                f"{source}: {len(with_stops)} targets spell out an end or pad token, the first at {with_stops[0]}. "
+                "It is learnt as text, and does not end them."
+            )
         return examples
 
     def _plain_prompt(self, text: str, document_start: list[int]) -> tuple[list[int], bool]:
@@ -231,15 +279,24 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         return data, {"labels": labels, "references": references}
 
     def describe(self) -> JsonObject:
-        return {"lengths": [self.format.max_input, self.format.max_target], "end_token": self.format.end}
+        return {
+            "lengths": [self.format.max_input, self.format.max_target],
+            "end_token": self.format.end,
+            "output_format": self.output_format,
+        }
 
-    def read_inputs(self, path: str) -> list[str]:
-        column = self.input_column or self.target_column
-        records = self.input_records(path, [column])
-        return [text_of(record, column) for record in records]
+    def input_columns(self) -> list[Column]:
+        return [self.input_column or self.target_column]
+
+    def as_input(self, record: Record) -> str:
+        return input_of(record, self.input_columns()[0])
+
+    def other_columns(self, index: int) -> JsonObject:
+        record = self.dataset[index].pair.record
+        return self.other_columns_of(record) if record else {}
 
     def for_inputs(self, inputs: Sequence[str]) -> Self:
-        pairs = [Pair(clean(text), references=[], place="input") for text in inputs]
+        pairs = [Pair(tidy(text), references=[], place="input") for text in inputs]
         examples = self._examples(pairs, "input", generate_limit=None)
         return self.for_evaluation(examples)
 
@@ -248,9 +305,12 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         if self.encoder_decoder:
             auto_class = "AutoModelForSeq2SeqLM"
             first_new = "1"
+            if getattr(self.tokenizer, "tgt_lang", None):  # and then the language's
+                first_new = str(1 + len(self.format.target_opening))
         else:
             auto_class = "AutoModelForCausalLM"
             first_new = "ids.shape[1]"
+        options = ", output_router_logits=False" if getattr(model, "mixes_rows", False) else ""
         return f"""
 import torch
 from transformers import {auto_class}, AutoTokenizer
@@ -260,9 +320,26 @@ tokenizer, model = AutoTokenizer.from_pretrained(NAME), {auto_class}.from_pretra
 
 def predict(text):  # trained on prompts of up to {self.format.max_input} tokens
     {self.format.as_code(plain=not self.input_column)}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids))[0, {first_new}:]
-    return tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+    output = model.generate(ids, attention_mask=torch.ones_like(ids){options})[0, {first_new}:]
+    {self._decoding_code()}
 """
+
+    def _decoding_code(self) -> str:
+        """The last lines of `usage`."""
+        lines = []
+        learnt = self.output_format["learnt_tokens"]
+        if learnt:
+            lines.append(f"hidden = set(tokenizer.all_special_ids) - {set(learnt)}")
+            lines.append("output = [token for token in output.tolist() if token not in hidden]")
+        text = f"tokenizer.decode(output, skip_special_tokens={not learnt}, clean_up_tokenization_spaces=False)"
+        lead = self.output_format["lead"]
+        if self.output_format["keeps_whitespace"]:
+            text += f".removeprefix({lead!r})" if lead else ""
+        elif lead.strip():
+            text += f".strip().removeprefix({lead.strip()!r}).strip()"
+        else:
+            text += ".strip()"
+        return "\n    ".join([*lines, f"return {text}"])
 
     def readable(
         self, output: list[str | None], batch: MicroBatch[dict[str, Tensor], _Target]
@@ -309,4 +386,4 @@ def _halved(pair: Pair) -> Pair:
     last_space = text.rfind(" ", 0, middle + 1)
     if last_space > 0:
         middle = last_space
-    return Pair(text[:middle], [text[middle:].strip()], pair.place)
+    return Pair(text[:middle], [tidy(text[middle:].removeprefix(" "))], pair.place, record=pair.record)

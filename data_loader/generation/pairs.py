@@ -1,13 +1,18 @@
 """Reading inputs with their references, from a table or from two line-aligned files."""
 
-from collections.abc import Iterator
+import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from data_loader.readers import EXTENSIONS, Record, extension, is_empty, read_records
+from data_loader.data_files import Column, DataFiles, names_of
+from data_loader.readers import Record, is_empty
+from data_loader.readers.records import clean
 from data_loader.sample_data import docstrings, write_splits
-from data_loader.text_loader import DataFiles, group_of, text_of
+from data_loader.text_loader import group_of, text_of, texts_of
 from utils.errors import ConfigError, DataError
+
+_INDENTED = re.compile(r"^(\t| {2})[ \t]*\S", re.MULTILINE)
 
 
 @dataclass
@@ -18,13 +23,27 @@ class Pair:
     references: list[str]
     place: str  # the file and line, for messages
     groups: list[str] = field(default_factory=list)  # several, if it was merged from rows of several
+    record: Record | None = None  # its first row, where that has columns for the predictions
+
+
+def tidy(text: str) -> str:
+    """Trimmed and in NFC, as every text is. One with an indented line, such as code, is not trimmed."""
+    if _INDENTED.search(text):
+        return unicodedata.normalize("NFC", text)
+    return clean(text)
+
+
+def input_of(record: Record, column: Column) -> str:
+    if isinstance(column, str):
+        return tidy(text_of(record, column))
+    return "\n".join(map(tidy, texts_of(record, column)))
 
 
 def read_pairs(
     files: DataFiles,
     split: str,
-    input_column: str | None,
-    target_column: str,
+    input_column: Column | None,
+    target_column: Column,
     merge: bool,
     group_column: str | None = None,
 ) -> list[Pair]:
@@ -32,27 +51,28 @@ def read_pairs(
     columns = [target_column]
     if input_column:
         columns = [input_column, target_column]
+    texts = names_of(columns)
 
-    if input_column and _is_line_aligned(files, split):
+    if files.is_line_aligned(split, columns):
         if group_column:
             raise ConfigError("data_loader.args.group_column: line-aligned files have no columns. Use a table.")
-        records = files.filled(_read_aligned(files, split, columns), columns)
+        records = files.read_aligned(split, texts, verbatim=texts)
     elif group_column:
-        records = files.read(split, [*columns, group_column])
+        records = files.read(split, [*columns, group_column], verbatim=texts)
     else:
-        records = files.read(split, columns)
+        records = files.read(split, columns, verbatim=texts)
 
     # Keyed by the input where rows are merged, and otherwise by the row's number.
     pairs: dict[str | int, Pair] = {}
     for number, record in enumerate(records):
         text = ""
         if input_column:
-            text = text_of(record, input_column)
+            text = input_of(record, input_column)
         key: str | int = number
         if merge and text:
             key = text
         if key not in pairs:
-            pairs[key] = Pair(text, [], record.place)
+            pairs[key] = Pair(text, [], record.place, record=record if files.keeps_columns else None)
         pairs[key].references += _references(record, target_column)
         if group_column:
             group = group_of(record, group_column)
@@ -61,66 +81,13 @@ def read_pairs(
     return list(pairs.values())
 
 
-def _references(record: Record, column: str) -> list[str]:
-    """A target is one text, or a list of them."""
-    values = record[column]
-    if not isinstance(values, list):
-        values = [values]
-    if not values or any(map(is_empty, values)):
+def _references(record: Record, column: Column) -> list[str]:
+    """A target is one text, a list of them, or those of several columns that are not empty."""
+    references = [tidy(text) for text in texts_of(record, names_of([column]))]
+    values = record[column] if isinstance(column, str) else None
+    if not references or not all(references) or (isinstance(values, list) and any(map(is_empty, values))):
         raise DataError(f"{record.place}: {column!r} has an empty reference, or none.")
-
-    references = []
-    for value in values:
-        single = record.with_values({column: value})
-        references.append(text_of(single, column))
     return references
-
-
-def _is_line_aligned(files: DataFiles, split: str) -> bool:
-    """Whether the split is a list of two plain text files: the inputs, then the targets."""
-    paths = files.paths(split)
-    patterns = files.patterns[split]
-    # A glob that matches two files does not say which of them holds the inputs.
-    if not isinstance(patterns, list) or len(patterns) != 2 or len(paths) != 2:
-        return False
-
-    formats = set()
-    for path in filter(Path.is_file, paths):
-        by_extension = EXTENSIONS.get(extension(path), "text")
-        formats.add(files.options["format"] or by_extension)
-    return formats == {"text"}
-
-
-def _read_aligned(files: DataFiles, split: str, columns: list[str]) -> Iterator[Record]:
-    """Line n of the first file and line n of the second, as one record."""
-    input_column, target_column = columns
-    input_path, target_path = files.paths(split)
-    inputs = list(read_records(input_path, keep_blank=True, **files.options))
-    targets = list(read_records(target_path, keep_blank=True, **files.options))
-
-    input_count = _count_lines(inputs)
-    target_count = _count_lines(targets)
-    count = max(input_count, target_count)
-    if count > len(inputs) or count > len(targets):
-        raise DataError(
-            f"{input_path} has {input_count} lines but {target_path} has {target_count}. "
-            "Line-aligned files need a target for each input."
-        )
-
-    for source, target in zip(inputs[:count], targets[:count], strict=True):
-        values = {input_column: source["text"], target_column: target["text"]}
-        if source["text"] and not target["text"]:
-            yield target.with_values(values)  # so that the error names the file with the empty line
-        elif target["text"]:
-            yield source.with_values(values)
-
-
-def _count_lines(lines: list[Record]) -> int:
-    """Empty lines at the end of a file are harmless, and do not count."""
-    count = len(lines)
-    while count and not lines[count - 1]["text"]:
-        count -= 1
-    return count
 
 
 def sample_names(folder: Path) -> None:

@@ -15,7 +15,7 @@ from base.contracts import Dataset
 from base.holding_out import text_key
 from data_loader.masking import Masker, warn_about_no_masking
 from data_loader.ranking.dataset import HEADER, Query, QueryDataset, Summary, encode_lists
-from data_loader.ranking.logs import Columns, Result, gather_lists, read_results
+from data_loader.ranking.logs import Columns, Result, by_row_number, gather_lists, read_results
 from data_loader.ranking.propensities import read_propensities
 from data_loader.ranking.report import clicks_by_position, worst_queries
 from data_loader.readers.records import clean
@@ -27,6 +27,7 @@ from utils.config.arguments import Positive, Share
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
+from utils.publish.predictions import with_other_columns
 from utils.publish.sections import Section
 from utils.tensors import IGNORE
 from utils.text_files import local_path, locate
@@ -266,8 +267,22 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
     # Prediction and reports.
 
     def read_inputs(self, path: str) -> list[list[Result]]:
-        files = DataFiles({"test": path}, data_dir=None, sha256=None, skip_empty=False, **self.files.options)
-        return list(self.read_lists(files, "test", labelled=False))
+        return list(self._input_lists(path))
+
+    def stream_inputs(self, path: str) -> Iterator[tuple[list[Result] | str, JsonObject]]:
+        """Each Result carries its own row's other columns."""
+        if type(self).read_inputs is not RankingLoader.read_inputs:
+            return super().stream_inputs(path)
+        return ((results, {}) for results in self._input_lists(path))
+
+    def _input_lists(self, path: str) -> Iterator[list[Result]]:
+        options = self.files.options | {"split_column": None}
+        files = DataFiles({"test": path}, data_dir=None, sha256=None, skip_empty=False, **options)
+        files.keeps_columns = True
+        return self.read_lists(files, "test", labelled=False)
+
+    def in_input_order(self, predictions: Iterator[JsonObject]) -> Iterator[JsonObject]:
+        return by_row_number(predictions)
 
     def for_inputs(self, inputs: Sequence[list[Result] | str]) -> Self:
         """Strings are a query and then its documents."""
@@ -351,6 +366,9 @@ def _prediction_row(result: Result, score: float, rank: int) -> JsonObject:
     """What the file said of a document, followed by what the model says."""
     row = {key: value for key, value in result._asdict().items() if value is not None}
     del row["place"]
+    others = row.pop("others", {})
     row["prediction"] = score
     row["rank"] = rank
-    return row
+    # A report would take an unused column called "grade" for the grades.
+    is_labelled = result.click is not None or result.grade is not None
+    return with_other_columns(row, others, reserved=Result._fields if is_labelled else ())

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from data_loader.readers import Record, is_empty, read_records
+from data_loader.readers.records import fold
 from data_loader.text_loader import DataFiles, text_of
 from utils.errors import ConfigError, DataError, shorten
 from utils.files import WriteError
 from utils.log import log
+from utils.types import JsonObject
 
 MAX_RESULTS = 10_000  # in one list, which must fit in one micro-batch
 MAX_GRADE = 20  # its gain is 2 ** grade
@@ -37,6 +39,7 @@ class Result(NamedTuple):
     position: int | None = None
     click: int | None = None
     grade: int | None = None
+    others: JsonObject | None = None  # the file's other columns, where they are wanted for predictions
 
 
 def whole_number(record: Record, column: str, lowest: int, highest: int) -> int:
@@ -106,7 +109,15 @@ def _to_result(record: Record, row: int, names: dict[str, str]) -> Result:
         position=number("position", 1, MAX_RESULTS),
         click=number("click", 0, 1),
         grade=number("grade", 0, MAX_GRADE),
+        others=_other_columns(record),
     )
+
+
+def _other_columns(record: Record) -> JsonObject | None:
+    if not record.raw:
+        return None
+    shown = set(map(fold, record))
+    return {name: value for name, value in record.raw.items() if fold(name) not in shown}
 
 
 def _columns_to_read(files: DataFiles, split: str, columns: Columns, labelled: bool) -> dict[str, str]:
@@ -180,6 +191,19 @@ def gather_lists(results: Iterable[Result]) -> Iterator[list[Result]]:
                 yield from _showings(query_results, positions_repeat)
     except sqlite3.OperationalError as error:
         raise WriteError(f"Could not sort the rows by query ({error}). Set TMPDIR to a folder with room.") from None
+
+
+def by_row_number(predictions: Iterable[JsonObject]) -> Iterator[JsonObject]:
+    """Undoes `gather_lists`, on disk too."""
+    try:
+        with contextlib.closing(sqlite3.connect("")) as database:
+            database.execute("CREATE TABLE predictions (number INTEGER PRIMARY KEY, prediction)")
+            numbered = ((row["row"], pickle.dumps(row)) for row in predictions)
+            database.executemany("INSERT INTO predictions VALUES (?, ?)", numbered)
+            for (pickled,) in database.execute("SELECT prediction FROM predictions ORDER BY number"):
+                yield pickle.loads(pickled)
+    except sqlite3.OperationalError as error:
+        raise WriteError(f"Could not sort the predictions ({error}). Set TMPDIR to a folder with room.") from None
 
 
 def _database_row(result: Result) -> tuple[str, int | None, bytes]:

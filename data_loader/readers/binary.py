@@ -5,9 +5,10 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import IO, Protocol
 
 from data_loader.readers.records import Record, choose_split, cleaned, fold, name_splits
+from utils.compression import DAMAGED, open_stored
 from utils.errors import DataError, listing, require, shorten
 from utils.log import log
 
@@ -27,13 +28,13 @@ class _Worksheet(Protocol):
 def parquet_records(path: Path) -> Iterator[Record]:
     parquet = require("pyarrow.parquet", "data", f"Reading {path.name}")
     try:
-        with path.open("rb") as file:
+        with open_stored(path) as file:
             number = 0
             for batch in parquet.ParquetFile(file).iter_batches(1024):
                 for row in batch.to_pylist():
                     number += 1
                     yield cleaned(Record(row, path, number, "row"))
-    except (OSError, ValueError) as error:
+    except (*DAMAGED, ValueError) as error:
         raise DataError(f"{path} is damaged or is not a Parquet file: {shorten(str(error), 120)}") from None
 
 
@@ -41,7 +42,7 @@ def xlsx_rows(path: Path, sheet: str | None) -> Iterator[tuple[int, list[str]]]:
     """Cells as text, the way a CSV file of the sheet would have them."""
     openpyxl = require("openpyxl", "data", f"Reading {path.name}")
     try:
-        with path.open("rb") as file:
+        with open_stored(path) as file:
             _check_unpacked_size(path, file)
             with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
                 workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -49,11 +50,11 @@ def xlsx_rows(path: Path, sheet: str | None) -> Iterator[tuple[int, list[str]]]:
             worksheet.reset_dimensions()  # some writers record a wrong size
             for number, cells in enumerate(worksheet.iter_rows(values_only=True), 1):
                 yield number, ["" if cell is None else str(cell) for cell in cells]
-    except (OSError, ValueError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
+    except (*DAMAGED, ValueError, KeyError, SyntaxError) as error:
         raise DataError(f"{path} is damaged or is not an xlsx workbook: {shorten(str(error), 120)}") from None
 
 
-def _check_unpacked_size(path: Path, file: BinaryIO) -> None:
+def _check_unpacked_size(path: Path, file: IO[bytes]) -> None:
     parts = zipfile.ZipFile(file).infolist()
     if sum(part.file_size for part in parts) > MAX_WORKBOOK:
         raise DataError(f"{path} unpacks to over the limit of {MAX_WORKBOOK:,} bytes. Save it as CSV.")

@@ -121,6 +121,15 @@ def split_rows(text: TextFile, first: int, delimiter: str, quoting: str, seen: E
             yield number, []
 
 
+def split_rows_quoted_by(quote: str, text: TextFile, first: int, delimiter: str) -> Rows:
+    """`split_rows` for another quote character, which changes places with " while the row is split."""
+    swap = str.maketrans({quote: '"', '"': quote})
+    lines = ((number, line.translate(swap)) for number, line in text.lines() if number >= first)
+    for number, line in lines:
+        fields = split_quoted(text, number, line, lines, delimiter, Evidence())
+        yield number, [field.translate(swap) for field in fields]
+
+
 def filled_width(fields: list[str]) -> int:
     """The number of fields, not counting blank ones at the end."""
     width = len(fields)

@@ -1,5 +1,6 @@
 """A row that knows where it came from, and the cleaning that every format shares."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from data_loader.readers.advice import SAMPLE_ROWS, MissingColumn
 from utils.errors import DataError, listing
 from utils.text_files import MAX_NESTING
 
@@ -26,7 +28,7 @@ _ZERO_WIDTH = "\ufeff\u200b"  # str.strip does not count these as spaces
 class Record(dict[str, "Json"]):
     """A row's values by column. `unit` is what `line` counts, "line" or "row"; `delimiter` is that of its table.
 
-    Until `select` has chosen the columns, `raw` has the values as the file does, neither trimmed nor normalised.
+    `raw` has all the row's values as the file does, neither trimmed nor normalised. `select` keeps it only if asked.
     """
 
     __slots__ = ("delimiter", "line", "path", "raw", "unit")
@@ -54,7 +56,7 @@ class Record(dict[str, "Json"]):
 
     def with_values(self, values: dict[str, "Json"]) -> "Record":
         """Another record from the same place."""
-        return Record(values, self.path, self.line, self.unit, self.delimiter)
+        return Record(values, self.path, self.line, self.unit, self.delimiter, self.raw)
 
 
 def clean(text: str) -> str:
@@ -99,31 +101,36 @@ def fold(name: str) -> str:
     return clean(name).casefold()
 
 
-def select(records: Iterable[Record], columns: Sequence[str], verbatim: Sequence[str] = ()) -> Iterator[Record]:
+def select(
+    records: Iterable[Record], columns: Sequence[str], verbatim: Sequence[str] = (), keep_raw: bool = False
+) -> Iterator[Record]:
     """Keep `columns`, under those very names. A later JSON record that lacks one has it empty."""
+    records = iter(records)
     keys: list[str] = []
     key_of: dict[str, str | None] = {}  # what the file calls each of `columns`
     for record in records:
         # Matching names is slow, so it is done again only when a record's keys differ from the last one's.
-        if list(record) != keys:
+        if not key_of or list(record) != keys:
             is_first = not key_of
             keys = list(record)
-            key_of = {name: _matching_key(name, record) for name in columns}
-            missing = [name for name in columns if key_of[name] is None]
-            if is_first and missing:
-                raise missing_column(record.place, missing[0], keys)
+            key_of = {name: matching_key(name, record) for name in columns}
+            if is_first:
+                _check_has_columns(record, columns, records)
         values = {}
         for name, key in key_of.items():
-            if key is None or record[key] is None:
-                values[name] = None
-            elif name in verbatim and record.raw:
-                values[name] = record.raw[key]
+            source = record
+            if name in verbatim and record.raw:
+                source = record.with_values(dict(record.raw))
+            if key is None:
+                values[name] = look_up(source, name)
             else:
-                values[name] = record[key]
-        yield record.with_values(values)
+                values[name] = None if record[key] is None else source[key]
+        selected = record.with_values(values)
+        selected.raw = (record.raw or record) if keep_raw else None
+        yield selected
 
 
-def _matching_key(name: str, record: Record) -> str | None:
+def matching_key(name: str, record: Mapping[str, "Json"]) -> str | None:
     """The record's key that is `name`, or failing that, the one that differs from it only in case."""
     if name in record:
         return name
@@ -131,15 +138,51 @@ def _matching_key(name: str, record: Record) -> str | None:
     if not matches:
         return None
     if len(matches) > 1:
-        raise DataError(f"{record.place}: the columns {listing(matches)} could each be {name!r}. Name one exactly.")
+        place = getattr(record, "place", "A nested object")
+        raise DataError(f"{place}: the columns {listing(matches)} could each be {name!r}. Name one exactly.")
     return matches[0]
 
 
+def look_up(record: Record, name: str, missing: object = None) -> "Json":
+    """A column's value, or a nested one by a dotted path such as answers.0.text. Past the end of a list is None."""
+    if key := matching_key(name, record):
+        return record[key]
+    value: Json = record
+    for step in name.split("."):
+        if isinstance(value, dict) and (key := matching_key(step, value)):
+            value = value[key]
+        elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step):
+            if not -len(value) <= int(step) < len(value):
+                return None
+            value = value[int(step)]
+        elif value is None:
+            return None
+        else:
+            return missing
+    return value
+
+
+def _check_has_columns(first: Record, columns: Sequence[str], rest: Iterator[Record]) -> None:
+    for name in columns:
+        if look_up(first, name, missing=...) is ...:
+            rows = [dict(_leaves(record)) for record in [first, *itertools.islice(rest, SAMPLE_ROWS - 1)]]
+            names = list(rows[0])
+            raise MissingColumn(first.place, name, names, [[row.get(key, "") for key in names] for row in rows])
+
+
+def _leaves(value: "Json", path: str = "") -> Iterator[tuple[str, "Json"]]:
+    """Each nested value, with its dotted path. Of a list of objects, the first stands for all."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = {"0": value[0]}
+    if not isinstance(value, dict):
+        yield path, value
+        return
+    for key, item in value.items():
+        yield from _leaves(item, f"{path}.{key}" if path else key)
+
+
 def missing_column(place: str, name: str, found: Sequence[str]) -> DataError:
-    return DataError(
-        f"{place}: there is no column {name!r}. The columns found are: {listing(map(repr, found), 20)}. Name yours "
-        "in data_loader.args (text_column, input_column or another *_column key). A table needs a header row."
-    )
+    return MissingColumn(place, name, found)
 
 
 def name_splits(keys: Iterable[str]) -> dict[str, str]:

@@ -5,10 +5,12 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from model.projection import allow_narrowing, logits_at
+from model.generation.decoding import OutputFormat
+from model.projection import allow_narrowing, output_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.config.arguments import Amount, Count, Positive, Share, Signature
 from utils.errors import ConfigError
+from utils.log import warn_once
 from utils.pretrained import PretrainedConfig, Tokenizer, end_token_id
 from utils.tensors import IGNORE, on_host
 from utils.types import JsonObject
@@ -64,8 +66,9 @@ class TextGenerator(TransformerModel):
         architecture: JsonObject | None = None,
         generation: JsonObject | None = None,
         stored_config: JsonObject | None = None,
+        output_format: JsonObject | None = None,
     ) -> None:
-        """`lengths` comes from the loader: the most tokens in an input and in a target. So does `end_token`."""
+        """The loader gives `lengths`, the most tokens in an input and in a target, `end_token` and `output_format`."""
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
         super().__init__()
@@ -94,12 +97,27 @@ class TextGenerator(TransformerModel):
 
         # A chat model may stop at the end of its turn or at the end of the text.
         end_tokens = {end_token, end_token_id(tokenizer)}
+        fields = Signature.of(OutputFormat).check(output_format or {}, "model.args.output_format")
+        self.output_format = OutputFormat(**fields)
+        # A translation begins with its language's token.
+        language = self.output_format.opening[:1] if getattr(tokenizer, "tgt_lang", None) else []
         self.transformer.generation_config = GenerationConfig(
             **decoding.as_arguments(),
             eos_token_id=sorted(end_tokens),
             pad_token_id=tokenizer.pad_token_id,
-            decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
+            decoder_start_token_id=self._start_token(),
+            forced_bos_token_id=next(iter(language), None),
         )
+        # The loss that balances a mixture's experts is over all the tokens of a pass, so a batch is best left uncut.
+        self.mixes_rows = bool(getattr(config.get_text_config(), "output_router_logits", False))
+
+    def _start_token(self) -> int | None:
+        """What the decoder is first given in training. mBART takes it from the end of the target: its language."""
+        config = self.transformer.config
+        prepare = getattr(self.transformer, "prepare_decoder_input_ids_from_labels", None)
+        if self.encoder_decoder and prepare and self.output_format.closing:
+            return int(prepare(torch.tensor([self.output_format.closing * 2]))[0, 0])
+        return getattr(config, "decoder_start_token_id", None)
 
     def _check_lengths(self, max_input: int, max_output: int) -> None:
         """A decoder-only model holds the input and the output in one sequence."""
@@ -111,24 +129,32 @@ class TextGenerator(TransformerModel):
             setting = "max_input_length plus max_target_length"
         check_length(self.transformer, longest, f"{setting} (or model.args.generation.max_new_tokens)")
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, targets: Tensor, **prompts: Tensor) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, targets: Tensor, **prompts: Tensor
+    ) -> Tensor | dict[str, Tensor]:
         """`targets` [batch, length] is IGNORE where nothing is predicted -> logits [the others, vocabulary].
 
-        `prompts` are the batch's other entries, which only `predict` reads.
+        `prompts` are the batch's other entries, which only `predict` reads. In training, a model with a loss of its
+        own gives a dict of the "logits" and that "auxiliary_loss".
         """
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
         if self.encoder_decoder:
             inputs["decoder_input_ids"] = self._decoder_inputs(targets)
         positions = on_host(targets) != IGNORE
-        return logits_at(self.transformer, positions, **inputs)
+        output = output_at(self.transformer, positions, **inputs)
+        if not self.training or not self.mixes_rows:
+            return output.logits
+        weight = getattr(self.transformer.config.get_text_config(), "router_aux_loss_coef", None)
+        if weight is None or output.get("aux_loss") is None:
+            warn_once(f"The loss that balances the experts of {self.transformer.config.model_type} is left out.")
+            return output.logits
+        return {"logits": output.logits, "auxiliary_loss": weight * output["aux_loss"]}
 
     def _decoder_inputs(self, targets: Tensor) -> Tensor:
         """The start token, and then each target but the last."""
-        if hasattr(self.transformer, "prepare_decoder_input_ids_from_labels"):  # M2M100 and Blenderbot lack it
-            return self.transformer.prepare_decoder_input_ids_from_labels(targets)
-        config = self.transformer.config
-        shifted = torch.nn.functional.pad(targets[:, :-1], (1, 0), value=config.decoder_start_token_id)
-        return shifted.masked_fill(shifted == IGNORE, config.pad_token_id)
+        start = self.transformer.generation_config.decoder_start_token_id
+        shifted = torch.nn.functional.pad(targets[:, :-1], (1, 0), value=start)
+        return shifted.masked_fill(shifted == IGNORE, self.transformer.config.pad_token_id)
 
     def predict(self, data: dict[str, Tensor]) -> list[str | None]:
         """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts."""
@@ -171,10 +197,10 @@ class TextGenerator(TransformerModel):
             mask = source_columns >= 0
             first_new = width  # the output begins with the prompt
 
-        output = self.transformer.generate(input_ids=ids, attention_mask=mask.long())
-        new_ids = output[:, first_new:]
-        texts = self.tokenizer.batch_decode(new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return [text.strip() for text in texts]
+        options = {"output_router_logits": False} if self.mixes_rows else {}  # whose loss fails on a cache
+        output = self.transformer.generate(input_ids=ids, attention_mask=mask.long(), **options)
+        end_tokens = self.transformer.generation_config.eos_token_id
+        return [self.output_format.text(self.tokenizer, ids, end_tokens) for ids in output[:, first_new:].tolist()]
 
 
 def _check_is_causal(config: PretrainedConfig) -> None:

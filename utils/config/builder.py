@@ -67,6 +67,7 @@ class Builder:
         self.group_rules: weakref.WeakKeyDictionary[Optimizer, GroupRules] = weakref.WeakKeyDictionary()
         # What a stranger's checkpoint may not reach. None if the checkpoint is the user's own.
         self.confinement: Building | None = None
+        self.training = True
         self._loader: Built = None
         self._loss: Built = None
 
@@ -95,7 +96,10 @@ class Builder:
         context = self.confinement or Building()
         may_read_data = may_read_data or context.may_read_data
         checkpoint = with_changed_settings(self.checkpoint, self.config, loader_class)
-        return building(replace(context, checkpoint=checkpoint, may_read_data=may_read_data))
+        context = replace(context, checkpoint=checkpoint, may_read_data=may_read_data, keeps_columns=not self.training)
+        if not self.checkpoint:
+            context = replace(context, parent=self.origin)
+        return building(context)
 
     # Looking up types
 
@@ -166,6 +170,8 @@ class Builder:
         """The loader of `file`, or of the test split. None if the config has none."""
         binding = self.bind("data_loader", module)
         files = dict(binding.spec.get("data_files") or {})
+        if file and not self.checkpoint:  # nothing has been trained, so the config's files have no bearing
+            files = {}
         if file:
             files["test"] = file
         if not binding.takes("training"):  # so it knows only one split
@@ -195,6 +201,8 @@ class Builder:
             "tokenizer": lambda: getattr(self._loader, "tokenizer", None) or self.tokenizer,
             "pad_multiple": self._pad_multiple,
             "encoder_decoder": lambda: is_encoder_decoder(self._model_args),
+            # For a loader that seldom needs to know, and whose model may not be one of transformers'.
+            "is_encoder_decoder": lambda: functools.partial(is_encoder_decoder, self._model_args),
         }
         description = describe(self._loader)
         if not description and self.checkpoint:
@@ -222,7 +230,9 @@ class Builder:
                 return load_tokenizer(model_name, "model.args.name")
             raise ConfigError("tokenizer is missing from the config, and there is no model.args.name to take it from.")
 
-        kind = spec["type"]
+        kind = spec.get("type") or model_name  # with no type, the args are for the model's own
+        if not isinstance(kind, str):
+            raise ConfigError("tokenizer.type is missing from the config, and there is no model.args.name for it.")
         args = spec.get("args") or {}
         if kind in TRAINED_TOKENIZERS:
             if model_name:

@@ -2,6 +2,7 @@
 
 import glob
 
+from utils.log import log
 from utils.text_files import local_path, locate
 from utils.types import Config, Json, JsonObject
 
@@ -11,13 +12,20 @@ _SAMPLE = "sample://"
 def leave_sample_data(config: Config, inherited: Config, own: Config) -> None:
     """`config` is `own` merged over `inherited`. Like --data, it drops the sample's splits and holds out a tenth."""
     files, args = _loader_entries(config)
-    inherited_files, _ = _loader_entries(inherited)
+    inherited_files, inherited_args = _loader_entries(inherited)
     own_files, own_args = _loader_entries(own)
-    in_sample = str(args.get("data_dir")).startswith(_SAMPLE)
+    data_dir = str(args.get("data_dir") or ".")
+    in_sample = data_dir.startswith(_SAMPLE)
+    has_left_sample = str(inherited_args.get("data_dir")).startswith(_SAMPLE) and "://" not in data_dir
 
     # A name that is not one of the sample's, and that is here, means the file here.
     for split, patterns in own_files.items():
-        if in_sample and patterns not in inherited_files.values() and all(map(_is_here, _listed(patterns) or [""])):
+        if not in_sample or not all(map(_is_here, _listed(patterns) or [""])):
+            continue
+        if patterns in inherited_files.values():
+            advice = f"For the one in this folder, write ./{patterns}"
+            log.warning("data_loader.data_files.%s: %s is read from %s. %s.", split, patterns, data_dir, advice)
+        else:
             files[split] = locate(patterns) if isinstance(patterns, str) else list(map(locate, patterns))
 
     def is_sample(patterns: Json) -> bool:
@@ -25,7 +33,14 @@ def leave_sample_data(config: Config, inherited: Config, own: Config) -> None:
 
     if not own_files.get("train") or is_sample(files["train"]):
         return
-    dropped = [split for split in ("valid", "test") if split not in own_files and is_sample(files.get(split))]
+
+    def is_left_behind(patterns: Json) -> bool:
+        """A name of the sample's, which the user's own data_dir has no file for."""
+        names = [name for name in _listed(patterns) if not _stands_alone(name)]
+        return has_left_sample and any(not _is_here(f"{data_dir}/{name}") for name in names)
+
+    inherited_splits = [split for split in ("valid", "test") if split in files and split not in own_files]
+    dropped = [split for split in inherited_splits if is_sample(files[split]) or is_left_behind(files[split])]
     for split in dropped:
         del files[split]
     if "valid" in dropped and "validation_split" not in own_args and not args.get("validation_split"):

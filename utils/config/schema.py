@@ -126,6 +126,12 @@ class MetricSection(ObjectSection):
 
 
 @dataclass
+class TokenizerSection:
+    type: str | None = None  # by default, the pretrained model's own
+    args: JsonObject | None = None
+
+
+@dataclass
 class LoaderSection(ObjectSection):
     data_files: dict[str, str | list[str] | None] | None = None
 
@@ -159,7 +165,7 @@ class TopLevel:
 
 SECTIONS = {
     "model": ObjectSection,
-    "tokenizer": ObjectSection,
+    "tokenizer": TokenizerSection,
     "data_loader": LoaderSection,
     "optimizer": OptimizerSection,
     "lr_scheduler": SchedulerSection,

@@ -140,7 +140,7 @@ def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     _untie(model, _fitting(model, checkpoint))
     wanted = model.state_dict()
     stored = checkpoint["state_dict"]
-    shared = [name for name in wanted if name in stored]
+    shared = [name for name in wanted if isinstance(stored.get(name), Tensor) and isinstance(wanted[name], Tensor)]
     fitting = {name: stored[name] for name in shared if stored[name].shape == wanted[name].shape}
     if not fitting:
         raise CheckpointError("--init: none of the checkpoint's tensors fits this model.")

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import IO
 
 from utils.errors import UserError
-from utils.files import atomic_write, writing
+from utils.files import atomic_write, sha256_of, writing
 from utils.log import log
 from utils.run.resume import Found
 from utils.text_files import local_path
 from utils.types import Config, JsonObject
+
+TEST_RESULTS = ("metrics.json", "predictions.jsonl", "report.html", "tested.json")
 
 
 def files_of_run(found: Found, config: Config) -> list[Path]:
@@ -29,7 +31,11 @@ def files_of_run(found: Found, config: Config) -> list[Path]:
         files += map(local_path, digests)
 
     loader = config["data_loader"] or {}
-    data_dir = local_path(str((loader.get("args") or {}).get("data_dir") or "."))
+    args = loader.get("args") or {}
+    data_dir = local_path(str(args.get("data_dir") or "."))
+    for value in args.values():  # any of which may name a file
+        if isinstance(value, str) and "\0" not in value:
+            files += [local_path(value), data_dir / local_path(value)]
     for patterns in filter(None, (loader.get("data_files") or {}).values()):
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             path = data_dir / local_path(pattern)
@@ -37,13 +43,28 @@ def files_of_run(found: Found, config: Config) -> list[Path]:
     return files
 
 
+def check_spares_run(output: Path, found: Found, config: Config) -> None:
+    """Data files are also known by their content, as their paths are relative to where the run was started."""
+    what = "a file of the run or of its data"
+    check_is_none_of(output, files_of_run(found, config), what)
+    recorded = (found.checkpoint or {}).get("data_files", {})
+    digests = {digest for files in recorded.values() for digest in files.values()}
+    if digests and output.is_file() and sha256_of(output) in digests:
+        raise _would_overwrite(output, what)
+
+
+def _would_overwrite(output: Path, what: str) -> UserError:
+    return UserError(f"Writing {output} would overwrite {what}. Give -o another place.")
+
+
 def check_is_none_of(output: Path, files: Iterable[Path], what: str) -> None:
     """Under any name: a link, or another spelling of the path."""
     if not output.is_file():
         return
     for file in files:
+        file = next(filter(os.path.isfile, [file, *file.parents]), file)  # a parent is a file if it is an archive
         if os.path.isfile(file) and output.samefile(file):
-            raise UserError(f"Writing {output} would overwrite {what}. Give -o another place.")
+            raise _would_overwrite(output, what)
 
 
 @contextlib.contextmanager
@@ -78,5 +99,8 @@ def move_other_results_aside(folder: Path, tested: JsonObject) -> None:
     places = (folder.with_name(f"{folder.name}_{number}") for number in itertools.count(1))
     place = next(place for place in places if not os.path.lexists(place))
     with writing(place):
-        folder.rename(place)
+        place.mkdir()
+        for name in TEST_RESULTS:  # the folder may hold files of the user's too
+            with contextlib.suppress(FileNotFoundError):
+                (folder / name).rename(place / name)
     log.info("The earlier results, on %s at step %s, are now in %s", earlier.get("data"), earlier.get("step"), place)

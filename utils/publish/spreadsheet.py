@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import IO
 
 from utils.files import to_json
 from utils.publish.outputs import output_file
@@ -25,23 +26,28 @@ def _cell(value: object) -> object:
     return value
 
 
-def _flat(row: JsonObject) -> JsonObject:
+def flat(row: JsonObject) -> JsonObject:
     """An object, such as the probabilities, becomes a column for each of its keys."""
-    flat: JsonObject = {}
+    cells: JsonObject = {}
     for key, value in row.items():
         if isinstance(value, dict):
-            flat |= {f"{key}.{name}": value[name] for name in sorted(value)}
+            cells |= {f"{key}.{name}": value[name] for name in sorted(value)}
         else:
-            flat[key] = value
-    return flat
+            cells[key] = value
+    return cells
+
+
+def write_delimited(file: IO[bytes], predictions: Iterable[JsonObject], delimiter: str) -> None:
+    """It goes through the predictions twice."""
+    columns = list(dict.fromkeys(key for row in predictions for key in flat(row)))
+    text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
+    writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, columns))
+    for row in map(flat, predictions):
+        writer.writerow([_cell(row.get(key)) for key in columns])
+    text.detach()
 
 
 def write_table(path: Path, predictions: Sequence[JsonObject]) -> None:
-    columns = list(dict.fromkeys(key for row in predictions for key in _flat(row)))
     with output_file(path) as file:
-        text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
-        writer = csv.writer(text, delimiter=DELIMITERS[path.suffix.lower()], quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_cell, columns))
-        for row in map(_flat, predictions):
-            writer.writerow([_cell(row.get(key)) for key in columns])
-        text.detach()
+        write_delimited(file, predictions, DELIMITERS[path.suffix.lower()])

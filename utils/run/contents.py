@@ -8,7 +8,7 @@ import zipfile
 import torch
 from torch import Tensor
 
-from utils.config.arguments import Count, conform
+from utils.config.arguments import Amount, Count, Positive, conform
 from utils.errors import ConfigError, shorten
 from utils.run.state import RunState
 from utils.types import Json, JsonObject
@@ -117,6 +117,8 @@ def check_state(contents: JsonObject) -> None:
             for name, hint in entries.items():
                 if key in contents:
                     conform(contents[key].get(name, ...), hint, f"{key}.{name}")
+        for group in contents.get("optimizer", {}).get("param_groups", []):
+            conform(group.get("params"), list[int], "optimizer.param_groups.params")
         if "progress" in contents:
             _check_progress(contents["progress"])
         _check_held_out(contents.get("held_out") or {})
@@ -130,11 +132,17 @@ def _check_progress(progress: JsonObject) -> None:
         raise ConfigError(f"progress: {shorten(str(unknown))} is out of place")
     for name, value in progress.items():
         conform(value, hints[name], f"progress.{name}")
+    conform(progress.get("micro_limits"), tuple[Positive | None, Positive | None] | None, "progress.micro_limits")
 
 
 def _check_held_out(record: JsonObject) -> None:
     """A loader knows its held-out rows by their `keys`, or by a `threshold` on their hashes."""
-    if not record or "format_1" in record:
+    if not record:
+        return
+    if "format_1" in record:
+        drawn = conform(record["format_1"], JsonObject, "held_out.format_1")
+        conform(drawn.get("seed"), int, "held_out.format_1.seed")
+        conform(drawn.get("amount", ...), Amount | None, "held_out.format_1.amount")
         return
     needed = set()
     if "threshold" in record:
@@ -148,7 +156,7 @@ def _check_held_out(record: JsonObject) -> None:
         needed.add("indices")
     conform(record.get("split_seed", 0), Count, "held_out.split_seed")
     conform(record.get("columns", []), list[str], "held_out.columns")
-    for name in needed | (record.keys() & {"groups", "shared"}):
+    for name in needed | (record.keys() & {"keys", "groups"}):
         value = record.get(name)
         if not isinstance(value, Tensor) or value.dtype != torch.int64 or value.ndim != 1:
             raise ConfigError(f"held_out.{name}: expected a list of whole numbers")

@@ -261,7 +261,7 @@ class Experiment(Builder):
         self.found = Found(None, None, None)
         self.checkpoint = None
         self.origin = {}
-        run = {"id": self.run.info.get("id"), "folder": str(self.save_dir.absolute())}
+        run = {"id": self.run.info.get("id"), "folder": str(self.save_dir.resolve())}
         return {"config": copy.deepcopy(self.config), "run": run, "base_model": self._base_model}
 
     def init_obj(self, key: str, module: Modules, *args: object, **kwargs: object) -> Built:

@@ -88,8 +88,12 @@ def _resume_folder(folder: RunFolder) -> Found:
     try:
         candidates = [*folder.checkpoints(), folder.best]
         for path, checkpoint in folder.load_intact(candidates):
-            if can_resume(checkpoint):
+            if not can_resume(checkpoint):
+                continue
+            if _run_dir_of(path, checkpoint):
                 return Found(path, checkpoint, folder, in_place=True)
+            folder.close()  # it only holds a copy, and its other files are not the run's to replace
+            return Found(path, checkpoint, None)
         if any(path.exists() for path in candidates):
             raise CheckpointError(f"{folder.path} has no whole checkpoint with training state.")
     except CheckpointError:
@@ -170,5 +174,12 @@ def _restore_best(
                 return True
             if found.in_place and candidate["step"] > checkpoint["step"]:
                 return True  # a later best, which the run is about to reach again
+    # The run's folder may be gone, with its best left beside the file that is being resumed.
+    beside = RunFolder(path.parent)
+    for file, candidate in beside.load_intact([beside.best, path.parent / BEST]):
+        is_same_run = candidate.get("run", {}).get("id") == checkpoint.get("run", {}).get("id")
+        if is_same_run and candidate["step"] == best_step:
+            folder.set_best(file, candidate, settings)
+            return True
     log.warning("The best weights so far (step %d) are gone, so the search for the best starts again.", best_step)
     return False

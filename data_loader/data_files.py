@@ -1,0 +1,222 @@
+"""The files of each split: finding them, and reading the columns that a loader asks for."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from data_loader.readers import Record, holds_splits, is_empty, kind_of, read_records
+from data_loader.readers.advice import MissingColumn
+from data_loader.readers.splits import NoSuchRows
+from data_loader.sources import check_local_files, find_files
+from utils.building import checkpoint_in_use, keeps_columns
+from utils.config.arguments import Count, conform
+from utils.errors import DataError, MissingSplit, listing
+from utils.files import sha256_of
+from utils.log import log
+from utils.types import Json, JsonObject
+
+Column: TypeAlias = str | list[str]  # one, or several that are read as one
+
+_TOTALS = ("total", "total:", "totals", "grand total")
+
+
+def names_of(columns: Iterable[Column]) -> list[str]:
+    names: list[str] = []
+    for column in columns:
+        names += [column] if isinstance(column, str) else column
+    return list(dict.fromkeys(names))
+
+
+class DataFiles:
+    """The files of each split, found and read on demand. `options` are for `read_records`."""
+
+    def __init__(
+        self,
+        files: JsonObject | None,
+        data_dir: str | None,
+        sha256: dict[str, str] | None,
+        skip_empty: bool,
+        **options: Json,
+    ) -> None:
+        files = files or {}
+        self.patterns = {split: patterns for split, patterns in files.items() if patterns}
+        self.data_dir = data_dir
+        self.sha256 = sha256
+        self.skip_empty = skip_empty
+        self.options = options
+        self.column_settings: dict[str, str] = {}  # such as {"text_column": "text"}, for advice if one is missing
+        self.keeps_columns = keeps_columns()
+        self._checkpoint_files, self._checkpoint_skip_rows = _how_the_run_read(options)
+        self._found: dict[str, list[Path]] = {}
+        self._digests: dict[str, dict[str, str]] = {}
+
+    def paths(self, split: str) -> list[Path]:
+        """Its files on this machine. The first call downloads them if need be."""
+        if split not in self.patterns:
+            raise MissingSplit(f"data_loader.data_files.{split} is missing from the config.")
+        if split not in self._found:
+            class_folders = self.options.get("format") == "folders"
+            self._found[split] = find_files(self.data_dir, self.patterns[split], self.sha256, class_folders)
+        return self._found[split]
+
+    def digests(self, split: str) -> dict[str, str]:
+        """The sha256 of each file."""
+        if split not in self._digests:
+            self._digests[split] = {str(path): sha256_of(path) for path in self.paths(split)}
+        return self._digests[split]
+
+    def add_inner_splits(self) -> None:
+        """A training file that holds the other splits too stands for those that the config does not name."""
+        files = self.paths("train")
+        if not self.options.get("split_column"):  # whose shards may each hold only some of the splits
+            files = files[:1]
+        for file in files:
+            for split in holds_splits(file, **self.options):
+                self.patterns.setdefault(split, self.patterns["train"])
+
+    def name_columns(self, **settings: Column | None) -> None:
+        self.column_settings = {key: name for key, name in settings.items() if isinstance(name, str)}
+
+    def read(
+        self, split: str, columns: Sequence[Column], may_be_empty: Sequence[Column] = (), verbatim: Sequence[str] = ()
+    ) -> Iterator[Record]:
+        """The rows of all its files, with just `columns`. Those in `verbatim` are neither trimmed nor normalised."""
+        required = [column for column in columns if column not in may_be_empty]
+        found = False
+        for path in self.paths(split):
+            records = self.records(path, columns, split=split, verbatim=verbatim, keep_raw=self.keeps_columns)
+            with contextlib.suppress(NoSuchRows):  # in one shard of several
+                yield from self.filled(records, required)
+                found = True
+        if not found:
+            raise NoSuchRows(listing(self.paths(split)), split, self.options["split_column"])
+
+    def records(self, path: Path, columns: Sequence[Column], **options: Json) -> Iterator[Record]:
+        """`read_records`, with the config's settings."""
+        options = self.options | options
+        if self._checkpoint_skip_rows and sha256_of(path) in self._checkpoint_files:
+            options["skip_rows"] = self._checkpoint_skip_rows
+        try:
+            yield from read_records(path, columns=names_of(columns), **options)
+        except MissingColumn as error:
+            error.settings = self.column_settings
+            raise
+
+    def is_line_aligned(self, split: str, columns: Sequence[Column]) -> bool:
+        """Whether the split is a list of plain text files, one for each of `columns`."""
+        paths = self.paths(split)
+        patterns = self.patterns[split]
+        # A glob that matches two files does not say which of them is which.
+        if not isinstance(patterns, list) or not 1 < len(columns) == len(patterns) == len(paths):
+            return False
+        names = names_of(columns)
+        if len(names) > len(columns) or any(kind_of(path, names[:1], **self.options) != "text" for path in paths):
+            return False
+        with contextlib.suppress(DataError):
+            next(self.records(paths[0], columns))
+            return False  # they are tables, under a title
+        return True
+
+    def read_aligned(
+        self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = (), verbatim: Sequence[str] = ()
+    ) -> Iterator[Record]:
+        """Line n of each file, as one record."""
+        required = [name for name in columns if name not in may_be_empty]
+        return self.filled(self._aligned_lines(self.paths(split), columns, required, verbatim), required)
+
+    def _aligned_lines(
+        self, paths: list[Path], columns: Sequence[str], required: Sequence[str], verbatim: Sequence[str]
+    ) -> Iterator[Record]:
+        files = []
+        for path, name in zip(paths, columns, strict=True):
+            options = {"format": "text", "keep_blank": True, "verbatim": verbatim}
+            files.append(list(self.records(path, [name], **options)))
+        counts = [_count_lines(lines) for lines in files]
+        if max(counts) > min(map(len, files)):
+            sizes = [f"{path} has {count} lines" for path, count in zip(paths, counts, strict=True)]
+            raise DataError(f"{' but '.join(sizes)}. Line-aligned files need the same number.")
+
+        for lines in itertools.islice(zip(*files, strict=False), max(counts)):
+            values = {name: line[name] for name, line in zip(columns, lines, strict=True)}
+            if all(map(is_empty, values.values())):
+                continue
+            # An error should name the file that has the empty line.
+            empty = [line for line in lines if empty_columns(line, [name for name in line if name in required])]
+            yield (empty or lines)[0].with_values(values)
+
+    def filled(self, records: Iterable[Record], columns: Sequence[Column]) -> Iterator[Record]:
+        """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
+        last = None
+        skipped = 0
+        first_skipped = ""
+        for record in records:
+            empty = empty_columns(record, columns)
+            if not empty:
+                last = record
+                yield record
+            elif self.skip_empty:
+                skipped += 1
+                first_skipped = first_skipped or record.place
+            else:
+                raise DataError(
+                    f"{record.place}: {empty[0]!r} is empty. "
+                    "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
+                )
+        if last is None:
+            raise DataError(f"{first_skipped}: every row of this file has an empty value.")
+        if skipped:
+            log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
+        if _looks_like_totals(last):
+            log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
+
+
+def _how_the_run_read(options: JsonObject) -> tuple[set[str], int]:
+    """--data drops skip_rows, which was about other files. These are the run's own, for which it still holds."""
+    checkpoint = checkpoint_in_use()
+    if not checkpoint or options.get("skip_rows") or not keeps_columns():
+        return set(), 0
+    args = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
+    digests = {digest for files in checkpoint.get("data_files", {}).values() for digest in files.values()}
+    return digests, conform(args.get("skip_rows") or 0, Count, "data_loader.args.skip_rows")
+
+
+def _count_lines(lines: list[Record]) -> int:
+    """Empty lines at the end of a file are harmless, and do not count."""
+    count = len(lines)
+    while count and all(map(is_empty, lines[count - 1].values())):
+        count -= 1
+    return count
+
+
+def empty_columns(record: Record, columns: Sequence[Column]) -> list[Column]:
+    """Several that are read as one are empty only if each is."""
+    return [column for column in columns if all(is_empty(record[name]) for name in names_of([column]))]
+
+
+def _looks_like_totals(record: Record) -> bool:
+    return len(record) > 1 and any(str(value).lower() in _TOTALS for value in record.values())
+
+
+def warn_about_unused_checksums(files: DataFiles) -> None:
+    """A checksum under a misspelt name would pass in silence."""
+    names = []
+    for patterns in files.patterns.values():
+        if isinstance(patterns, str):
+            names.append(patterns)
+        else:
+            names.extend(patterns)
+    if any("*" in name for name in names):  # a glob may match a file of any name
+        return
+    for key in files.sha256 or {}:
+        if not any(name == key or name.endswith(f"/{key}") for name in names):
+            log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
+
+
+def warn_about_missing_test_files(files: DataFiles) -> None:
+    """Better to hear of it now than after training."""
+    try:
+        check_local_files(files.data_dir, files.patterns.get("test", []))
+    except (DataError, OSError) as error:
+        log.warning("data_loader.data_files.test: %s Training does not need it, but test.py will.", error)

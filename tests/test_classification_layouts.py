@@ -1,0 +1,163 @@
+"""Labels as they are published, and classifiers as they are."""
+
+import json
+
+import pytest
+import torch
+from recipes.classification import TINY_BERT, tiny
+from support import last, records, topic_rows, write_csv
+
+from data_loader.data_loaders import MultiLabelLoader, TextClassificationLoader, TextRegressionLoader
+from data_loader.tokenizers import fit_tokenizer
+from model.model import TextClassifier
+from utils.errors import ConfigError, DataError
+from utils.log import start_logging
+from utils.pretrained import UntrainedTokenizer
+
+TEXTS = ["late and dented", "late", "dented", "fine"]
+FLAGS = [[1, 1, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(kind, rows=None, header=("text", "label"), files="a.csv", **args):
+        start_logging(main_process=True)
+        if rows:
+            write_csv(tmp_path / "a.csv", rows, header)
+        tokenizer = UntrainedTokenizer("word", {})
+        return kind(tokenizer=tokenizer, data_files={"train": files}, data_dir=str(tmp_path), batch_size=2, **args)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "spelling", [json.dumps, lambda row: ",".join(map(str, row)), lambda row: f"[{' '.join(map(str, row))}]"]
+)
+def test_vectors_are_one_label_for_each_place(load, spelling):
+    rows = list(zip(TEXTS, map(spelling, FLAGS), strict=True))
+    loader = load(MultiLabelLoader, rows)
+    assert (loader.label_names, loader.dataset.targets.tolist()) == (["0", "1", "2"], FLAGS)
+    loader = load(MultiLabelLoader, rows, label_names=["late", "dented", "fine"])
+    assert loader.dataset.targets.tolist() == FLAGS
+    with pytest.raises(DataError, match="3 values, for 2 labels"):
+        load(MultiLabelLoader, rows, label_names=["late", "dented"])
+
+
+def test_lists_of_the_labels_0_and_1_are_not_vectors(load):
+    loader = load(MultiLabelLoader, list(zip(TEXTS, ["[0, 1]", "[1]", "[0]", "[1, 0]"], strict=True)))
+    assert loader.dataset.targets.tolist() == [[1, 1], [0, 1], [1, 0], [1, 1]]
+
+
+def test_a_column_for_each_label(load):
+    names = ["late", "dented", "fine"]
+    rows = [[text, *flags] for text, flags in zip(TEXTS, FLAGS, strict=True)]
+    loader = load(
+        MultiLabelLoader, [*rows, ["unseen", -1, -1, -1]], ["text", *names], label_column=names, ignore_labels=[-1]
+    )
+    assert (loader.label_names, loader.dataset.targets.tolist()) == (names, FLAGS)
+    with pytest.raises(DataError, match=r"line 6: 'late' should be 0 or 1.*ignore_labels"):
+        load(MultiLabelLoader, label_column=names)
+    with pytest.raises(DataError, match=r"line 2: 2 labels are marked.*MultiLabelLoader"):
+        load(TextClassificationLoader, label_column=names, ignore_labels=[-1])
+    one_hot = load(TextClassificationLoader, rows[1:], ["text", *names], label_column=names)
+    assert one_hot.dataset.targets.tolist() == [0, 1, 2]
+    with pytest.raises(ConfigError, match="one label_column"):
+        load(TextRegressionLoader, label_column=names)
+
+
+def test_a_file_of_labels_beside_a_file_of_texts(load, tmp_path):
+    (tmp_path / "texts.txt").write_text("late, again\nfine\nlate\n")
+    (tmp_path / "labels.txt").write_text("1\n0\n1\n\n")
+    (tmp_path / "names.txt").write_text("good\nbad\n")
+    loader = load(TextClassificationLoader, files=["texts.txt", "labels.txt"], label_names_file="names.txt")
+    assert (loader.label_names, loader.dataset.targets.tolist()) == (["good", "bad"], [1, 0, 1])
+    (tmp_path / "labels.txt").write_text("1\n2\n1\n")
+    with pytest.raises(DataError, match="line 2: the label '2' is not a number from 0 to 1"):
+        load(TextClassificationLoader, files=["texts.txt", "labels.txt"], label_names_file="names.txt")
+    (tmp_path / "labels.txt").write_text("1\n0\n")
+    with pytest.raises(DataError, match=r"has 3 lines but .* has 2"):
+        load(TextClassificationLoader, files=["texts.txt", "labels.txt"])
+
+    for name in ("one.txt", "two.txt"):  # two tables are shards
+        (tmp_path / name).write_text("text\tlabel\nlate\tbad\nfine\tgood\n")
+    assert len(load(TextClassificationLoader, files=["one.txt", "two.txt"]).dataset) == 4
+
+
+@pytest.mark.parametrize("marker", [-1, "-"])
+def test_a_marker_for_unlabelled_rows_gets_a_warning_and_can_be_ignored(project, topics, marker):
+    write_csv(topics / "train.csv", [*topic_rows(30, 0), ("purr bark", marker)])
+    write_csv(topics / "test.csv", [*topic_rows(6, 9), ("bark purr", marker), ("fin", marker)])
+    assert "ignore_labels" in project.train(tiny(topics)).err
+    result = project.train(tiny(topics), "--set", f"data_loader.args.ignore_labels={json.dumps([marker])}")
+    assert "1 of 31 rows are left out" in result.err
+    assert last(result.folder)["data_loader"]["label_names"] == ["cats", "dogs", "fish"]
+    assert "2 of 8 rows are left out" in project.run("test", "-r", result.folder).err
+    assert len(records(result.folder / "test/predictions.jsonl")) == 6
+
+
+def test_joined_labels_get_a_warning(load, capsys):
+    load(TextClassificationLoader, list(zip(TEXTS, ["0,2", "0", "2", "1"], strict=True)))
+    assert "MultiLabelLoader" in capsys.readouterr().err
+    load(TextClassificationLoader, list(zip(TEXTS, ["arts, music", "sport", "arts", "news"], strict=True)))
+    assert "MultiLabelLoader" not in capsys.readouterr().err
+
+
+def test_several_fields_are_one_text(load):
+    rows = [["Late", "by a week", "a"], ["", "fine", "b"]]
+    loader = load(TextClassificationLoader, rows, ["title", "body", "label"], text_column=["title", "body"])
+    assert [loader._texts(record) for record in loader.dataset.records] == [("Late\nby a week",), ("fine",)]
+    assert loader.for_inputs(["Late by"]).dataset.lengths.tolist() == [4]
+
+
+def test_a_config_is_tested_on_a_file_s_own_labels_without_its_training_file(project):
+    file = write_csv(project.root / "mine.csv", [("late", "bad"), ("fine", "good")])
+    project.run("test", tiny(project.root / "nowhere"), "--data", file, "-o", project.root / "out")
+    assert set(records(project.root / "out/predictions.jsonl")[0]["probabilities"]) == {"bad", "good"}
+
+
+def word_tokenizer():
+    return fit_tokenizer(UntrainedTokenizer("word", {}), lambda: TEXTS)
+
+
+def test_added_tokens_grow_the_embeddings(project, topics):
+    tokenizer = word_tokenizer()
+    old = TextClassifier(["a", "b"], architecture=TINY_BERT, tokenizer=tokenizer).transformer
+    old.save_pretrained(folder := project.root / "bert")
+    tokenizer.add_tokens(["<sku>"])
+    tokenizer.save_pretrained(folder)
+    config = tiny(topics, model={"args": {"name": str(folder), "architecture": None}}, tokenizer=None)
+    result = project.train(config, "--lr", 0, "--set", 'tokenizer.args.add_tokens=["purr"]')
+    assert "grow by 2 rows" in result.err
+    grown = last(result.folder)["state_dict"]["transformer.bert.embeddings.word_embeddings.weight"]
+    assert torch.equal(grown[:-2], old.get_input_embeddings().weight)
+    _, predict = project.export(result.folder)
+    (row,) = project.run("predict", "-r", result.folder, "<sku> purr").rows
+    assert {entry["label"]: entry["score"] for entry in predict("<sku> purr")} == pytest.approx(
+        row["probabilities"], 1e-4
+    )
+
+
+def test_relative_positions_take_a_longer_text():
+    size = {
+        key: TINY_BERT[key] for key in ("num_hidden_layers", "num_attention_heads", "hidden_size", "intermediate_size")
+    }
+    size["max_position_embeddings"] = 8
+    deberta = {"model_type": "deberta-v2", "position_biased_input": False, "pooler_hidden_size": 16}
+    for architecture in (deberta, {"model_type": "llama", "num_key_value_heads": 2}):
+        model = TextClassifier(["a", "b"], None, architecture | size, word_tokenizer(), max_length=20)
+        assert model(input_ids=torch.full((1, 20), 5), attention_mask=torch.ones(1, 20)).isfinite().all()
+    with pytest.raises(ConfigError, match="at most 8"):
+        TextClassifier(["a", "b"], None, deberta | size | {"position_biased_input": True}, word_tokenizer(), 20)
+
+
+@pytest.mark.pretrained
+def test_bart_classifies_a_text_that_spells_its_end_token(project, topics):
+    write_csv(topics / "train.csv", [("<s>bark</s> purr", "cats"), *topic_rows(7, 0)])
+    sides = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    config = tiny(topics, tokenizer={"type": "FacebookAI/roberta-base"})
+    config["model"]["args"]["architecture"] = {"model_type": "bart", "d_model": 4, **sides}
+    folder = project.train(config).folder
+    together = project.run("predict", "-r", folder, "a </s> b", "purr").rows
+    assert together[0]["probabilities"] == pytest.approx(
+        project.run("predict", "-r", folder, "a </s> b").rows[0]["probabilities"], 1e-4
+    )
