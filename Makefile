@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= config.json
 BIN := .venv/bin
 
-.PHONY: train test test-all lint
+.PHONY: train test test-all lint gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py -c $(CONFIG)
@@ -17,6 +17,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing and needs no network, so it runs with the torch that you train with.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

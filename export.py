@@ -1,7 +1,6 @@
 """Write a checkpoint as a folder that others can load, with a model card, and perhaps upload it to the Hub."""
 
 import argparse
-import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import data_loader as module_data
 import model as module_model
 from base import BaseModel
 from parse_config import ConfigParser
+from utils import shell
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
 from utils.errors import run_script
@@ -52,7 +52,7 @@ def export(config: ConfigParser, args: argparse.Namespace) -> None:
             log.info("%s.", message)
             if args.push:
                 changes = [f"--set={change}" for change in args.set or []]
-                retry = shlex.join(["python", "export.py", "-r", args.resume, *changes, "--push", args.push])
+                retry = shell.join(["python", "export.py", "-r", args.resume, *changes, "--push", args.push])
                 hub.push(output, args.push, args.public, retry)
 
     run_on_rank_zero(write_and_push)

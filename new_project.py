@@ -20,9 +20,15 @@ FOLDERS = {
     **{"configs": "*.json", "docs": "*.md", "tests": "**/*.py", "tests/fixtures": "*"},
 }
 TOP = ["train.py", "test.py", "predict.py", "export.py", "parse_config.py", "ranking_tools.py", "config.json"]
-TOP += ["pyproject.toml", "constraints.txt", "Makefile", "LICENSE", ".gitignore", "example.ipynb"]
+TOP += ["pyproject.toml", "constraints.txt", "Makefile", "slurm.sh", "LICENSE", ".gitignore", "example.ipynb"]
 # About the template itself, or in need of several recipes.
-NOT_COPIED = ["tests/test_new_project.py", "tests/test_across_recipes.py", "benchmarks/speed/*", "docs/speed.md"]
+NOT_COPIED = [
+    "tests/test_new_project.py",
+    "tests/test_across_recipes.py",
+    "benchmarks/speed/*",
+    "benchmarks/gpu_check/*",
+    "docs/speed.md",
+]
 NOT_COPIED += ["docs/new_project.md", "tests/test_released_names.py", "tests/fixtures/released_names.json"]
 NOT_COPIED += ["tests/test_architectures.py", "tests/test_starts_trained.py"]
 TEMPLATE_PACKAGES = ["accelerate", "lightning", "build", "hatchling"]
@@ -60,7 +66,7 @@ Trains transformers on text with one plain-PyTorch loop. Made from the Firelight
 
 ```bash
 python -m venv .venv && source .venv/bin/activate
-pip install -c constraints.txt .
+pip install .                        # which keeps a torch that is already there
 python train.py -c config.json       # {first}, on sample data; add --data FILE for your own
 python train.py -r saved/ckpt.pth    # continue after Ctrl-C or a crash
 python test.py -r saved/best.pth     # scores, predictions and report.html
@@ -141,10 +147,11 @@ def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
     pins = [line for line in texts["constraints.txt"].splitlines(True) if line.partition("==")[0] not in unwanted]
     headings = {path: text.partition("\n")[0].lstrip("# ") for path, text in texts.items() if path.startswith("docs/")}
     pages = [f"- [{headings[path]}]({path})" for path in sorted(headings, key=lambda path: not owners(path))]
+    makefile = re.sub(r"# It installs nothing.*?\n\n| gpu-check", "", texts["Makefile"], flags=re.DOTALL)
     texts |= {
         "pyproject.toml": project,
         "constraints.txt": "".join(pins),
-        "Makefile": re.sub(r"\.\[.*]", f".[{extras}]", texts["Makefile"]),
+        "Makefile": re.sub(r"\.\[.*]", f".[{extras}]", makefile),
         "README.md": README.format(name=name, first=recipes[0], pages="\n".join(pages)),
         "saved/.gitkeep": "",
     }
@@ -171,7 +178,8 @@ def _create(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     except OSError as error:
         sys.exit(f"error: could not write {error.filename or folder}: {error.strerror}.")
     print(f"Made {folder}, with {', '.join(recipes)}. Its README says how to install. Then:")
-    print(f"  cd {shlex.quote(str(folder))}\n  python train.py -c config.json")
+    quoted = f'"{folder}"' if sys.platform == "win32" else shlex.quote(str(folder))
+    print(f"  cd {quoted}\n  python train.py -c config.json")
 
 
 def command() -> None:

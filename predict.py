@@ -12,12 +12,13 @@ from base.plain_loader import as_loader
 from data_loader.sources import find_files
 from parse_config import ConfigParser
 from trainer.evaluation import evaluate
+from trainer.precision import scoring_autocast
 from trainer.predicting import as_file, is_piped, predict_in_parts
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
 from utils.errors import DataError, run_script, shorten
 from utils.files import to_json
-from utils.hardware.devices import autocast, kernel_settings, prepare_device
+from utils.hardware.devices import kernel_settings, prepare_device
 from utils.hardware.processes import is_main
 from utils.isolation import isolated
 from utils.log import log
@@ -33,6 +34,7 @@ class Predictor:
     def __init__(self, config: ConfigParser) -> None:
         assert config.checkpoint
         self.settings = config.settings
+        self.left_fp16 = config.left_fp16
         self.device, _ = prepare_device(config["n_gpu"])
         self.loader = as_loader(config.init_input_loader(module_data), config["seed"])
         self.loader.micro_limits = config.micro_limits
@@ -65,9 +67,11 @@ class Predictor:
             yield from self.loader.in_input_order(rows)
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
-        precision = autocast(self.device, self.settings.precision)
-        with isolated(), kernel_settings(precision, self.settings.deterministic):
-            result = evaluate(self.model, self.loader.for_inputs(inputs), self.device, precision, predict=True)
+        with isolated():
+            loader = self.loader.for_inputs(inputs)
+            precision = scoring_autocast(self.model, loader, self.device, self.settings.precision, self.left_fp16)
+            with kernel_settings(precision, self.settings.deterministic):
+                result = evaluate(self.model, loader, self.device, precision, predict=True)
         return [json.loads(to_json(row)) for row in result.predictions]
 
 

@@ -14,10 +14,11 @@ from parse_config import ConfigParser
 from trainer.dry_run import try_scoring
 from trainer.evaluation import Evaluation, evaluate
 from trainer.losses import LossFunction
+from trainer.precision import scoring_autocast
 from utils.config.weights import load_weights
 from utils.errors import UserError, run_script
 from utils.files import to_json
-from utils.hardware.devices import autocast, kernel_settings, prepare_device
+from utils.hardware.devices import kernel_settings, prepare_device
 from utils.hardware.processes import is_main
 from utils.isolation import isolated
 from utils.log import log
@@ -93,9 +94,9 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     if loss_fn:
         loss_fn.module.to(device)
 
-    precision = autocast(device, config.settings.precision)
+    precision = scoring_autocast(model.to(device), loader, device, config.settings.precision, config.left_fp16)
     with kernel_settings(precision, config.settings.deterministic):
-        try_scoring(model.to(device), loader, device, precision, loss_fn, metrics)
+        try_scoring(model, loader, device, precision, loss_fn, metrics)
         result = evaluate(model, loader, device, precision, loss_fn, metrics, predict=True)
 
     if is_main():

@@ -1,25 +1,26 @@
 import copy
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from base import batching
 from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
 from base.holding_out import SPLIT_SEED, Rows, split_rows
+from base.workers import in_workers
 from utils.building import checkpoint_in_use
 from utils.compat import keeps_old_names
 from utils.config.arguments import Amount, Count, Positive, conform
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
 from utils.publish.sections import Section, examples
-from utils.run.signals import exit_with_parent, iterate_shielded
 from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
 from utils.tensors import count_rows, has_rows, map_tensors, take_rows
 from utils.text_files import TextFile
@@ -196,21 +197,18 @@ class BaseDataLoader(Generic[Input, Output]):
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[list[MicroBatch]]:
         """This process's micro-batches for each step from `start` on. In evaluation, whole batches in turn."""
-        steps = _Steps(self, epoch)
-        numbers = range(start, len(steps.plan))
+        plan = self.plan(epoch)
+        numbers = range(start, len(plan))
         if self.evaluating:
             numbers = numbers[rank() :: world_size()]
-        loader = DataLoader(
-            steps,
-            batch_size=None,
-            sampler=numbers,
-            collate_fn=list,
-            num_workers=min(self.num_workers, len(numbers)),
-            worker_init_fn=exit_with_parent,
-            pin_memory=self.pin_memory,
-            generator=torch.Generator(),  # or starting it would draw from the global one
-        )
-        return iterate_shielded(loader)
+        tasks = (_Task(plan[number], epoch, rank(), world_size()) for number in numbers)
+        workers = min(self.num_workers, len(plan))
+        return in_workers(self, self._load_step, tasks, workers if numbers else 0, self.pin_memory)
+
+    def _load_step(self, task: "_Task") -> list[MicroBatch]:
+        if self.evaluating:
+            return [self.load(task.batch, task.epoch)]
+        return self.micro_batches(task.batch, task.epoch, task.rank, task.world_size)
 
     def micro_batches(self, batch: np.ndarray, epoch: int, rank: int, processes: int) -> list[MicroBatch]:
         """One process's part of a step's batch."""
@@ -301,20 +299,11 @@ class BaseDataLoader(Generic[Input, Output]):
         return ""
 
 
-class _Steps(torch.utils.data.Dataset[list[MicroBatch]]):
-    """A data set whose items are whole steps, so that a worker prepares one in a single call."""
+@dataclass
+class _Task:
+    """One step, with all that a spawned worker cannot ask for."""
 
-    def __init__(self, loader: BaseDataLoader, epoch: int) -> None:
-        self.loader = loader
-        self.epoch = epoch
-        self.plan = loader.plan(epoch)
-        # A spawned worker cannot ask for these.
-        self.rank = rank()
-        self.world_size = world_size()
-
-    def __getitem__(self, step: int) -> list[MicroBatch]:
-        loader = self.loader
-        batch = self.plan[step]
-        if loader.evaluating:
-            return [loader.load(batch, self.epoch)]
-        return loader.micro_batches(batch, self.epoch, self.rank, self.world_size)
+    batch: np.ndarray
+    epoch: int
+    rank: int
+    world_size: int

@@ -2,7 +2,6 @@ import contextlib
 import copy
 import gc
 import math
-import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import SupportsFloat
@@ -21,12 +20,14 @@ from base.plain_loader import as_loader
 from base.rollback import Rollback
 from base.stateful import StatefulParts
 from base.unsaved import UnsavedStateCheck
+from base.workers import keeping_workers
+from utils import shell
 from utils.compat import keeps_old_names
 from utils.config.read import differences
 from utils.config.weights import load_weights
 from utils.errors import ConfigError, DataError, Diverged, Interrupted, RunError, UserError, is_out_of_memory, listing
 from utils.files import WriteError
-from utils.hardware.devices import autocast, gpus_in_use, kernel_settings, precision_of
+from utils.hardware.devices import autocast, gpus_in_use, kernel_settings, leave_fp16, precision_of
 from utils.hardware.processes import all_reduce_max, is_main, rank, run_on_rank_zero, world_size
 from utils.hardware.strategy import parallel_class
 from utils.isolation import isolated
@@ -112,6 +113,8 @@ class BaseTrainer:
             self.state.load_state_dict(config.checkpoint["progress"])
             self._validated_at = config.checkpoint.get("scores_step")
             self._saved = self.state.step, self.state.validated
+        if self.state.left_fp16 and self.may_leave_fp16:
+            self.use_float32()
         if config.micro_limits == self.settings.micro_limits:  # which are new, if the run had lowered the old ones
             self.state.micro_limits = None
         self.parallel = parallel_class(self.settings.strategy)(model, optimizer, self.device, gpus, self.settings)
@@ -202,7 +205,7 @@ class BaseTrainer:
             if already_finished:
                 yield
             else:
-                with self._logging():
+                with self._logging(), keeping_workers():
                     yield
             print_result(self.timetable, self.monitor.name, self._run, self.config.resume, already_finished)
 
@@ -271,7 +274,7 @@ class BaseTrainer:
         )
         for optimizer in self.optimizers:
             optimizer.zero_grad()  # an earlier call may have ended in the middle of a step
-        self.writer = RunLog(self._run.path, self.config.config, self._run.info)
+        self.writer = RunLog(self._run.path, self.config.config, self._run.info, self.state.step)
         self.progress = Progress(self.state.step, self.total_steps)
         self._saved_at = time.monotonic()
         self._signal = 0
@@ -302,7 +305,7 @@ class BaseTrainer:
             return
         if self._saved != (self.state.step, self.state.validated):
             self.save_checkpoint()
-        command = f"python train.py -r {shlex.quote(str(self._run.path))}"
+        command = f"python train.py -r {shell.quote(self._run.path)}"
         log.warning("Stopped by a signal, with step %d saved. Continue with:\n  %s", self.state.step, command)
         all_reduce_max(0)  # torchrun ends the others as soon as one exits, so let that line get out
 
@@ -368,6 +371,15 @@ class BaseTrainer:
         self.parallel.sync_buffers(self._rollback.buffers.names)
         self._rollback.start_step()
 
+    @property
+    def may_leave_fp16(self) -> bool:
+        return self.settings.precision == "auto" and precision_of(self.autocast) == "fp16"
+
+    def use_float32(self) -> None:
+        """For the rest of the run. The scaler stays on, which in float32 changes nothing."""
+        self.autocast = leave_fp16(self.device)
+        self.state.left_fp16 = True
+
     def step_is_finite(self, loss: SupportsFloat, grad_norm: SupportsFloat) -> bool:
         """Whether to update the weights. If not, the step is reported, and leaves no trace."""
         loss_is_finite = math.isfinite(loss)
@@ -377,6 +389,8 @@ class BaseTrainer:
         if loss_is_finite and self.scaler.get_scale() > 1:  # fp16 overflowed, and the scale will drop
             return False
         self._rollback.buffers.restore()  # batch norm has already taken the bad values in
+        if not loss_is_finite and self.may_leave_fp16:
+            self.use_float32()
         self.state.bad_steps += 1
         culprit = "gradient" if loss_is_finite else "loss"
         log.warning("Step %d was skipped: its %s is not finite.", self.state.step + 1, culprit)

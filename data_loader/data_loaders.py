@@ -366,7 +366,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             records = self._records_from_texts(cast(Sequence[str], inputs))
         else:
             records = cast(Sequence[Record], inputs)
-        no_targets = np.zeros(len(records))
+        no_targets = np.zeros(len(records), dtype=np.float32)  # Apple's GPUs have no float64
         return self.for_evaluation(self._dataset(records, no_targets, "input"))
 
     def _records_from_texts(self, texts: Sequence[str]) -> Sequence[Record]:

@@ -36,6 +36,8 @@ def from_web(url: str, sha256: str | None = None) -> Path:
             ) from None
         _check_download(url, partial / name, sha256)
 
+    if (folder / name).is_file() and _what_else(folder / name):
+        (folder / name).unlink(missing_ok=True)
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()  # its file was deleted, to have it fetched again
     return build_once(folder, fetch) / name
@@ -52,6 +54,8 @@ def _file_name(url: str) -> Path:
 def _download(url: str, path: Path) -> None:
     escaped_url = urllib.parse.quote(url, safe=_URL_PUNCTUATION)
     with urllib.request.urlopen(escaped_url, timeout=60) as response, path.open("wb") as file:
+        if response.status != 200:  # such as 202, from a server that is still preparing the file
+            raise OSError(f"the server answered {response.status} {response.reason}, with no file. Try again later")
         size = int(response.headers.get("Content-Length") or 0)
         with progress_bar(path.name, size or None, "B", unit_scale=True) as bar:
             while chunk := response.read(2**16):
@@ -61,11 +65,24 @@ def _download(url: str, path: Path) -> None:
             raise OSError(f"the connection closed after {file.tell():,} of {size:,} bytes")
 
 
-def _check_download(url: str, path: Path, sha256: str | None) -> None:
+def _what_else(path: Path) -> str | None:
+    """What a server has sent in place of the data, if it has."""
     with path.open("rb") as file:
-        start = file.read(500).lstrip().lower()
-    if start.startswith((b"<!doctype html", b"<html")):  # a login page must not be cached as if it were the data
-        raise DataError(f"{url} is an HTML page, not the data. Use the file's raw address.")
+        head = file.read(1000)
+    # Without byte-order marks and the NULs of UTF-16, what we look for is ASCII.
+    start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
+    if not head:
+        return "an empty file"
+    if start.startswith((b"<!doctype html", b"<html")):
+        return "an HTML page"
+    if start.startswith(b"version https://git-lfs.github.com/spec"):
+        return "a Git LFS pointer"
+    return None
+
+
+def _check_download(url: str, path: Path, sha256: str | None) -> None:
+    if found := _what_else(path):
+        raise DataError(f"{url} is {found}, not the data. Use the address that downloads the file itself.")
     if sha256:
         actual = sha256_of(path)
         if actual != sha256:

@@ -60,9 +60,9 @@ def _folder_and_address(data_dir: str | None, pattern: str) -> tuple[str, str]:
 def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], class_folders: bool = False) -> list[Path]:
     """The files that one pattern stands for, fetched or built first if need be."""
     folder, address = _folder_and_address(data_dir, pattern)
-    if "://" in address and (inside := _IN_ARCHIVE.fullmatch(address)):
-        archive = _resolve(None, inside["archive"], checksums)[0]
-        return _local_files(archive, inside["member"])
+    if "://" in address and (match := _IN_ARCHIVE.fullmatch(address)):
+        archive = _resolve(None, match["archive"], checksums)[0]
+        return _local_files(archive, match["member"])
     if address.startswith(("https://", "http://")):
         file_name = address.rpartition("/")[2]
         checksum = checksums.get(pattern) or checksums.get(file_name)

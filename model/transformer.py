@@ -220,7 +220,12 @@ def _pretrained(auto_class: _AutoClass, config: PretrainedConfig, name: str) -> 
     vocab_size = vars(config).pop("_grow_vocabulary_to", None)
     with from_hub(name, "model.args.name") as source:
         model, loading = auto_class.from_pretrained(
-            **source, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
+            **source,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            use_kernels=False,  # or on a GPU, train() would fetch code from the Hub: see trainer.use_kernels
         )
         if vocab_size:
             added = vocab_size - model.get_input_embeddings().num_embeddings

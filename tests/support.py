@@ -191,7 +191,8 @@ class Project:
         """
         log = self.root / f"process{len(self.processes)}.log"
         extra = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        cold = cold or not (env or {}).keys() <= {"HOLD_AT", "HOLD_DIR"} or command[0] == "-c"
+        is_ours = all(name.startswith(("HOLD_", "SLURM_", "MASTER_", "OFFLINE")) for name in env or {})
+        cold = cold or not is_ours or command[0] == "-c"
         env = os.environ | extra | (env or {})
         if cold:
             with log.open("wb") as file:

@@ -11,6 +11,7 @@ from support import ROOT, finish, last
 from test_masked_lm import ARCHITECTURES, SMALL
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from benchmarks.gpu_check import workloads as gpu_check
 from utils.config.read import merge, read_config
 from utils.pretrained import tokenizer_from_data
 
@@ -74,3 +75,13 @@ def test_another_recipe_s_test_metric_is_a_warning_and_then_one_line(project, to
     assert "loss failed" in project.refused("-r", result.folder, "--set", "loss=InfillingLoss", script="test")
     no_validation = {"data_loader": {"data_files": {"valid": None}}, "trainer": {"monitor": "off", "test_period": 1}}
     assert "rougeL" in project.refused(classification.tiny(topics, metrics=["rougeL"], **no_validation))
+
+
+def test_the_gpu_check_passes_on_the_cpu(project):
+    report = project.root / "report.md"
+    assert "Everything passed" in finish(project.start("-m", "benchmarks.gpu_check", "--cpu", "-o", report))
+    rows = [line for line in report.read_text().splitlines() if "| passed" in line]
+    assert len(rows) == len(gpu_check.RECIPES) + 5  # three precisions, several processes and the speed
+    assert sum("resume is exact" in row for row in rows) == len(gpu_check.RECIPES)
+    if not torch.cuda.is_available() and not torch.backends.mps.is_available():
+        assert "There is no GPU" in finish(project.start("-m", "benchmarks.gpu_check"))

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import sentencepiece
 import torch
+import transformers
 from recipes.classification import TINY_BERT, tiny
 from support import last, records, topic_rows, write_csv
 
@@ -12,7 +14,7 @@ from data_loader.tokenizers import fit_tokenizer
 from model.model import TextClassifier
 from utils.errors import ConfigError, DataError
 from utils.log import start_logging
-from utils.pretrained import UntrainedTokenizer
+from utils.pretrained import UntrainedTokenizer, load_tokenizer
 
 TEXTS = ["late and dented", "late", "dented", "fine"]
 FLAGS = [[1, 1, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
@@ -161,3 +163,28 @@ def test_bart_classifies_a_text_that_spells_its_end_token(project, topics):
     assert together[0]["probabilities"] == pytest.approx(
         project.run("predict", "-r", folder, "a </s> b").rows[0]["probabilities"], 1e-4
     )
+
+
+def test_kernels_from_the_hub_are_off_unless_asked_for_and_then_on_after_a_resume_too(project, topics, monkeypatch):
+    tokenizer = word_tokenizer()
+    TextClassifier(["a", "b"], architecture=TINY_BERT, tokenizer=tokenizer).transformer.save_pretrained(
+        project.root / "bert"
+    )
+    tokenizer.save_pretrained(project.root / "bert")
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda self, on, *_: asked.append(on))
+    config = tiny(topics, model={"args": {"name": str(project.root / "bert"), "architecture": None}}, tokenizer=None)
+    project.train(config)
+    assert asked == [False]
+    project.train("-r", project.train_until(2, config, "--set", "trainer.use_kernels=true").folder)
+    assert asked == [False, False, True, True]
+
+
+def test_a_tokenizer_with_only_a_sentencepiece_model_loads(tmp_path, monkeypatch):
+    with (tmp_path / "spm.model").open("wb") as file:
+        options = {"vocab_size": 30, "hard_vocab_limit": False, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS * 9), model_writer=file, **options)
+    transformers.DebertaV2Config().save_pretrained(tmp_path)
+    tokenizer = load_tokenizer(str(tmp_path), "model.args.name")
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "spm.model"))
+    assert tokenizer.tokenize("late and fine") == pieces.encode("late and fine", out_type=str)

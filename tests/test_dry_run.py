@@ -49,7 +49,7 @@ def test_a_metric_that_needs_many_rows_or_a_trained_model_is_not_refused(project
     changes = {"metrics": ["needs_rows", "needs_training"], "trainer.save_dir": project.saved}
     folder = train.train(toy_config(), changes, extra=[needs_rows, needs_training]).folder
     assert list(logged(folder, "val_needs_training")) == [5, 10, 15]
-    assert "needs_training fails on the untrained model" in capsys.readouterr().err
+    assert "needs_training fails on a few rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,9 @@ from huggingface_hub import ModelCard
 from support import finish, load, logged, toy_config
 from toys import ToyModel
 
+from utils.errors import ConfigError
+from utils.pretrained import from_hub
+
 TOKEN = "hf_made_up_for_this_test"
 
 
@@ -25,6 +28,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         repo = "/".join(self.path.partition("?")[0].split("/")[3:5])
         found = self.server.repos.get(repo)
+        if self.path == "/api/whoami-v2":
+            role = "write" if self.headers["Authorization"] == f"Bearer {TOKEN}" else "read"
+            return self.answer({"auth": {"accessToken": {"role": role}}})
+        if found and "/tree/" in self.path:
+            return self.answer([{"type": "file", "path": name, "size": 1, "oid": "a"} for name in found["files"]])
         self.answer({"id": repo, "private": found["private"]} if found else {}, 200 if found else 404)
 
     def do_POST(self):
@@ -43,6 +51,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.answer({"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in files]})
         if "/commit/" in self.path:
             added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del repos[repo]["files"][line["value"]["path"]]
             repos[repo]["files"] |= {file["path"]: base64.b64decode(file["content"]) for file in added}
             return self.answer({"commitUrl": f"{self.server.url}/{repo}/commit/{'a' * 40}", "commitOid": "a" * 40})
         self.answer({})
@@ -103,7 +114,10 @@ def test_nothing_is_overwritten_and_slips_are_refused(project, capsys, monkeypat
 
 def test_uploads_are_private_unless_asked_and_hold_no_token(project, hub):
     run, folder = project.train(toy_config()).folder, project.root / "out"
+    earlier = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "tokenizer.json", "spiece.model"]
+    hub.repos["me/used"] = {"private": True, "files": dict.fromkeys([*earlier, "notes.txt", "onnx/model.bin"], b"")}
     jobs = [
+        ["export", "-r", run, "--push", "me/used"],
         ["export", "-r", run, "-o", folder, "--push", "me/first"],
         ["export", "-r", run, "--push", "me/open", "--public"],
         ["train", toy_config(trainer={"push_to_hub": "me/trained"})],
@@ -111,6 +125,11 @@ def test_uploads_are_private_unless_asked_and_hold_no_token(project, hub):
         ["export", "-r", run, "--push", "me/first"],
     ]
     output = finish(project.launch(*jobs, env=hub.env))
+    assert set(hub.repos.pop("me/used")["files"]) == {
+        "notes.txt",
+        "onnx/model.bin",
+        *(p.name for p in folder.iterdir()),
+    }
     privacy = {name: repo["private"] for name, repo in hub.repos.items()}
     assert privacy == {"me/first": True, "me/open": False, "me/trained": True, "me/shown": False}
     assert hub.repos["me/first"]["files"] == {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -127,3 +146,16 @@ def test_a_refused_upload_keeps_the_run_and_says_how_to_retry(project, hub):
     public = project.launch(["export", "-r", project.saved / "ckpt.pth", "--push", "me/public"], env=hub.env)
     assert "exists and is public" in finish(public, status=2)
     assert not hub.repos["me/public"]["files"]
+
+
+def test_a_read_only_token_stops_the_run_before_it_trains(project, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up_for_reading")
+    assert "token is read-only" in project.refused(toy_config(trainer={"push_to_hub": "me/x"}))
+    assert not list(project.saved.rglob("*.pth"))
+
+
+def test_a_gated_model_says_to_request_access():
+    with pytest.raises(ConfigError, match="Request access at"), from_hub("some/model", "model.args.name"):
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it.")

@@ -135,8 +135,8 @@ def test_references_are_the_original_strings_and_never_reach_generation(project,
 @pytest.mark.parametrize(
     "kind, expected",
     [
-        ("t5", ["[CLS] answer: purr paw bark [SEP]", "[CLS] swim in [SEP]"]),
-        ("gpt2", ["[CLS] purr paw bark fin answer:", "swim in the [SEP]"]),
+        ("t5", ["[CLS] answer: purr paw bark [SEP]", "[CLS] swim in the"]),
+        ("gpt2", ["[CLS] purr paw bark fin answer:", "swim in the small"]),
     ],
 )
 def test_cutting_keeps_the_prompt_and_is_counted(pairs, capsys, kind, expected):

@@ -192,7 +192,7 @@ def test_an_input_is_cut_on_the_tokenizer_s_side_with_or_without_offsets(tmp_pat
 @pytest.mark.pretrained
 def test_characters_that_t5_cannot_write_are_counted_and_the_remedy_works(tmp_path, capsys):
     pairs = [("a", "{x}"), ("b", "x < y\nz"), ("c", "a{b"), ("d", "fine<extra_id_0> too")]
-    loader_of(tmp_path, load_tokenizer("google-t5/t5-small", "name"), pairs, encoder_decoder=True)
+    loader_of(tmp_path, load_tokenizer("google-t5/t5-small", "name"), pairs, encoder_decoder=True, max_target_length=4)
     warning = capsys.readouterr().err
     assert "3 of 4 training targets" in warning
     assert "'{' (2), '\\n' (1), '<' (1), '}' (1)" in warning

@@ -101,6 +101,14 @@ def test_other_names_get_the_likely_settings(write):
     assert "'trip_id', 'remark', 'state'" in message
 
 
+def test_columns_that_come_in_sets_are_suggested_together(write):
+    path = write("a.csv", "text,wet,cold\nrain all day,1,0\nfrost,0,1\n")
+    assert advised(path, text_column="text", label_column="label")[0] == {"label_column": ["wet", "cold"]}
+    path = write("b.csv", "instruction,input,output\nName the weather.,rain all day,wet\n")
+    expected = {"input_column": ["instruction", "input"], "target_column": "output"}
+    assert advised(path, input_column="text", target_column="target")[0] == expected
+
+
 def test_nested_fields_go_by_dotted_path(write):
     rows = [{"task": {"body": text}, "marks": [{"picked": [label]}], "a.b": 1} for text, label in ROWS]
     path = write("a.json", json.dumps([*rows, {"task": {"body": "new"}, "marks": []}]))

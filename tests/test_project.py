@@ -117,7 +117,8 @@ def test_no_recipe_is_imported_from_outside_it():
     """A recipe's code is under data_loader/ and model/, in a file or folder of its name."""
     homes = {f"{package}.{name}": name for package in ("data_loader", "model") for name in recipes.NAMES}
     homes |= dict.fromkeys(
-        ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report", "data_loader.label_layouts"], "classification"
+        ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report", "data_loader.label_layouts"],
+        "classification",
     )
     homes["model.model"] = "classification"
     scripts = [ROOT / f"{name}.py" for name in SCRIPTS]

@@ -206,7 +206,7 @@ def test_a_bad_baidu_line_is_named(tmp_path, line, message):
 def test_a_cut_off_or_headless_baidu_file_is_named(tmp_path):
     part = write_baidu(tmp_path) / "part-00001.gz"
     part.write_bytes(part.read_bytes()[:-500])
-    with pytest.raises(DataError, match=r"part-00001\.gz, line \d+: the gzip file is cut off"):
+    with pytest.raises(DataError, match=r"part-00001\.gz, line \d+: the file is cut off"):
         load(tmp_path / "part-*", BaiduULTRLoader)
     write_part(part, [baidu_line(1, [3], [4], 1)])
     with pytest.raises(DataError, match=r"part-00001\.gz, line 1: a result comes before any query"):

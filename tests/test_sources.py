@@ -24,7 +24,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, path = self.server, self.path.partition("?")[0]
         server.requests.append((self.command, path, self.headers.get("Authorization")))
         body, status = server.files.get(path, b""), 200 if path in server.files else 404
-        self.send_response(status)
+        self.send_response(server.status or status)
         for header in [("Content-Length", len(body)), ("ETag", hashlib.sha1(body).hexdigest())]:
             self.send_header(*header)
         self.send_header(*(("X-Repo-Commit", COMMIT) if status == 200 else ("X-Error-Code", "RepoNotFound")))
@@ -44,6 +44,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setenv("FIRELIGHTER_CACHE", str(tmp_path / "cache"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.cut_short = {"/d/a%20b.csv": CONTENT}, [], False
+        server.status = None
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         yield server
@@ -89,11 +90,25 @@ def test_an_interrupted_download_is_never_used(server):
     assert find_files(f"{server.url}/d", "a b.csv")[0].read_bytes() == CONTENT
 
 
-def test_a_login_page_is_not_cached(server):
-    server.files["/d/a%20b.csv"] = b"<!DOCTYPE html>"
-    with pytest.raises(DataError, match="HTML page"):
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (200, b"<!DOCTYPE html>", "HTML page"),
+        (200, "\n<html>".encode("utf-8-sig"), "HTML page"),
+        (200, "<html>".encode("utf-16"), "HTML page"),
+        (200, b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        (200, b"", "an empty file"),
+        (202, b"", "answered 202"),
+    ],
+)
+def test_what_is_not_the_data_is_not_cached(server, status, body, message):
+    server.status, server.files["/d/a%20b.csv"] = status, body
+    with pytest.raises(DataError, match=message):
         find_files(f"{server.url}/d", "a b.csv")
-    server.files["/d/a%20b.csv"] = CONTENT
+    server.status, server.files["/d/a%20b.csv"] = None, CONTENT
+    (file,) = find_files(f"{server.url}/d", "a b.csv")
+    assert file.read_bytes() == CONTENT
+    file.write_bytes(body)  # and is fetched again if it is in the cache already
     assert find_files(f"{server.url}/d", "a b.csv")[0].read_bytes() == CONTENT
 
 

@@ -3,12 +3,17 @@
 import importlib.metadata
 import json
 import os
+import socket
 import struct
 import subprocess
 import sys
+import threading
 
 import pytest
 from support import ROOT, assert_same_run, logged, toy_config
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from utils.run import trackers
 
 METRICS = [{"type": "accuracy", "name": "hits@1"}]
 
@@ -91,12 +96,12 @@ def test_a_tracker_that_fails_warns_once_and_changes_nothing(project, monkeypatc
 
     def failing(*args, **kwargs):
         calls.append(1)
-        if len(calls) > 2:
+        if len(calls) > 1:
             raise ConnectionError("no route to https://me:secret@tracker.invalid/api")
 
     monkeypatch.setattr(method, failing)
     result = project.train(toy_config(trainer={name: True}))
-    assert (result.err.count(f"warning: {name} failed"), len(calls)) == (1, 3)
+    assert (result.err.count(f"warning: {name} failed"), len(calls)) == (1, 2)
     assert "secret" not in result.err
     assert_same_run(result.folder, project.train(toy_config()).folder)
 
@@ -119,3 +124,27 @@ def test_a_run_records_its_command_commit_and_packages(project, monkeypatch):
     assert (info["command"], info["git_commit"]) == ("train.py -c 'my config.json'", head.stdout.strip() or None)
     assert info["packages"]["torch"] == importlib.metadata.version("torch")
     assert info["resumes"] == [{"step": 3, "command": "train.py -r saved/ckpt.pth"}]
+
+
+def test_a_silent_mlflow_server_holds_up_neither_training_nor_its_end(project, monkeypatch):
+    monkeypatch.setattr(trackers, "SERVER_WAIT", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as server:  # which takes connections, and never answers
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        result = project.train(toy_config(trainer={"mlflow": True}))
+        (waiting,) = [thread for thread in threading.enumerate() if thread.name == "mlflow"]
+    waiting.join()
+    assert "mlflow failed, and the run goes on without it: it has not answered" in result.err
+    assert_same_run(result.folder, project.train(toy_config()).folder)
+
+
+def test_a_tensorboard_that_stays_open_through_a_crash_shows_each_step_once(project):
+    config = toy_config(trainer={"tensorboard": True, "keep_checkpoints": None})
+    folder = project.train(config).folder
+    board = EventAccumulator(str(folder)).Reload()
+    for step in (10, 15):  # as if it had died before saving these
+        (folder / f"checkpoint-step{step}.pth").unlink()
+    (folder / "model_best.pth").unlink()
+    project.train("-r", folder)
+    assert [event.step for event in board.Reload().Tensors("loss")] == list(logged(folder, "loss"))

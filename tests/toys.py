@@ -60,6 +60,21 @@ class ToyModel(BaseModel):
         return self.layers(x)
 
 
+class ToyLayerDrop(BaseModel):
+    def __init__(self, scalar=False):
+        super().__init__()
+        self.layerdrop = 0.5
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.head = nn.Linear(4, 3)
+        self.temperature = nn.Parameter(torch.ones([] if scalar else [1]))
+
+    def forward(self, x):
+        for block in self.blocks:
+            if not self.training or torch.rand([]) >= self.layerdrop:
+                x = x + block(x)
+        return self.head(x) / self.temperature
+
+
 class Sequences:
     """Rows with 2, 20 and no targets at all, some of them masked at random."""
 

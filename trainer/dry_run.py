@@ -21,6 +21,7 @@ from base.plain_loader import PlainLoader
 from base.rollback import BufferBackup
 from trainer.evaluation import ComputeLoss, evaluate
 from trainer.losses import LossFunction, counts_of_terms, term_sums
+from trainer.precision import overflows
 from utils.errors import ConfigError, RunError, is_out_of_memory, listing, one_line
 from utils.hardware.processes import world_size
 from utils.log import log
@@ -41,6 +42,8 @@ def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLo
     with preserve_generators(), trainer.parallel.whole_model() as model, _restoring(model, loss_fn):
         seed_everything(derive_seed(trainer.config["seed"], "dry run"))
         _try_loss(trainer, model, loss_fn, compute_loss)
+        if trainer.may_leave_fp16 and overflows(model, trainer.data_loader, trainer.device, trainer.autocast):
+            trainer.use_float32()
         _check_added_terms(trainer, model, loss_fn, compute_loss)
         _try_metrics(trainer, model)
 

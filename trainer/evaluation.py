@@ -68,7 +68,7 @@ def evaluate(
         predict = any(_method_of(metric) == "predict" for metric in metrics)
     scorer = _Scorer(model, loader, device, autocast, criterion, metrics, predict, compute_loss)
     modules = [model, getattr(scorer.loss_fn, "module", None)]
-    with _eval_mode(modules), preserve_generators():
+    with eval_mode(modules), preserve_generators():
         first_pass = (batch for _, batch in _batches(loader, max_batches, stop))  # which only a whole-batch loss takes
         with scorer.loss_context(first_pass):
             results = [scorer.score(number, batch) for number, batch in _batches(loader, max_batches, stop)]
@@ -80,7 +80,7 @@ def evaluate(
 
 
 @contextlib.contextmanager
-def _eval_mode(owners: list[object]) -> Iterator[None]:
+def eval_mode(owners: list[object]) -> Iterator[None]:
     """Each module gets back its own mode, as some may be in eval mode throughout training."""
     roots = [owner for owner in owners if isinstance(owner, nn.Module)]
     modes = {module: module.training for root in roots for module in root.modules()}

@@ -1,12 +1,16 @@
 """Writing files so that a crash leaves the old version or the new one, never a part."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
 import re
 import shutil
+import socket
+import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,10 +23,16 @@ from utils.compression import DAMAGED, open_stored
 from utils.errors import DataError, RunError
 
 TEMPORARY = ".*.tmp"  # matches the name that a file has while it is being written
+_PAUSES = (0.05, 0.2, 0.75, 2)  # seconds between tries at replacing a file that is in use
+_ABANDONED = 24 * 3600  # seconds after which another machine's unfinished build is taken to be dead
 
 
 class WriteError(RunError):
     pass
+
+
+class FileInUse(WriteError):
+    """On Windows, a file that any program has open can be neither replaced nor deleted."""
 
 
 @contextlib.contextmanager
@@ -47,6 +57,32 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteError(f"Could not write {path}: {cause.strerror or cause}.") from error
 
 
+def _replace(source: Path, path: Path) -> None:
+    """A reader or a virus scanner is usually done in a moment."""
+    for pause in (*_PAUSES, None):
+        try:
+            os.replace(source, path)
+            return
+        except PermissionError:
+            if not _open_files_are_locked():
+                raise
+            if pause is None:
+                raise FileInUse(f"Could not replace {path}, which another program has open.") from None
+            time.sleep(pause)
+
+
+def _open_files_are_locked() -> bool:
+    return sys.platform == "win32"
+
+
+def remove_unless_in_use(path: Path) -> None:
+    try:
+        path.unlink()
+    except PermissionError:
+        if not _open_files_are_locked():
+            raise
+
+
 @contextlib.contextmanager
 def _replacing(path: Path, scratch: Path) -> Iterator[Path]:
     """Yields a temporary path in the folder `scratch`, which takes the place of `path` if the block succeeds."""
@@ -55,9 +91,10 @@ def _replacing(path: Path, scratch: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
-            os.replace(temporary, path)
+            _replace(temporary, path)
         finally:
-            temporary.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                remove_unless_in_use(temporary)
     # Syncing the folder makes the new name survive a power cut, where the system can.
     with contextlib.suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
@@ -153,23 +190,54 @@ def cache_folder(kind: str) -> Path:
 
 
 def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
-    """Have `build` fill `folder`, unless it exists. One process builds; the others wait however long it takes."""
+    """Have `build` fill `folder`, unless it exists. One process builds; the others wait however long it takes.
+
+    The lock only saves work. Where it fails or does not reach other nodes, each builds its own, and the first counts.
+    """
     if folder.exists():
         return folder
-    with writing(folder):
+    with writing(folder), contextlib.ExitStack() as stack:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if folder.exists():  # another process built it while this one waited
-                return folder
-            partial = folder.with_name(f".{folder.name}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                build(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock"), fallback_to_soft=False))
+        if folder.exists():  # another process built it while this one waited
+            return folder
+        _remove_dead_builds(folder)
+        partial = folder.with_name(f".{folder.name}.{_host()}.{os.getpid()}.{uuid.uuid4().hex[:8]}.partial")
+        partial.mkdir()
+        stack.callback(shutil.rmtree, partial, ignore_errors=True)
+        (mark := partial / ".unfinished").touch()
+        build(partial)
+        mark.unlink()  # which fails if the folder was removed on the way, and so is not whole
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.exists():
+                raise
     return folder
+
+
+def _host() -> str:
+    return socket.gethostname().replace(".", "_")
+
+
+def _remove_dead_builds(folder: Path) -> None:
+    for partial in folder.parent.glob(f".{glob.escape(folder.name)}.*.*.*.partial"):
+        host, pid = partial.name.split(".")[-4:-2]
+        with contextlib.suppress(OSError, ValueError):  # another process may be doing the same
+            changed = max(path.stat().st_mtime for path in [partial, *partial.iterdir()])
+            if time.time() - changed > _ABANDONED or (host == _host() and _has_ended(int(pid))):
+                shutil.rmtree(partial.rename(partial.with_suffix(".dead")))  # so that it is gone all at once
+
+
+def _has_ended(pid: int) -> bool:
+    if sys.platform == "win32":  # where os.kill would end it
+        return False
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
 
 
 __getattr__ = compat.old_names_of(__name__)

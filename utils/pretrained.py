@@ -1,6 +1,7 @@
 """Tokenizers and architectures from the Hub, and as the plain data that a checkpoint keeps."""
 
 import contextlib
+import importlib.util
 import inspect
 import json
 import re
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utils.building import check_may_load
-from utils.config.arguments import conform
 from utils.errors import CheckpointError, ConfigError, RunError, one_line, shorten, suggest
 from utils.isolation import quiet_transformers
 from utils.text_files import local_path
@@ -96,6 +96,10 @@ def _explain_failure(name: str, path: str, error: Exception) -> str:
     folder = local_path(name)
     first_line = str(error).strip().partition("\n")[0]
     cause = shorten(first_line, 200)
+    if "gated repo" in str(error).lower():
+        return f"{name} is gated. Request access at https://huggingface.co/{name}, and then run `hf auth login`."
+    if "sentencepiece" in str(error).lower() and not importlib.util.find_spec("sentencepiece"):
+        return f"{name} needs sentencepiece. Install it with: pip install sentencepiece"
     if (folder / ".gitattributes").exists():
         return f"cannot load {name}: {cause}\nIf it is a Git clone, run `git lfs pull` in it."
     if folder.exists() or not isinstance(error, OSError):
@@ -137,7 +141,9 @@ def is_encoder_decoder(model_args: JsonObject) -> bool | None:
 def load_tokenizer(name: str, path: str, **args: Json) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    new_tokens = conform(args.pop("add_tokens", None), list[str] | None, "tokenizer.args.add_tokens")
+    new_tokens = args.pop("add_tokens", None) or []
+    if not isinstance(new_tokens, list) or not all(token and isinstance(token, str) for token in new_tokens):
+        raise ConfigError("tokenizer.args.add_tokens: expected a list of texts.")
     with from_hub(name, path) as source:
         tokenizer = AutoTokenizer.from_pretrained(**(without_unsafe(args) | source))
     # transformers accepts any argument, so a misspelt one would silently leave the default.
@@ -149,7 +155,7 @@ def load_tokenizer(name: str, path: str, **args: Json) -> Tokenizer:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder with no vocabulary
         raise ConfigError(f"{path}: {name} has no tokenizer files. Name a tokenizer under the key tokenizer.")
     _ensure_pad_token(tokenizer)
-    add_tokens(tokenizer, [token for token in new_tokens or [] if token])
+    add_tokens(tokenizer, new_tokens)
     return tokenizer
 
 

@@ -1,9 +1,10 @@
 """What the tokenizer makes of the targets: the characters that it loses, and the special tokens that they hold."""
 
 import json
-import shlex
 from collections import Counter
 
+from data_loader.long_texts import LONG
+from utils import shell
 from utils.errors import listing
 from utils.log import log
 from utils.pretrained import Tokenizer, special_tokens
@@ -21,14 +22,19 @@ class Coverage:
     def add(self, text: str, ids: list[int], was_cut: bool) -> None:
         """`ids` are those that `text` became, with whatever closes them."""
         self.rows += 1
-        spelt_out = {token_id for token_id in self.special.keys() & ids if self.special[token_id] in text}
+        spelt_out = self._spelt_out(text, ids)
         self.learnt_tokens |= spelt_out
-        if was_cut:  # its end is missing anyway
-            return
+        if was_cut:  # so that what is counted does not depend on the length limit
+            text = text[:LONG]
+            ids = self.tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
+            spelt_out = self._spelt_out(text, ids)
         written = [token_id for token_id in ids if token_id not in self.special or token_id in spelt_out]
         lost = set(text) - set(self.tokenizer.decode(written, clean_up_tokenization_spaces=False)) - {" "}
         self.rows_with_losses += bool(lost)
         self.lost.update(lost)
+
+    def _spelt_out(self, text: str, ids: list[int]) -> set[int]:
+        return {token_id for token_id in self.special.keys() & ids if self.special[token_id] in text}
 
     def warn(self) -> None:
         if not self.lost:
@@ -36,7 +42,7 @@ class Coverage:
         by_count = sorted(self.lost.items(), key=lambda item: (-item[1], item[0]))
         counts = [f"{character!r} ({count})" for character, count in by_count]
         characters = json.dumps([character for character, _ in by_count[:20]], ensure_ascii=False)
-        flag = shlex.quote(f"tokenizer.args.add_tokens={characters}")
+        flag = shell.quote(f"tokenizer.args.add_tokens={characters}")
         log.warning(
             f"{self.rows_with_losses} of {self.rows} training targets have characters that the tokenizer cannot write, "
             f"so the model never will: {listing(counts, 20)}. Use a model with a byte-level tokenizer, or add them "

@@ -366,9 +366,8 @@ def _prediction_row(result: Result, score: float, rank: int) -> JsonObject:
     """What the file said of a document, followed by what the model says."""
     row = {key: value for key, value in result._asdict().items() if value is not None}
     del row["place"]
-    others = row.pop("others", {})
     row["prediction"] = score
     row["rank"] = rank
     # A report would take an unused column called "grade" for the grades.
     is_labelled = result.click is not None or result.grade is not None
-    return with_other_columns(row, others, reserved=Result._fields if is_labelled else ())
+    return with_other_columns(row, getattr(result, "others", {}), reserved=Result._fields if is_labelled else ())

@@ -39,7 +39,12 @@ class Result(NamedTuple):
     position: int | None = None
     click: int | None = None
     grade: int | None = None
-    others: JsonObject | None = None  # the file's other columns, where they are wanted for predictions
+
+
+class ResultWithColumns(Result):
+    """For predictions, which get a copy of the row's other columns."""
+
+    others: JsonObject
 
 
 def whole_number(record: Record, column: str, lowest: int, highest: int) -> int:
@@ -99,7 +104,7 @@ def _to_result(record: Record, row: int, names: dict[str, str]) -> Result:
             return None
         return whole_number(record, names[field], lowest, highest)
 
-    return Result(
+    result = Result(
         place=record.place,
         row=row,
         query_id=text("query_id"),
@@ -109,15 +114,13 @@ def _to_result(record: Record, row: int, names: dict[str, str]) -> Result:
         position=number("position", 1, MAX_RESULTS),
         click=number("click", 0, 1),
         grade=number("grade", 0, MAX_GRADE),
-        others=_other_columns(record),
     )
-
-
-def _other_columns(record: Record) -> JsonObject | None:
     if not record.raw:
-        return None
+        return result
     shown = set(map(fold, record))
-    return {name: value for name, value in record.raw.items() if fold(name) not in shown}
+    with_columns = ResultWithColumns(*result)
+    with_columns.others = {name: value for name, value in record.raw.items() if fold(name) not in shown}
+    return with_columns
 
 
 def _columns_to_read(files: DataFiles, split: str, columns: Columns, labelled: bool) -> dict[str, str]:

@@ -113,7 +113,8 @@ def read_records(
 def holds_splits(path: Path, **options: "Json") -> list[str]:
     """Which of train, valid and test a file or a folder holds. Empty for one plain table."""
     if column := options.get("split_column"):
-        records = read_records(path, columns=[column], **options | {"split_column": None})
+        del options["split_column"]
+        records = read_records(path, columns=[column], **options)
         return splits.splits_in(records, column, options.get("split_values"))
     path = compression.data_file_of(path)
     kind = _format_of(path, options.get("format"))

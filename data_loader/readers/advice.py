@@ -2,9 +2,9 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from utils import shell
 from utils.errors import DataError, listing, nearest, shorten
 
 SAMPLE_ROWS = 30  # looked at to tell what each column holds
@@ -13,6 +13,7 @@ Sample = Sequence[Sequence[object]]  # the first rows, each with a value for eve
 
 _LIKE_AN_ID = re.compile(r"(.*[_ .])?(id|idx|index|uid|guid)|unnamed.*", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_TARGET_NAMES = re.compile(r"output|answer|response|completion|summary|reference|ref|tgt", re.IGNORECASE)
 _LABEL_NAMES = re.compile(r"label|class|categor|target|sentiment|intent|topic|choices", re.IGNORECASE)
 
 
@@ -37,6 +38,9 @@ class MissingColumn(DataError):
             lines += ["The first rows are:", *preview([self.names, *self.sample[:2]])]
         settings = self.settings or {f"{self.name}_column": self.name}
 
+        if self.in_table and len(self.names) == 1 < len(settings):
+            lines.append('It has one column. If the other is in a second file, list both: {"train": [FIRST, SECOND]}.')
+            return "\n".join(lines)
         if self.in_table and _is_data(self.names, self.sample):
             lines.append(no_header_advice([self.names, *self.sample], settings))
             return "\n".join(lines)
@@ -45,7 +49,8 @@ class MissingColumn(DataError):
         values = {name: [row[self.names.index(name)] for row in self.sample] for name in free}
         likely = _likely_columns(missing, values)
         if likely and self.settings:
-            lines.append(f"The likely settings are: {' '.join(as_flag(key, name) for key, name in likely.items())}")
+            flags = [as_flag(key, _with_its_like(key, name, values)) for key, name in likely.items()]
+            lines.append(f"The likely settings are: {' '.join(flags)}")
         else:
             lines.append("Name yours in data_loader.args (text_column, input_column or another *_column key).")
         if self.in_table:
@@ -77,7 +82,7 @@ def as_flag(key: str, value: object) -> str:
     is_plain = isinstance(value, str) and re.fullmatch(r"[^\W\d][\w .-]*", value)
     if not is_plain or value in ("true", "false", "null"):
         value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return "--set " + shlex.quote(f"data_loader.args.{key}={value}")
+    return "--set " + shell.quote(f"data_loader.args.{key}={value}")
 
 
 def no_header_advice(rows: Sequence[Sequence[str]], settings: Mapping[str, str]) -> str:
@@ -85,6 +90,16 @@ def no_header_advice(rows: Sequence[Sequence[str]], settings: Mapping[str, str])
     name_of = {column: settings[key] for key, column in _likely_columns(settings, values).items()}
     names = [name_of.get(column, column) for column in values]
     return f"It seems to have no header. Name its columns in order, probably with: {as_flag('columns', names)}"
+
+
+def _with_its_like(key: str, name: str, values: Mapping[str, Sequence[str]]) -> str | list[str]:
+    """Some columns come in sets: one of 0 and 1 for each label, and an instruction with its input."""
+    flags = [other for other in values if set(values[other]) <= {"0", "1"}]
+    if key == "label_column" and name in flags and len(flags) > 1 and not _LABEL_NAMES.search(name):
+        return flags
+    if key == "input_column" and {"instruction", "input"} <= values.keys():
+        return ["instruction", "input"]
+    return name
 
 
 def _is_data(first_row: Sequence[str], sample: Sequence[Sequence[str]]) -> bool:
@@ -101,7 +116,8 @@ def _likely_columns(settings: Mapping[str, str], values: Mapping[str, Sequence[s
     free = [name for name in values if not _LIKE_AN_ID.fullmatch(name)]
     likely = {}
     for key, wanted in settings.items():
-        if match := nearest(wanted, free, 0.8):
+        usual = [name for name in free if "target" in key and _TARGET_NAMES.fullmatch(name)]
+        if match := nearest(wanted, free, 0.8) or next(iter(usual), None):
             likely[key] = match
             free.remove(match)
 

@@ -45,6 +45,7 @@ class TrainerSettings:
     mlflow: bool | JsonObject | None = None
     push_to_hub: str | Literal[False] | JsonObject | None = None
     eval_at_start: Literal["auto"] | bool = "auto"
+    use_kernels: bool = False
 
     @classmethod
     def names(cls) -> list[str]:

@@ -1,16 +1,17 @@
 """Choosing the device and the precision."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 
 import torch
 
 from utils.errors import ConfigError
+from utils.hardware.drivers import why_no_cuda, why_no_kernels
+from utils.hardware.launchers import own_place
 from utils.hardware.processes import world_size
 from utils.isolation import environment_default
-from utils.log import log
+from utils.log import log, warn_once
 
 
 def prepare_device(n_gpu: int) -> tuple[torch.device, list[int]]:
@@ -21,14 +22,23 @@ def prepare_device(n_gpu: int) -> tuple[torch.device, list[int]]:
         if torch.backends.mps.is_available() and world_size() == 1:
             log.info("No CUDA GPU found: using Apple MPS.")
             return torch.device("mps"), []
-        log.info("No CUDA GPU found: using the CPU.")
+        if reason := why_no_cuda():
+            warn_once(f"{reason} Using the CPU.")
+        else:
+            log.info("No CUDA GPU found: using the CPU.")
         return torch.device("cpu"), []
+    if reason := why_no_kernels(0):
+        raise ConfigError(f"{reason} To use the CPU, set n_gpu to 0.")
 
     available = torch.cuda.device_count()
-    if world_size() > 1:  # under torchrun, each process has one GPU
-        index = int(os.environ.get("LOCAL_RANK", "0"))
+    if world_size() > 1:  # each process has one GPU
+        place = own_place()
+        index = place.local_rank
+        if place.address and available == 1:  # srun --gpus-per-task shows each only its own
+            index = 0
         if index >= available:
-            raise ConfigError(f"This node has {available} GPUs and more processes. Use --nproc-per-node {available}.")
+            flag = "--ntasks-per-node" if place.address else "--nproc-per-node"
+            raise ConfigError(f"This node has {available} GPUs and more processes. Use {flag} {available}.")
         torch.cuda.set_device(index)
         return torch.device("cuda", index), [index]
     if n_gpu > available:
@@ -49,15 +59,26 @@ def gpus_in_use(n_gpu: int, device: torch.device) -> list[int]:
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     """The autocast context for a `trainer.precision`. It can be entered again and again, but not inside itself."""
-    if device.type == "cuda":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        if precision == "auto":
-            precision = "bf16" if has_bf16 else "fp16"
-        if precision == "bf16" and not has_bf16:
-            raise ConfigError('trainer.precision: this GPU has no bf16. Use "fp16" or "auto".')
+    if precision == "auto":
+        precision = best_precision(device)
+    elif precision == "bf16" and device.type == "cuda" and best_precision(device) != "bf16":
+        raise ConfigError('trainer.precision: this GPU has no bf16. Use "fp16" or "auto".')
     if precision == "fp16":
         return torch.autocast(device.type, torch.float16)
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+
+
+def best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    return "fp16"
+
+
+def leave_fp16(device: torch.device) -> torch.autocast:
+    warn_once("This model overflows in fp16, and this GPU has no bf16, so it runs in float32.")
+    return autocast(device, "fp32")
 
 
 def precision_of(context: torch.autocast) -> str:

@@ -1,7 +1,7 @@
 """Running one model on several devices: DataParallel in one process, DDP under torchrun."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -11,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from utils.config.schema import TrainerSettings
-from utils.errors import ConfigError
+from utils.errors import ConfigError, one_line
+from utils.hardware.drivers import check_can_compile
 from utils.hardware.processes import world_size
-from utils.types import State
+from utils.types import Built, State
 
 
 class Parallel:
@@ -31,7 +32,11 @@ class Parallel:
         self.settings = settings
         if settings.gradient_checkpointing:
             _enable_gradient_checkpointing(model)
+        if settings.compile:
+            check_can_compile(device)
         self._use(self.wrap(gpus))
+        if settings.use_kernels:
+            _use_hub_kernels(model)
 
     def _use(self, wrapped: nn.Module) -> None:
         self.wrapped = wrapped
@@ -45,10 +50,12 @@ class Parallel:
 
     def wrap(self, gpus: list[int]) -> nn.Module:
         self.model.to(self.device)
+        if self.optimizer.state:  # Adagrad makes its own where the parameters then were. Loading moves it to them.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
         if world_size() > 1:
             return self._distributed()
         if len(gpus) > 1:
-            return nn.DataParallel(self.model, gpus)
+            return _DataParallel(self.model, gpus)
         return self.model
 
     def _distributed(self) -> DistributedDataParallel:
@@ -92,6 +99,35 @@ class Parallel:
 
     def load_optimizer_state(self, state: State) -> None:
         self.optimizer.load_state_dict(state)
+
+
+class _DataParallel(nn.DataParallel):
+    """torch's own turns autocast on again in each replica's thread without its dtype, so bf16 would become fp16."""
+
+    def parallel_apply(self, replicas: Sequence[Built], inputs: Sequence[object], kwargs: object) -> list[object]:
+        device_type = self.src_device_obj.type
+        dtype = torch.get_autocast_dtype(device_type)
+        enabled = torch.is_autocast_enabled(device_type)
+
+        def in_autocast(replica: nn.Module) -> Callable[..., object]:
+            def forward(*args: object, **kwargs: object) -> object:
+                with torch.autocast(device_type, dtype, enabled):
+                    return replica(*args, **kwargs)
+
+            return forward
+
+        return super().parallel_apply(list(map(in_autocast, replicas)), inputs, kwargs)
+
+
+def _use_hub_kernels(model: nn.Module) -> None:
+    """Here and not when the model is loaded, so that a resumed run has them too."""
+    transformer = next((module for module in model.modules() if hasattr(module, "set_use_kernels")), None)
+    if transformer is None:
+        raise ConfigError("trainer.use_kernels: no part of this model is one of transformers'.")
+    try:
+        transformer.train().set_use_kernels(True)  # type: ignore[operator]
+    except Exception as error:  # the kernels package has classes of its own
+        raise ConfigError(f"trainer.use_kernels needs the kernels package and the Hub: {one_line(error)}") from None
 
 
 def _enable_gradient_checkpointing(model: nn.Module) -> None:

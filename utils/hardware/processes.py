@@ -1,7 +1,6 @@
-"""The processes that torchrun starts. Without torchrun, every function here is the one-process case."""
+"""The processes that torchrun or srun starts. Without them, every function here is the one-process case."""
 
 import atexit
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from utils.errors import RunError
+from utils.hardware.launchers import open_store, own_place
 
 T = TypeVar("T")
 
@@ -35,18 +35,16 @@ def is_main() -> bool:
 
 
 def join_processes() -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or _joined():
+    place = own_place()
+    if place.size == 1 or _joined():
         return
     timeout = timedelta(hours=2)  # the others wait while one process saves or evaluates its last batch
-    store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"attempt{attempt}", store)
+    store = open_store(place, timeout)
     # Counts and flags travel over gloo even on GPUs, so that they never wait for the device.
     backend = "gloo"
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and dist.is_nccl_available():  # which Windows lacks
         backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     atexit.register(_leave)
 
 

@@ -12,8 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from utils.errors import ConfigError, listing
 from utils.hardware.parallel import Parallel
 from utils.hardware.processes import is_main, rank, world_size
+from utils.log import warn_once
 from utils.tensors import map_tensors
 from utils.types import State
 
@@ -89,6 +91,8 @@ class FullySharded(Parallel):
     is_sharded = True
 
     def wrap(self, gpus: list[int]) -> nn.Module:
+        _check_can_shard(self.model, self.optimizer)
+        _turn_off_layer_drop(self.model)
         # Evaluating a plain copy lets processes run unequal numbers of batches and call any method.
         self.plain = copy.deepcopy(self.model.cpu())
         initial_state = self.optimizer.state_dict()  # Adagrad has state before its first step
@@ -149,6 +153,24 @@ class FullySharded(Parallel):
         for index, values in state["state"].items():
             shards[index] = {key: _shard_like(value, parameters[index]) for key, value in values.items()}
         self.optimizer.load_state_dict(state | {"state": shards})
+
+
+def _check_can_shard(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    remedy = 'Set trainer.strategy to "zero"'
+    if type(optimizer).__name__ in ("Adafactor", "Muon"):
+        problem = f"{type(optimizer).__name__} works on whole matrices, which fsdp cuts up"
+        raise ConfigError(f"optimizer.type: {problem}. {remedy}, or use AdamW.")
+    if scalars := [name for name, parameter in model.named_parameters() if parameter.ndim == 0]:
+        problem = f"fsdp cannot shard a parameter with no dimension: {listing(scalars)}"
+        raise ConfigError(f"model: {problem}. {remedy}, or give it the shape [1].")
+
+
+def _turn_off_layer_drop(model: nn.Module) -> None:
+    """Each process would skip other layers, and gathering a layer takes them all."""
+    for module in model.modules():
+        if getattr(module, "layerdrop", 0):
+            module.layerdrop = 0.0  # type: ignore[assignment]
+            warn_once("LayerDrop is off under fsdp, as every process must run the same layers.")
 
 
 def _shard_like(value: object, parameter: Tensor) -> object:

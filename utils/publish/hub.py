@@ -1,13 +1,20 @@
 """Uploading to the Hugging Face Hub. The client finds the token itself, so it never passes through this project."""
 
+import re
 from pathlib import Path
 
 from utils.errors import RunError, UserError, one_line
 from utils.log import log
 
+_MODEL_FILE = re.compile(
+    r"(pytorch_|tf_|flax_|adapter_)?model([-.][\w.-]+)?\.(safetensors|bin|h5|msgpack|json)|[\w.-]+\.(spm|model)"
+    r"|(adapter_|generation_|tokenizer_)config\.json|(tokenizer|special_tokens_map|added_tokens|target_vocab)\.json"
+    r"|vocab\.(txt|json)|merges\.txt|chat_template\.(jinja|json)"
+)
+
 
 def check_can_push(repo: str, setting: str) -> None:
-    """What can be checked with no network, before any work is done."""
+    """Before any work is done."""
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 
@@ -20,6 +27,29 @@ def check_can_push(repo: str, setting: str) -> None:
         raise bad_name from None
     if not get_token():
         raise UserError(f"{setting} needs a login. Run `hf auth login`, or set HF_TOKEN in the environment.")
+    if problem := _token_problem():
+        remedy = "Make one with write access at huggingface.co/settings/tokens, and run `hf auth login`"
+        raise UserError(f"{setting}: the Hub token {problem}. {remedy}.")
+
+
+def _token_problem() -> str | None:
+    """None too if the Hub cannot be asked now, as it may be back by the time of the upload."""
+    from huggingface_hub import get_session
+    from huggingface_hub.constants import ENDPOINT
+    from huggingface_hub.utils import build_hf_headers
+
+    try:
+        response = get_session().get(f"{ENDPOINT}/api/whoami-v2", headers=build_hf_headers(), timeout=10)
+        if response.status_code == 401:
+            return "is not valid"
+        token = response.json()["auth"]["accessToken"]
+    except Exception:  # the client's own classes, and those of its HTTP library
+        return None
+    scopes = (token.get("fineGrained") or {}).get("scoped")
+    lacks_write = scopes is not None and not any("write" in str(scope.get("permissions")) for scope in scopes)
+    if token.get("role") == "read" or lacks_write:
+        return "is read-only"
+    return None
 
 
 def push(folder: Path, repo: str, public: bool, retry: str) -> None:
@@ -32,7 +62,9 @@ def push(folder: Path, repo: str, public: bool, retry: str) -> None:
         is_private = api.model_info(repo).private  # one that exists keeps its visibility
         if not is_private and not public:
             raise UserError(f"{repo} exists and is public, so nothing was uploaded. To publish there: {retry} --public")
-        api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload the model")
+        # An earlier model's weights or tokenizer would be loaded along with the new files, or in their place.
+        stale = [name for name in api.list_repo_files(repo) if _MODEL_FILE.fullmatch(name)]
+        api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload the model", delete_patterns=stale)
     except RunError:
         raise
     except Exception as error:  # the client's own classes, and those of its HTTP library

@@ -193,6 +193,11 @@ class Experiment(Builder):
                 return lowered[0], lowered[-1]
         return self.settings.micro_limits
 
+    @property
+    def left_fp16(self) -> bool:
+        """Whether the checkpoint's run found that its model overflows in fp16."""
+        return bool(self.checkpoint and self.checkpoint.get("progress", {}).get("left_fp16"))
+
     def _start_log_file(self) -> None:
         if self.training and self._run and is_main():
             self.log_destination.file = self.save_dir / "train.log"

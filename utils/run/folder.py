@@ -14,7 +14,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from utils.compat import keeps_old_names
 from utils.config.schema import TrainerSettings
 from utils.errors import UserError
-from utils.files import TEMPORARY, atomic_link, write_json, writing
+from utils.files import TEMPORARY, FileInUse, atomic_link, remove_unless_in_use, write_json, writing
 from utils.log import log
 from utils.run.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint, without_training_state
 from utils.run.provenance import provenance
@@ -41,6 +41,7 @@ class RunFolder:
         self.is_unused = False  # set up by this object, and holding no work yet
         self._was_there = False  # the folder itself, before it was set up
         self._lock: BaseFileLock | None = None
+        self._owed_best: Path | None = None  # the checkpoint that model_best.pth could not yet be made
         self._linked_best: tuple[int, int] | None = None
 
     @classmethod
@@ -84,17 +85,17 @@ class RunFolder:
         if self._lock:
             return
         lock_file = self.path.resolve() / ".lock"
-        lock = FileLock(lock_file, is_singleton=True, thread_local=False)
+        lock = FileLock(lock_file, is_singleton=True, thread_local=False, fallback_to_soft=False)
         with writing(self.path):
             try:
                 lock.acquire(timeout=1)  # long enough for the workers of a killed run to follow it
             except Timeout:
                 raise UserError(f"{self.path} is in use by a run that is still alive. Stop that one first.") from None
-            except OSError:
+            except (OSError, NotImplementedError):
                 lock_file.touch()  # if this works, the file system merely has no locks
         self._lock = lock
         for leftover in self.path.glob(TEMPORARY):
-            leftover.unlink()
+            remove_unless_in_use(leftover)
 
     def close(self) -> None:
         """Unlock the folder, and remove it if nothing was trained in it."""
@@ -146,35 +147,52 @@ class RunFolder:
         self.is_unused = False
         if is_best:
             self.set_best(path, checkpoint, settings)
+        elif self._owed_best:
+            self.set_best(self._owed_best, load_checkpoint(self._owed_best), settings)
         self.set_latest(path, settings)
         if settings.keep_checkpoints:
             for old in self.checkpoints()[settings.keep_checkpoints :]:
-                old.unlink()
+                if old != self._owed_best:
+                    remove_unless_in_use(old)
 
     def set_best(self, path: Path, checkpoint: Checkpoint, settings: TrainerSettings) -> None:
-        if settings.keep_optimizer:
-            atomic_link(path, self.best)
-        else:
-            save_checkpoint(self.best, without_training_state(checkpoint))
+        self._owed_best = path
+        with _unless_in_use(path):
+            if settings.keep_optimizer:
+                atomic_link(path, self.best)
+            else:
+                save_checkpoint(self.best, without_training_state(checkpoint))
+            self._owed_best = None
 
     def set_latest(self, path: Path, settings: TrainerSettings) -> None:
         if self.info.get("debug"):
             return
         save_dir = local_path(settings.save_dir)
-        atomic_link(path, save_dir / LATEST)
+        with _unless_in_use(path):
+            atomic_link(path, save_dir / LATEST)
         if self.best.exists():
-            path = self.best
+            path = self._owed_best or self.best
         # Without hard links this is a copy, which is not made again for the same best.
         identity = path.stat().st_ino, path.stat().st_mtime_ns
         if identity != self._linked_best or not (save_dir / BEST).exists() or path.stat().st_nlink > 1:
-            atomic_link(path, save_dir / BEST)
-        self._linked_best = identity
+            with _unless_in_use(path):
+                atomic_link(path, save_dir / BEST)
+                self._linked_best = identity
 
     def set_best_aside(self, step: int) -> None:
         """Keep the best checkpoint of `step` under another name, so that later ones need not compete with it."""
         if self.best.exists():
             with writing(self.best):
                 self.best.replace(self.path / f"earlier-best-step{step}.pth")
+
+
+@contextlib.contextmanager
+def _unless_in_use(path: Path) -> Iterator[None]:
+    """Surrounds the making of a second name for the checkpoint at `path`, which no run should be lost to."""
+    try:
+        yield
+    except FileInUse as error:
+        log.warning("%s It is out of date until a later save replaces it. Meanwhile, use %s.", error, path)
 
 
 def _make_dated_folder(parent: Path, debug: bool) -> Path:

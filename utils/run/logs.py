@@ -64,7 +64,8 @@ def _quiet_tensorboard_thread() -> Iterator[None]:
 class RunLog:
     """In any process but the main one, it writes nothing."""
 
-    def __init__(self, folder: Path, config: Config, info: JsonObject) -> None:
+    def __init__(self, folder: Path, config: Config, info: JsonObject, step: int = 0) -> None:
+        """`step` is the one that the run goes on from."""
         settings = TrainerSettings(tensorboard=False)
         if is_main():
             settings = TrainerSettings.from_section(config["trainer"])
@@ -77,8 +78,10 @@ class RunLog:
 
             # Numbered, since a restart within a second would otherwise reuse the name.
             suffix = f".{len(_log_files(folder))}"
+            # A TensorBoard that stayed open through a crash has read later steps, which this has it forget.
+            first_new = step + 1 if step else 0
             with writing(folder):
-                self.tensorboard = tensorboard.SummaryWriter(str(folder), filename_suffix=suffix)
+                self.tensorboard = tensorboard.SummaryWriter(str(folder), purge_step=first_new, filename_suffix=suffix)
             self._cleanup.enter_context(_quiet_tensorboard_thread())
 
     def write(self, step: int, epoch: int, values: Mapping[str, SupportsFloat]) -> None:

@@ -1,11 +1,11 @@
 """What a person sees of a run: a bar on a terminal or plain lines elsewhere, and a summary at its end."""
 
-import shlex
 import time
 from pathlib import Path
 
 import torch
 
+from utils import shell
 from utils.errors import printable
 from utils.hardware.devices import peak_memory
 from utils.hardware.processes import is_main
@@ -84,9 +84,9 @@ def print_result(
     if state.best_step == 0:
         print("Training did not beat the model that it started from, so that is the one kept as the best.")
 
-    source = printable(shlex.quote(str(run.path)))
+    source = printable(shell.quote(run.path))
     if run.is_unused:  # a lone checkpoint of a finished run
-        source = shlex.quote(str(resumed_from))
+        source = shell.quote(resumed_from)
     elif run.best.exists():
         print(printable(f"Model: {run.best}"))
     else:

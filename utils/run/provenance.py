@@ -3,11 +3,11 @@
 import functools
 import importlib.metadata
 import platform
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+from utils import shell
 from utils.types import JsonObject
 
 
@@ -39,4 +39,4 @@ def _code() -> JsonObject:
 
 
 def provenance() -> JsonObject:
-    return {"command": shlex.join(sys.argv), **_code()}
+    return {"command": shell.join(sys.argv), **_code()}

@@ -61,14 +61,23 @@ def iterate_shielded(loader: Iterable[T]) -> Iterator[T]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     # At exit Python would send the workers SIGTERM and wait for ever, so they are dismissed first.
-    dismiss_workers = batches._shutdown_workers  # type: ignore[attr-defined]
-    atexit.register(dismiss_workers)
+    shut_down = batches._shutdown_workers  # type: ignore[attr-defined]
+    atexit.unregister(shut_down)  # workers that persist come here for every pass
+    atexit.register(shut_down)
     try:
         yield from batches
     finally:
         if not getattr(loader, "persistent_workers", False):
-            dismiss_workers()
-            atexit.unregister(dismiss_workers)
+            shut_down()
+            atexit.unregister(shut_down)
+
+
+def dismiss_workers(loader: object) -> None:
+    """Those of a DataLoader with persistent_workers."""
+    batches = getattr(loader, "_iterator", None)
+    if batches is not None:
+        batches._shutdown_workers()
+        atexit.unregister(batches._shutdown_workers)
 
 
 def exit_with_parent(worker_id: int) -> None:

@@ -74,6 +74,7 @@ class RunState:
     best_in_training: float | None = None  # the best after step 0, which is what early_stop goes by
     micro_limits: list[int | None] | None = None  # [examples, tokens], once memory has made the run lower them
     unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave
+    left_fp16: bool = False  # whether precision auto has changed to float32, as the model overflowed
 
     def add_loss(self, sums: dict[str, float], counts: dict[str, float]) -> None:
         for reader in ("log", "validation"):

@@ -1,10 +1,14 @@
 """Weights & Biases and MLflow. Each finds its run by the run folder's id, so resuming continues the same one."""
 
 import contextlib
+import copy
+import functools
 import os
+import queue
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from utils.config.schema import TrainerSettings
@@ -14,11 +18,24 @@ from utils.isolation import environment_default
 from utils.log import log
 from utils.types import Config, Json, JsonObject
 
+# How long the end of a run waits for a tracker, in seconds. A store on this machine cannot be down, only slow.
+SERVER_WAIT = 5
+LOCAL_WAIT = 120
+
+_Point = tuple[int, dict[str, float]]  # a step, and its values
+
 
 class _Wandb:
+    @staticmethod
+    def is_local() -> bool:
+        return os.environ.get("WANDB_MODE") in ("offline", "disabled")
+
     def __init__(self, options: dict[str, str], config: Config, folder: Path, info: JsonObject) -> None:
         import wandb
 
+        settings = wandb.Settings(console="off", quiet=True)
+        if not self.is_local():  # or it would hold up the end of the process. `wandb sync` sends what is left.
+            settings.finish_timeout = SERVER_WAIT
         self.run = wandb.init(
             project=options.get("project") or os.environ.get("WANDB_PROJECT") or config["name"],
             entity=options.get("entity"),
@@ -26,14 +43,15 @@ class _Wandb:
             id=info["id"],
             resume="allow",
             dir=folder,
-            settings=wandb.Settings(console="off", quiet=True),
+            settings=settings,
         )
         self.run.config.update(config | {"run": info}, allow_val_change=True)
         # Its own step may never go back, as ours does after a crash.
         self.run.define_metric("*", step_metric="step")
 
-    def write(self, step: int, values: dict[str, float]) -> None:
-        self.run.log({"step": step, **values})
+    def write(self, points: list[_Point]) -> None:
+        for step, values in points:
+            self.run.log({"step": step, **values})
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
@@ -57,6 +75,11 @@ def _mlflow_params(value: Json, path: str = "") -> dict[str, str]:
 
 
 class _Mlflow:
+    @staticmethod
+    def is_local() -> bool:
+        address = os.environ.get("MLFLOW_TRACKING_URI", "")
+        return address.startswith(("sqlite:", "file:")) or not re.match(r"databricks|[\w+]+://", address)
+
     def __init__(self, options: dict[str, str], config: Config, folder: Path, info: JsonObject) -> None:
         import mlflow
         from mlflow.entities import Param, RunTag
@@ -89,11 +112,13 @@ class _Mlflow:
         name = options.get("name") or folder_name
         return self.client.create_run(experiment_id, tags={"run_folder_id": folder_id}, run_name=name).info.run_id
 
-    def write(self, step: int, values: dict[str, float]) -> None:
+    def write(self, points: list[_Point]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Metric(_mlflow_name(name), value, now, step) for name, value in values.items()]
+        metrics = []
+        for step, values in points:
+            metrics += [Metric(_mlflow_name(name), value, now, step) for name, value in values.items()]
         self.client.log_batch(self.id, metrics=metrics)
 
     def close(self, failed: bool) -> None:
@@ -117,32 +142,65 @@ def wanted_trackers(settings: TrainerSettings) -> dict[str, dict[str, str]]:
     return wanted
 
 
+class _Background(threading.Thread):
+    """One tracker, which training never waits for. If it fails, it gives a warning and is dropped."""
+
+    def __init__(self, name: str, start: Callable[[], _Wandb | _Mlflow]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.start_tracker = start
+        self.waiting = queue.SimpleQueue[_Point | None]()  # None ends it
+        self.run_failed = False
+        self.is_dropped = False
+
+    def run(self) -> None:
+        try:
+            tracker = self.start_tracker()
+            while not self.is_dropped:
+                # All that has piled up goes in one request.
+                items = [self.waiting.get()]
+                while not self.waiting.empty():
+                    items.append(self.waiting.get())
+                if points := [item for item in items if item]:
+                    tracker.write(points)
+                if items[-1] is None:
+                    break
+            tracker.close(self.run_failed)
+        except Exception as error:
+            cause = " ".join(str(error).split())
+            self.drop(re.sub(r"://[^/\s]*@", "://", cause))  # without an address's password
+
+    def drop(self, cause: str) -> None:
+        if not self.is_dropped:
+            log.warning("%s failed, and the run goes on without it: %s", self.name, shorten(cause, 300))
+        self.is_dropped = True
+
+
 class Trackers:
-    """One that fails gives a warning and is dropped: no run should be lost to its dashboard."""
+    """No run should be lost to its dashboard, or wait for it."""
 
     def __init__(self, settings: TrainerSettings, config: Config, folder: Path, info: JsonObject) -> None:
-        self.live: dict[str, _Wandb | _Mlflow] = {}
+        self.live: dict[str, _Background] = {}
+        self._environment = contextlib.ExitStack()
         for name, options in wanted_trackers(settings).items():
-            with self._guard(name):
-                self.live[name] = _KINDS[name](options, config, folder, info)
-
-    @contextlib.contextmanager
-    def _guard(self, name: str) -> Iterator[None]:
-        try:
-            with environment_default("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3"):  # or a dead server costs minutes
-                yield
-        except Exception as error:
-            self.live.pop(name, None)
-            cause = " ".join(str(error).split())
-            cause = re.sub(r"://[^/\s]*@", "://", cause)  # without an address's password
-            log.warning("%s failed, and the run goes on without it: %s", name, shorten(cause, 300))
+            # Its jitter would draw from Python's generator, which is the step's.
+            self._environment.enter_context(environment_default("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0"))
+            start = functools.partial(_KINDS[name], options, copy.deepcopy(config), folder, info)
+            self.live[name] = _Background(name, start)
+            self.live[name].start()
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        for name, tracker in list(self.live.items()):
-            with self._guard(name):
-                tracker.write(step, values)
+        for tracker in self.live.values():
+            if not tracker.is_dropped:
+                tracker.waiting.put((step, values))
 
     def close(self, failed: bool) -> None:
-        for name, tracker in list(self.live.items()):
-            with self._guard(name):
-                tracker.close(failed)
+        started = time.monotonic()
+        for tracker in self.live.values():
+            tracker.run_failed = failed
+            tracker.waiting.put(None)
+        with self._environment:
+            for name, tracker in self.live.items():
+                limit = LOCAL_WAIT if _KINDS[name].is_local() else SERVER_WAIT
+                tracker.join(max(0, started + limit - time.monotonic()))
+                if tracker.is_alive():
+                    tracker.drop(f"it has not answered in {limit} s. metrics.jsonl has every value.")
