@@ -52,6 +52,7 @@ RECIPES = {
     ),
     "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
     "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield*" + _CACHE + _TOKENS),
+    "tagging": Recipe("configs/tagging.json", "*tagging* configs/wnut17.json", "seqeval"),
 }
 
 README = """# {name}

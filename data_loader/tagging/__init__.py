@@ -1,0 +1,1 @@
+"""Tagging words and finding entities: see docs/tagging.md."""
