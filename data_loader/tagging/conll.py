@@ -1,7 +1,8 @@
 """CoNLL and CoNLL-U: a word a line, in columns with no header, and a blank line after each sentence."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from data_loader.readers import Record
@@ -53,7 +54,22 @@ def read_conll(
         yield Sentence.from_words(words, record, tags, [line.record.line for line in block])
 
 
-def split_fields(line: str) -> list[str]:
+def looks_like_conll(lines: list[str], is_tag: Callable[[str], bool]) -> bool:
+    """Whether these lines are columns, and not a text each. `is_tag` knows the model's tags."""
+    filled = [line for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
+    rows = [_split_fields(line) for line in filled]
+    if len({len(fields) for fields in rows}) != 1:
+        return False
+    tagged_rows = sum(any(map(is_tag, fields[1:])) for fields in rows)
+    if 2 * tagged_rows > len(rows):
+        return True
+
+    # With no tags, it takes a blank line between sentences, and a word a line or tabs.
+    has_separator = any(before.strip() and not line.strip() for before, line in itertools.pairwise(lines[:-1]))
+    return has_separator and (len(rows[0]) == 1 or all("\t" in line for line in filled))
+
+
+def _split_fields(line: str) -> list[str]:
     """At tabs if it has any, as a token may then hold a space. Quotes are just text."""
     line = line.rstrip(" \t")
     if "\t" in line:
@@ -79,7 +95,7 @@ def _blocks(lines: Iterable[Record], is_conllu: bool) -> Iterator[tuple[list[_Li
         is_comment = text.startswith("#") if is_conllu else not block and _COMMENT.match(text)
         if is_comment:
             continue
-        fields = split_fields(text)
+        fields = _split_fields(text)
         if not (is_conllu and _NOT_A_WORD.fullmatch(fields[0])):
             block.append(_Line(record, fields))
     if block:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from data_loader.readers import EXTENSIONS, Record, extension, is_empty, read_records
 from data_loader.readers.records import clean, fold, select
-from data_loader.tagging.conll import DOCUMENT, Column, read_conll, split_fields
+from data_loader.tagging.conll import DOCUMENT, Column, looks_like_conll, read_conll
 from data_loader.tagging.layouts import Layout, as_list, find_layout, stored_tag_names
 from data_loader.tagging.sentences import Sentence, SplitOn
-from data_loader.tagging.spans import checked_spans, is_whole_number, tag_words
+from data_loader.tagging.spans import annotated_records, checked_spans, is_whole_number, tag_words
 from data_loader.text_loader import DataFiles, group_of
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
@@ -74,9 +74,8 @@ class SentenceReader:
         assert layout.labels
         columns = [*layout.columns, *group_columns]
         if layout.kind == "text" and extension(path) in (".json", ".jsonl", ".ndjson"):
-            # The first text may have no spans, and then some tools leave out the key.
-            everything = _with_key(read_records(path, **options), layout.labels)
-            records = select(everything, columns, verbatim=[layout.source])
+            annotated = annotated_records(read_records(path, **options), layout.labels)
+            records = select(annotated, columns, verbatim=[layout.source])
         else:
             records = read_records(path, columns=columns, verbatim=[layout.source], **options)
 
@@ -148,21 +147,10 @@ class SentenceReader:
         if extension(path) in (".conll", ".conllu"):
             return False
         lines = [record["text"] for record in itertools.islice(self._lines(path), _LINES_TO_SURVEY)]
-        rows = [split_fields(line) for line in lines if line.strip()]
-        tagged_rows = sum(len(fields) > 1 and any(map(is_tag, fields[1:])) for fields in rows)
-        widths = [len(fields) for fields in rows if not fields[0].startswith(("#", "-DOCSTART-"))]
-        is_tagged = 2 * tagged_rows > len(rows) and len(set(widths)) == 1
-        is_word_list = set(widths) == {1} and "" in "\n".join(map(str.strip, lines)).strip().split("\n")
-        if is_tagged or is_word_list:
+        if looks_like_conll(lines, is_tag):
             log.info('%s is read as CoNLL. If it has a text a line, set data_loader.args.format to "text".', path)
             return False
         return True
-
-
-def _with_key(records: Iterable[Record], key: str) -> Iterator[Record]:
-    for record in records:
-        record.setdefault(key, None)
-        yield record
 
 
 def _list_in(record: Record, column: str) -> list[Json]:

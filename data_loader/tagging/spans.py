@@ -1,6 +1,7 @@
 """Raw text with character spans, as doccano, Label Studio, Prodigy and spaCy write them."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from data_loader.readers.records import clean
 from data_loader.tagging.schemes import Entity, tags_of
 from data_loader.tagging.sentences import Sentence
 from utils.errors import DataError, shorten
+from utils.log import log
 from utils.types import Json, JsonObject
 
 # What the tools call each part of a span.
@@ -27,6 +29,31 @@ class Span(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.start}-{self.end} ({shorten(self.label)})"
+
+
+def annotated_records(records: Iterable[Record], span_column: str) -> Iterator[Record]:
+    """The rows of a JSON export, without those that were passed over, which would be learnt as having no entities."""
+    left_out = []
+    for record in records:
+        is_declined = record.get("answer") in ("reject", "ignore")  # Prodigy
+        is_unfinished = "data" in record and _is_unfinished(record.get("annotations"))  # Label Studio
+        if is_declined or is_unfinished:
+            left_out.append(record.place)
+            continue
+        record.setdefault(span_column, None)  # some tools leave out the key where a text has no spans
+        yield record
+    if left_out:
+        log.warning(
+            "%d rows were rejected or never annotated, and are left out. The first is at %s.",
+            len(left_out),
+            left_out[0],
+        )
+
+
+def _is_unfinished(annotations: Json) -> bool:
+    if not isinstance(annotations, list):
+        return False
+    return not annotations or (isinstance(annotations[-1], dict) and bool(annotations[-1].get("was_cancelled")))
 
 
 def checked_spans(values: list[Json], text: str, record: Record) -> list[Span]:

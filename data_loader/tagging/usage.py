@@ -1,50 +1,63 @@
-"""The code in an exported tagger's model card."""
+"""The code in an exported tagger's model card.
+
+The pipeline can group pieces into words itself, but with a BPE or SentencePiece tokenizer it goes by spaces alone, and
+gives "Paris." for "Paris". It also joins neighbours that have one plain tag. So the card asks it only for the pieces.
+"""
 
 from data_loader.tagging.schemes import Scheme
 from data_loader.tagging.sentences import WORD_PATTERNS, SplitOn
 
-# With a BPE or SentencePiece tokenizer the pipeline parts words only at spaces, and would give "Paris." for "Paris".
-# So the card hands it the words as the model met them in training.
-_SETUP = '''
+_TAG_WORDS = '''
 import unicodedata
 
 import regex
 from transformers import pipeline
 
-tagger = pipeline("token-classification", model=NAME, aggregation_strategy="{strategy}")
+tagger = pipeline("token-classification", model=NAME, ignore_labels=[])
 WORD = r"{pattern}"
 
 
-def predict(text):
-    """For a text that fits the model in one pass. The model reads words with a space between each two."""
-    spaced = ""
-    word_at = []  # for each character of `spaced`
+def tag_words(text):
+    """The tag of each word's (start, end), for a text that fits the model in one pass."""
+    spaced = ""  # the model reads words with a space between each two
+    word_at = []  # for each character of that
     for word in regex.finditer(WORD, text):
         part = (" " if spaced else "") + unicodedata.normalize("NFC", word[0])
         spaced += part
-        word_at += [word] * len(part)
+        word_at += [word.span()] * len(part)
     if not spaced:
-        return []
+        return {{}}
+    tags = {{}}
+    for piece in tagger(spaced):
+        tags.setdefault(word_at[piece["start"]], piece["entity"])  # a word's first piece decides
+    return tags
 '''
-_ENTITIES = """
+_PREDICT_ENTITIES = """
+
+def predict(text):
     spans = []
-    for entity in tagger(spaced):
-        start, end = word_at[entity["start"]].start(), word_at[entity["end"] - 1].end()
-        spans.append({"start": start, "end": end, "text": text[start:end], "label": entity["entity_group"]})
+    previous = "O"
+    for (start, end), tag in tag_words(text).items():
+        if tag.startswith("I-") and tag[2:] == previous[2:]:
+            start = spans.pop()["start"]
+        if tag != "O":
+            spans.append({"start": start, "end": end, "text": text[start:end], "label": tag[2:]})
+        previous = tag
     return spans
 """
-# The pipeline would join neighbours that have the same plain tag, so each word takes that of its first piece.
-_PLAIN_TAGS = """
-    spans = {}
-    for piece in tagger(spaced, ignore_labels=[]):
-        word = word_at[piece["start"]]
-        span = {"start": word.start(), "end": word.end(), "text": word[0], "label": piece["entity"]}
-        spans.setdefault(word.start(), span)
-    return [span for span in spans.values() if span["label"] != "O"]
+_PREDICT_PLAIN_TAGS = """
+
+def predict(text):
+    spans = []
+    for (start, end), tag in tag_words(text).items():
+        if tag != "O":
+            spans.append({"start": start, "end": end, "text": text[start:end], "label": tag})
+    return spans
 """
 
 
 def pipeline_code(scheme: Scheme, split_on: SplitOn) -> str:
+    tag_words = _TAG_WORDS.format(pattern=WORD_PATTERNS[split_on])
     if scheme == "plain":
-        return _SETUP.format(strategy="none", pattern=WORD_PATTERNS[split_on]) + _PLAIN_TAGS
-    return _SETUP.format(strategy="first", pattern=WORD_PATTERNS[split_on]) + _ENTITIES
+        return tag_words + _PREDICT_PLAIN_TAGS
+    return tag_words + _PREDICT_ENTITIES
