@@ -29,7 +29,7 @@ def saved(folder, model_class, labels=("LABEL_0",)):
     return str(folder)
 
 
-@pytest.mark.parametrize("recipe", ["classification", "masked_lm", "generation", "infilling", "ranking"])
+@pytest.mark.parametrize("recipe", ["classification", "masked_lm", "generation", "infilling", "ranking", "tagging"])
 def test_each_recipe_starts_trained_from_its_own_export_or_checkpoint(project, recipe):
     config = next(iter(configs_of(recipe, project.root).values()))
     assert not starts_trained(config)

@@ -111,9 +111,11 @@ def test_the_export_finds_the_same_entities_in_a_pipeline(project, kind):
     rows = model.predict(texts)
     assert sum(len(row["prediction"]) for row in rows) > 10
     for text, row in zip(texts, rows, strict=True):
-        theirs = [(span["start"], span["end"], span["entity_group"], span["score"]) for span in pipeline(text)]
-        ours = [(span["start"], span["end"], span["label"], span["score"]) for span in row["prediction"]]
-        assert theirs == [(*span[:3], pytest.approx(span[3], abs=1e-4)) for span in ours]
+        for theirs, ours in zip(pipeline(text), row["prediction"], strict=True):
+            # A BPE tokenizer that was trained here counts the space before a word as part of it.
+            assert text[theirs["start"] : theirs["end"]].lstrip() == ours["text"]
+            assert (theirs["end"], theirs["entity_group"]) == (ours["end"], ours["label"])
+            assert theirs["score"] == pytest.approx(ours["score"], abs=1e-4)
 
     for text in ["  we saw Paris, New\nYork.", "Seoul😀 (the Walkman)", ""]:
         assert card_predict(text) == without_scores(model.predict(text)[0])

@@ -134,6 +134,7 @@ def test_a_table_with_a_token_a_row(tmp_path, id_on_every_row):
     header = ["Sentence #", "Word", "POS", "Tag"]
     assert read(write_csv(tmp_path / "a.csv", rows, header)) == EXPECTED
     assert read(write_csv(tmp_path / "title.csv", [header, *rows], ["Our corpus"], delimiter=";")) == EXPECTED
+    assert read(write_csv(tmp_path / "typed.csv", rows, ["Sentence ID", "token", "pos", "NER tag"])) == EXPECTED
     unquoted = {"delimiter": "\t", "quoting": csv.QUOTE_NONE, "quotechar": None}
     assert read(write_csv(tmp_path / "a.tsv", rows, header, **unquoted)) == EXPECTED
 

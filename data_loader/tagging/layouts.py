@@ -1,8 +1,10 @@
 """Which of the layouts of tagged text a table or a JSON file has, going by the names of its columns."""
 
 import ast
+import contextlib
 import itertools
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,27 +71,32 @@ def find_layout(path: Path, named: dict[str, Column], labelled: bool, options: J
 
 
 def _first_present(names: Sequence[str], present: Sequence[str]) -> str | None:
-    """As the file spells it."""
-    by_folded_name = {fold(name): name for name in present}
+    """As the file spells it, so "Sentence ID" for sentence_id."""
+    by_plain_name = {_plain(name): name for name in present}
     for name in names:
         if name in present:
             return name
-        if fold(name) in by_folded_name:
-            return by_folded_name[fold(name)]
+        if _plain(name) in by_plain_name:
+            return by_plain_name[_plain(name)]
     return None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[ _-]", "", fold(name))
 
 
 def _first_rows(path: Path, wanted: Sequence[str], options: JsonObject) -> list[Record]:
     """With all their columns. A title is passed over if a row below it names one of `wanted`."""
     for title_rows in range(_MOST_TITLE_ROWS + 1):
-        skipping = options | {"skip_rows": options["skip_rows"] + title_rows}
+        records = read_records(path, **options | {"skip_rows": options["skip_rows"] + title_rows})
         rows: list[Record] = []
-        try:
-            for row in itertools.islice(read_records(path, **skipping), _ROWS_TO_SURVEY):
+        # A fault below a good header is reported when the file is read, and any other by the last line here.
+        with contextlib.suppress(DataError):
+            for row in itertools.islice(records, _ROWS_TO_SURVEY):
                 rows.append(row)
-        except DataError:
-            pass  # a fault below a good header is reported when the file is read, and any other just below
-        if rows and _first_present(wanted, list(rows[0])):
+                if row.delimiter:  # every row of a table has the same columns
+                    break
+        if any(_first_present(wanted, list(row)) for row in rows):
             return rows
     return [next(read_records(path, **options))]
 

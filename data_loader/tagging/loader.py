@@ -95,9 +95,8 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         self.reader = SentenceReader(self.files, format, columns, label_names, split_on)
         self.max_length = max_length
 
-        # The tags and a new tokenizer are learnt from the training rows, or failing that from the test rows.
         sentences = self.read_splits(lambda split: self.reader.read(split, self.group_columns(split)))
-        source = sentences.get("train") or sentences.get("test") or []
+        source = self._rows_to_learn_from(sentences)
         self.tag_set = TagSet.learn(source, scheme, types, label_names)
         self.scheme = self.tag_set.scheme
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (" ".join(map(clean, row.words)) for row in source))
@@ -110,10 +109,23 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
             splits.append("valid")
         warn_about_overlap({split: [(row.key, row.record.place) for row in rows] for split, rows in sentences.items()})
 
-        datasets = {split: self._dataset(sentences[split], split) for split in splits}
+        datasets = {}
+        for split in splits:
+            datasets[split] = self._dataset(sentences[split], self.tag_set.numbers(sentences[split]), split)
         if "train" in datasets:
             datasets["train"] = self._training_dataset(datasets["train"], no_entity_weight)
         self.start(datasets, self.collate)
+
+    def _rows_to_learn_from(self, sentences: dict[str, list[Sentence]]) -> list[Sentence]:
+        """For the tags and a new tokenizer: the training rows, unless a test file has nothing to do with them."""
+        train = sentences.get("train", [])
+        if "train" in self.splits:
+            return train
+        test = sentences.get("test", [])
+        train_tags, test_tags = ({tag for row in rows for tag in row.tags or []} for rows in (train, test))
+        if (train_tags & test_tags) - {OUTSIDE}:
+            return train
+        return test
 
     def _hold_out(self, sentences: list[Sentence], amount: float) -> tuple[list[Sentence], list[Sentence]]:
         """(kept, held out)."""
@@ -124,12 +136,8 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
 
     # From sentences to examples
 
-    def _dataset(self, sentences: Sequence[Sentence], source: str) -> TaggingDataset:
+    def _dataset(self, sentences: Sequence[Sentence], labels: list[list[int]], source: str) -> TaggingDataset:
         """`source` is what warnings call these rows."""
-        if source == "input":  # any label will do to mark where the words are
-            labels = [[0] * len(sentence) for sentence in sentences]
-        else:
-            labels = self.tag_set.numbers(sentences)
         examples = [self.cutter.cut(row.words, numbers) for row, numbers in zip(sentences, labels, strict=True)]
         dataset = TaggingDataset(examples, sentences)
 
@@ -195,7 +203,8 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
             if isinstance(given, str):
                 given = Sentence.from_text(given, Record({"text": given}, "input", number), self.reader.split_on)
             sentences.append(given)
-        return self.for_evaluation(self._dataset(sentences, "input"))
+        labels = [[0] * len(sentence) for sentence in sentences]  # any will do to mark where the words are
+        return self.for_evaluation(self._dataset(sentences, labels, "input"))
 
     def readable(self, output: Nested, batch: MicroBatch[_Tensors, _Tensors]) -> list[JsonObject]:
         sentences = [self.dataset.sentences[index] for index in batch.indices]

@@ -14,7 +14,7 @@ from data_loader.tagging.spans import annotated_records, checked_spans, is_whole
 from data_loader.text_loader import DataFiles, group_of
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
-from utils.types import Json
+from utils.types import Json, JsonObject
 
 CONLL_FORMATS = ("conll", "conllu")
 _LINES_TO_SURVEY = 1000
@@ -60,7 +60,7 @@ class SentenceReader:
         return "conllu" if extension(path) == ".conllu" else "conll"
 
     def _lines(self, path: Path) -> Iterator[Record]:
-        options = self.files.options | {"format": "text"}
+        options: JsonObject = self.files.options | {"format": "text"}
         return read_records(path, columns=["text"], verbatim=["text"], keep_blank=True, **options)
 
     def _read_conll(self, path: Path, labelled: bool) -> list[Sentence]:
@@ -69,7 +69,7 @@ class SentenceReader:
         return list(read_conll(self._lines(path), is_conllu, token_column, tag_column, labelled))
 
     def _read_table(self, path: Path, split: str, group_columns: Sequence[str]) -> list[Sentence]:
-        options = self.files.options | {"split": split}
+        options: JsonObject = self.files.options | {"split": split}
         layout = find_layout(path, self.columns, True, options)
         assert layout.labels
         columns = [*layout.columns, *group_columns]

@@ -52,19 +52,13 @@ def sections(predictions: list[JsonObject]) -> list[Section]:
     found: list[Section] = [_scores_by_type(types, tally)]
     if 0 < len(types) <= MOST_TYPES:
         found.append(_confusion(types, tally))
-    return [
-        *found,
-        _mistakes(
-            "Missed", ["type", "predicted there"], tally.missed, "True entities with no prediction in just that place"
-        ),
-        _mistakes(
-            "Spurious",
-            ["predicted", "true there"],
-            tally.spurious,
-            "Predictions with no true entity in just that place",
-        ),
-        _mistakes("Mistyped", ["type", "predicted"], tally.mistyped, "The right words with the wrong type"),
-    ]
+    meaning = "True entities with no prediction in just that place"
+    found.append(_mistakes("Missed", ["type", "predicted there"], tally.missed, meaning))
+    meaning = "Predictions with no true entity in just that place"
+    found.append(_mistakes("Spurious", ["predicted", "true there"], tally.spurious, meaning))
+    meaning = "The right words with the wrong type"
+    found.append(_mistakes("Mistyped", ["type", "predicted"], tally.mistyped, meaning))
+    return found
 
 
 def _scores_by_type(types: list[str], tally: _Tally) -> Table:

@@ -15,7 +15,7 @@ NO_TYPE = "_"  # the type of an entity whose tags are a bare B and I, as seqeval
 
 _ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _TYPED_PREFIXES = ("B-", "I-", "S-", "U-")
-_LAST_AND_SINGLE = {"bioes": "ES", "bilou": "LU"}
+_LAST_AND_SINGLE = {"bioes": ("E", "S"), "bilou": ("L", "U")}
 
 
 class Entity(NamedTuple):

@@ -43,7 +43,7 @@ class TagSet:
                 path = sentences[0].record.path
                 raise DataError(f"{path} has no tag but {listing(counts)}, so there is nothing to learn.")
             _warn_about_case(types)
-        log.info("The tag scheme is %s, with %d types: %s.", scheme, len(types), listing(types, 20))
+        log.info("Tag scheme: %s. Types: %s.", scheme, listing(types, 20))
         return cls(scheme, types)
 
     def is_tag(self, text: str) -> bool:
