@@ -71,9 +71,11 @@ class WindowCutter:
             spaced = [" " + clean(word[:_LONGEST_WORD]) for word in words[start : start + _WORDS_AT_ONCE]]
             if start == 0:
                 spaced[0] = spaced[0].lstrip()
-            encoded = self.tokenizer(spaced, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            for pieces in encoded["input_ids"]:
-                ids += pieces[: self.room] or [self.stand_in]  # a word that becomes nothing keeps its place
+            distinct = list(dict.fromkeys(spaced))
+            encoded = self.tokenizer(distinct, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            pieces_of = dict(zip(distinct, encoded["input_ids"], strict=True))
+            for word in spaced:
+                ids += pieces_of[word][: self.room] or [self.stand_in]  # a word that becomes nothing keeps its place
                 firsts.append(len(ids))
         return np.array(ids), np.array(firsts)
 
