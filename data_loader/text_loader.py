@@ -230,7 +230,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
     def stream_inputs(self, path: str) -> Iterator[tuple[Input | str, JsonObject]]:
         if self.input_columns() and type(self).read_inputs is TextLoader.read_inputs:
-            for record in self._iterate_inputs(path, self.input_columns(), (), self.verbatim_columns):
+            for record in self.iterate_inputs(path, self.input_columns(), (), self.verbatim_columns):
                 yield self.as_input(record), self.other_columns_of(record)
         else:
             for item in self.read_inputs(path):
@@ -243,11 +243,12 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
         An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
         """
-        return list(self._iterate_inputs(path, columns, unchecked, verbatim))
+        return list(self.iterate_inputs(path, columns, unchecked, verbatim))
 
-    def _iterate_inputs(
+    def iterate_inputs(
         self, path: str, columns: Sequence[Column], unchecked: Sequence[str], verbatim: Sequence[str]
     ) -> Iterator[Record]:
+        """`input_records`, a row at a time."""
         options = {"split": "test", "split_column": None, "keep_blank": True, "keep_raw": True, "verbatim": verbatim}
         empty = 0
         first_empty = ""

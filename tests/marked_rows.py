@@ -12,6 +12,7 @@ from utils.config.read import merge
 from utils.pretrained import UntrainedTokenizer
 
 COLUMNS = ["text", "other", "label", "target", "group", "query_id", "title", "abstract", "position", "click"]
+COLUMNS += ["spans"]
 FIRST_ID = 5  # of the marks, after the special tokens
 MARKS = 300
 VOCABULARY = [f"m{number:03}" for number in range(MARKS)] + ["x", "y", "z"]
@@ -23,6 +24,7 @@ VARIANTS = {
     "masked_lm": {"masked_lm": {"mask_split": [0, 0, 1], "batch_size": 3}},  # that split leaves the marks visible
     "infilling": {"infilling": {}, "infilling_joined": {"join_sentences": True, "max_length": 5}},
     "ranking": {"ranking": {"query_column": "text", "objective": "naive_pointwise"}},
+    "tagging": {"tagging": {"span_column": "spans"}},
 }
 RECIPE_OF = {variant: recipe for recipe in recipes.NAMES for variant in VARIANTS.get(recipe, {})}
 BUILT_IN = [variant for variant, recipe in RECIPE_OF.items() if variant == recipe]
@@ -41,6 +43,7 @@ def row(mark, group=None):
         "abstract": "y",
         "position": 1,
         "click": 1,
+        "spans": '[[5, 6, "letter"]]',
     }
 
 

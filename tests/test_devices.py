@@ -35,7 +35,9 @@ def test_a_recipe_trains_resumes_tests_predicts_and_exports_on_a_device(project,
         folder = project.saved / name / "device"
         args = config["data_loader"]
         inputs = project.root / recipe / args["data_files"]["test"]
-        texts = {"masked_lm": ["a [MASK]"], "infilling": ["a <blank_1>" if "LBLM" in name else "a ___"]}.get(recipe, ["--data", inputs])
+        texts = {"masked_lm": ["a [MASK]"], "infilling": ["a <blank_1>" if "LBLM" in name else "a ___"]}.get(
+            recipe, ["--data", inputs]
+        )
         jobs += [["stop-at", 2, config | {"n_gpu": 1}, "--run-id", "device"], ["train", "-r", folder]]
         jobs += [["test", "-r", folder], ["predict", "-r", folder, "-o", folder / "new.jsonl", *texts]]
         jobs += [["export", "-r", folder, "-o", folder / "exported"]]

@@ -259,6 +259,19 @@ def test_inputs_to_predict_on(tmp_path, name, text, expected):
     assert [sentence.words if sentence.is_split else sentence.text for sentence in inputs] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "id,text\n007,in Paris\n", {"id": "007"}),
+        ("a.csv", "sentence_id,token,pos\n007,New,JJ\n,York,NN\n", {"sentence_id": "007", "pos": ["JJ", "NN"]}),
+        ("a.jsonl", '{"id": 7, "tokens": ["York"], "tags": ["O"]}\n', {"id": 7, "tags": ["O"]}),
+    ],
+)
+def test_an_input_keeps_its_other_columns(tmp_path, name, text, expected):
+    loader = loader_of(write(tmp_path / "train.conll", conll()))
+    assert [others for _, others in loader.stream_inputs(str(write(tmp_path / name, text)))] == [expected]
+
+
 def test_wnut17_has_its_published_counts(public_data):
     files = {"wnut17train.conll": 3394, "emerging.dev.conll": 1009, "emerging.test.annotated": 1287}
     reader = loader_of(public_data / "wnut17/emerging.dev.conll").reader

@@ -24,6 +24,7 @@ RECIPES: dict[str, tuple[str, JsonObject, str, JsonObject, str, list[str]]] = {
     "causal_lm": ("TextGenerator", _GPT2, "GenerationLoader", _SHORT_TARGETS, "TokenCrossEntropy", ["w1 w2"]),
     "infilling": ("BLM", _INFILLER, "InfillingLoader", {"max_length": 16}, "InfillingLoss", ["w1 ___ w2"]),
     "ranking": ("CrossEncoder", _ENCODER, "RankingLoader", {"objective": "two_tower"}, "ClickLoss", ["w1", "w2", "w3"]),
+    "tagging": ("TokenTagger", _ENCODER, "TaggingLoader", {}, "TagCrossEntropy", ["w1 w2"]),
 }
 # BERT-base, GPT-2 and T5-small, which are transformers' defaults, with their batch sizes.
 _FULL_SIZE = {"classification": ("bert", 128), "causal_lm": ("gpt2", 32), "seq2seq": ("t5", 64)}

@@ -1,6 +1,6 @@
 """Texts with a tag for each word."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -192,10 +192,15 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         }
 
     def read_inputs(self, path: str) -> list[Sentence]:
-        sentences = []
+        return [sentence for sentence, _ in self.stream_inputs(path)]
+
+    def stream_inputs(self, path: str) -> Iterator[tuple[Sentence, JsonObject]]:
         for file in find_files(None, path):
-            sentences += self.reader.read_inputs(file, self.input_records, self.tag_set.is_tag)
-        return sentences
+            for sentence in self.reader.inputs(file, self.iterate_inputs, self.tag_set.is_tag):
+                yield sentence, sentence.other_columns
+
+    def other_columns(self, index: int) -> JsonObject:
+        return self.dataset.sentences[index].other_columns
 
     def for_inputs(self, inputs: Sequence[Sentence | str]) -> Self:
         sentences = []

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from data_loader.data_files import DataFiles
 from data_loader.readers import EXTENSIONS, Record, extension, is_empty, read_records
 from data_loader.readers.records import clean, fold, select
 from data_loader.tagging.conll import DOCUMENT, Column, looks_like_conll, read_conll
 from data_loader.tagging.layouts import Layout, as_list, find_layout, stored_tag_names
 from data_loader.tagging.sentences import Sentence, SplitOn
 from data_loader.tagging.spans import annotated_records, checked_spans, is_whole_number, tag_words
-from data_loader.text_loader import DataFiles, group_of
+from data_loader.text_loader import group_of
+from utils.compression import data_file_of
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.types import Json, JsonObject
@@ -19,7 +21,7 @@ from utils.types import Json, JsonObject
 CONLL_FORMATS = ("conll", "conllu")
 _LINES_TO_SURVEY = 1000
 
-InputRecords = Callable[..., list[Record]]  # TextLoader.input_records
+InputRecords = Callable[..., Iterator[Record]]  # TextLoader.iterate_inputs
 
 
 @dataclass
@@ -36,11 +38,11 @@ class SentenceReader:
 
     def read(self, split: str, group_columns: Sequence[str]) -> list[Sentence]:
         sentences = []
-        for path in self.files.paths(split):
+        for path in map(data_file_of, self.files.paths(split)):
             if self._kind_of(path) == "table":
                 found = self._read_table(path, split, group_columns)
             else:
-                found = self._read_conll(path, labelled=True)
+                found = list(self._read_conll(path, labelled=True))
                 _name_documents(found, group_columns)
                 _name_numbered_tags(found, self.label_names)
             if not any(map(len, found)):
@@ -63,21 +65,22 @@ class SentenceReader:
         options: JsonObject = self.files.options | {"format": "text"}
         return read_records(path, columns=["text"], verbatim=["text"], keep_blank=True, **options)
 
-    def _read_conll(self, path: Path, labelled: bool) -> list[Sentence]:
+    def _read_conll(self, path: Path, labelled: bool) -> Iterator[Sentence]:
         is_conllu = self._kind_of(path) == "conllu"
         token_column, tag_column = self.columns["token_column"], self.columns["tag_column"]
-        return list(read_conll(self._lines(path), is_conllu, token_column, tag_column, labelled))
+        return read_conll(self._lines(path), is_conllu, token_column, tag_column, labelled)
 
     def _read_table(self, path: Path, split: str, group_columns: Sequence[str]) -> list[Sentence]:
         options: JsonObject = self.files.options | {"split": split}
         layout = find_layout(path, self.columns, True, options)
         assert layout.labels
         columns = [*layout.columns, *group_columns]
+        keep_raw = self.files.keeps_columns
         if layout.kind == "text" and extension(path) in (".json", ".jsonl", ".ndjson"):
             annotated = annotated_records(read_records(path, **options), layout.labels)
-            records = select(annotated, columns, verbatim=[layout.source])
+            records = select(annotated, columns, [layout.source], keep_raw)
         else:
-            records = read_records(path, columns=columns, verbatim=[layout.source], **options)
+            records = self.files.records(path, columns, split=split, verbatim=[layout.source], keep_raw=keep_raw)
 
         if layout.kind == "text":
             return self._from_spans(self.files.filled(records, [layout.source, *group_columns]), layout)
@@ -86,7 +89,7 @@ class SentenceReader:
             sentences = [_from_lists(record, layout) for record in filled]
         else:
             filled = self.files.filled(_with_sentence_ids(records, layout), [layout.source, layout.labels])
-            sentences = _from_token_rows(filled, layout)
+            sentences = list(_from_token_rows(filled, layout))
         stored_names = stored_tag_names(path, layout.labels, split, self.format)
         _name_numbered_tags(sentences, stored_names or self.label_names)
         return sentences
@@ -97,7 +100,7 @@ class SentenceReader:
         span_count = 0
         misaligned = []
         for record in records:
-            sentence = self._from_text(record, layout.source)
+            sentence = self._from_text(record, layout)
             values = [] if is_empty(record[layout.labels]) else _list_in(record, layout.labels)
             spans = checked_spans(values, sentence.text, record)
             span_count += len(spans)
@@ -113,20 +116,24 @@ class SentenceReader:
             )
         return sentences
 
-    def _from_text(self, record: Record, column: str) -> Sentence:
-        text = record[column]
+    def _from_text(self, record: Record, layout: Layout) -> Sentence:
+        text = record[layout.source]
         if isinstance(text, dict):  # Label Studio's full export has {"data": {"text": ...}}
             text = text.get("text", text)
         if isinstance(text, list | dict | bytes):
-            raise DataError(f"{record.place}: {column!r} should be text, but is {shorten(repr(text))}.")
-        return Sentence.from_text("" if text is None else str(text), record, self.split_on)
+            raise DataError(f"{record.place}: {layout.source!r} should be text, but is {shorten(repr(text))}.")
+        sentence = Sentence.from_text("" if text is None else str(text), record, self.split_on)
+        sentence.other_columns = _other_columns(record, layout)
+        return sentence
 
     # Inputs to predict on
 
-    def read_inputs(self, path: Path, input_records: InputRecords, is_tag: Callable[[str], bool]) -> list[Sentence]:
+    def inputs(self, path: Path, input_records: InputRecords, is_tag: Callable[[str], bool]) -> Iterator[Sentence]:
         """One for each row or sentence, even an empty one. `is_tag` says whether a text is one of the model's tags."""
+        path = data_file_of(path)
         if self._kind_of(path) == "table":
-            layout = find_layout(path, self.columns, False, self.files.options | {"split": "test"})
+            options = self.files.options | {"split": "test", "split_column": None}
+            layout = find_layout(path, self.columns, False, options)
         elif self._holds_raw_lines(path, is_tag):
             layout = Layout("text", "text", None)
         else:
@@ -135,9 +142,9 @@ class SentenceReader:
         unchecked = [layout.sentence] if layout.sentence else []
         records = input_records(str(path), [layout.source], unchecked, verbatim=[layout.source])
         if layout.kind == "text":
-            return [self._from_text(record, layout.source) for record in records]
+            return (self._from_text(record, layout) for record in records)
         if layout.kind == "lists":
-            return [_from_lists(record, layout) for record in records]
+            return (_from_lists(record, layout) for record in records)
         return _from_token_rows(_with_sentence_ids(records, layout), layout)
 
     def _holds_raw_lines(self, path: Path, is_tag: Callable[[str], bool]) -> bool:
@@ -166,12 +173,20 @@ def _list_in(record: Record, column: str) -> list[Json]:
 def _from_lists(record: Record, layout: Layout) -> Sentence:
     tokens = [] if is_empty(record[layout.source]) else _list_in(record, layout.source)
     words = [_word(token, record) for token in tokens]
-    if not layout.labels:
-        return Sentence.from_words(words, record, None)
-    tags = [_tag(value, record) for value in _list_in(record, layout.labels)]
-    if len(tags) != len(words):
-        raise DataError(f"{record.place}: there are {len(words)} tokens but {len(tags)} tags. Each needs one.")
-    return Sentence.from_words(words, record, tags)
+    tags = None
+    if layout.labels:
+        tags = [_tag(value, record) for value in _list_in(record, layout.labels)]
+        if len(tags) != len(words):
+            raise DataError(f"{record.place}: there are {len(words)} tokens but {len(tags)} tags. Each needs one.")
+    sentence = Sentence.from_words(words, record, tags)
+    sentence.other_columns = _other_columns(record, layout)
+    return sentence
+
+
+def _other_columns(record: Record, layout: Layout) -> JsonObject:
+    """As the file has them, but for those that a prediction shows in its own way."""
+    shown = [name for name in (layout.source, layout.labels) if name and not isinstance(record[name], dict)]
+    return {name: value for name, value in (record.raw or {}).items() if name not in shown}
 
 
 def _with_sentence_ids(records: Iterable[Record], layout: Layout) -> Iterator[Record]:
@@ -186,11 +201,10 @@ def _with_sentence_ids(records: Iterable[Record], layout: Layout) -> Iterator[Re
         yield record
 
 
-def _from_token_rows(records: Iterable[Record], layout: Layout) -> list[Sentence]:
-    """A sentence is a run of rows with one id."""
+def _from_token_rows(records: Iterable[Record], layout: Layout) -> Iterator[Sentence]:
+    """A sentence is a run of rows with one id. Each of its other columns is a list, with a value for each token."""
     column = layout.sentence
     assert column
-    sentences = []
     seen = set()
     returns = []
     for name, run in itertools.groupby(records, key=lambda record: record[column]):
@@ -199,7 +213,12 @@ def _from_token_rows(records: Iterable[Record], layout: Layout) -> list[Sentence
         tags = None
         if layout.labels:
             tags = [_tag(row[layout.labels], row) for row in rows]
-        sentences.append(Sentence.from_words(words, rows[0], tags, [row.line for row in rows]))
+        sentence = Sentence.from_words(words, rows[0], tags, [row.line for row in rows])
+        others = [_other_columns(row, layout) for row in rows]
+        sentence.other_columns = {key: [values.get(key) for values in others] for key in others[0]}
+        if column in others[0]:
+            sentence.other_columns[column] = others[0][column]
+        yield sentence
         if name in seen:
             returns.append(rows[0].place)
         seen.add(name)
@@ -208,7 +227,6 @@ def _from_token_rows(records: Iterable[Record], layout: Layout) -> list[Sentence
             f"{len(returns)} sentence ids come back after other rows, the first at {returns[0]}. Each starts a new "
             "sentence. If the table has been sorted or shuffled, put each sentence's rows together."
         )
-    return sentences
 
 
 def _word(token: Json, record: Record) -> str:

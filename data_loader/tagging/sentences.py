@@ -1,7 +1,7 @@
 """A text as words that know their place in it, whether a file gave the words or only the text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ import regex
 
 from data_loader.readers import Record
 from data_loader.readers.records import clean
+from utils.types import JsonObject
 
 SplitOn = Literal["punctuation", "spaces", "characters"]
 
@@ -34,6 +35,7 @@ class Sentence:
     is_split: bool  # whether the file gave the words
     tags: list[str] | None = None  # in the file's scheme. None for an input to predict on.
     lines: Sequence[int] = ()  # of each word, in a file with a word to a line
+    other_columns: JsonObject = field(default_factory=dict)  # for its prediction to carry
 
     @classmethod
     def from_text(cls, text: str, record: Record, split_on: SplitOn) -> "Sentence":
