@@ -6,6 +6,8 @@ import torch
 from support import Project, write_topics
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Importing mlflow would close every log handler, and the one that rouge-score brings would close pytest's stream.
+os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
 torch.set_num_threads(1)  # as in the processes that tests start, so that the two agree to the bit
 
 

@@ -130,7 +130,7 @@ def test_no_recipe_tokenizes_a_long_cell_whole(tmp_path, largest_input, variant,
 def test_cutting_changes_no_batch(tmp_path, monkeypatch, variant):
     text = "m001" + " " * SIZE + "x y z " * 4000 + "m002"
     data = Marked(tmp_path, variant)
-    data.write([*map(row, range(8)), row(8) | dict.fromkeys(["text", "target"], text)])
+    data.write([*map(row, range(8)), row(8) | dict.fromkeys(["text", "target"], text) | {"spans": "[]"}])
 
     def batches(name):
         monkeypatch.setenv("FIRELIGHTER_CACHE", str(tmp_path / name))

@@ -33,7 +33,7 @@ def test_pushes_trackers_and_save_dir_apply_only_if_given_again(project, monkeyp
     asked = []
     monkeypatch.setattr(train, "check_can_push", lambda *_: None)
     monkeypatch.setattr(train, "push_to_hub", lambda path, repo, *_: asked.append(repo))
-    monkeypatch.setitem(trackers._KINDS, "wandb", lambda *_: asked.append("wandb"))
+    monkeypatch.setattr(trackers._Wandb, "__init__", lambda *_: asked.append("wandb"))
     monkeypatch.setattr(trackers, "require", lambda *_: None)
     checkpoint = last(folder := project.train_until(3, toy_config()).folder)
     outward = {"push_to_hub": {"repo": "them/x", "public": True}, "wandb": True, "save_dir": str(project.root / "no")}

@@ -144,6 +144,7 @@ def _check_held_out(record: JsonObject) -> None:
         conform(drawn.get("seed"), int, "held_out.format_1.seed")
         conform(drawn.get("amount", ...), Amount | None, "held_out.format_1.amount")
         return
+    conform(record.get("digest"), str | None, "held_out.digest")
     needed = set()
     if "threshold" in record:
         conform(record["threshold"], int, "held_out.threshold")
