@@ -23,6 +23,7 @@ def offline(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
         monkeypatch.delenv(name)
     settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    settings["MLFLOW_CONFIGURE_LOGGING"] = "false"  # or importing it closes every log handler's stream, and so pytest's
     homes = {f"WANDB_{kind}_DIR": str(tmp_path / "wandb") for kind in ("CONFIG", "CACHE", "DATA")}
     for name, value in (settings | homes).items():
         monkeypatch.setenv(name, value)
