@@ -10,6 +10,7 @@ import data_loader as module_data
 import model as module_model
 from base import BaseModel
 from parse_config import ConfigParser
+from trainer.calibration import calibrate
 from utils import shell
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
@@ -20,6 +21,7 @@ from utils.isolation import isolated
 from utils.log import log
 from utils.publish import hub
 from utils.publish.model_card import model_card
+from utils.run.calibration import load_calibration
 from utils.text_files import local_path
 
 
@@ -30,13 +32,15 @@ def write_export(config: ConfigParser, output: Path, name: str) -> None:
     loader = config.init_input_loader(module_data)
     model = config.init_obj("model", module_model)
     load_weights(model, checkpoint)
+    calibration = load_calibration(config.found)
+    calibrate(model, calibration)
     with new_folder(output) as folder:
         export_model = getattr(type(model), "export", BaseModel.export)  # a plain nn.Module has none
         export_model(model, folder, config.model_arguments)
         tokenizer = getattr(loader, "tokenizer", None)
         if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
             tokenizer.save_pretrained(folder)
-        card = model_card(checkpoint, config.config, config.test_dir, name, model, loader)
+        card = model_card(checkpoint, config.config, config.test_dir, name, model, loader, calibration)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
 
 

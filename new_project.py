@@ -20,6 +20,7 @@ FOLDERS = {
     **{"configs": "*.json", "docs": "*.md", "tests": "**/*.py", "tests/fixtures": "*"},
 }
 TOP = ["train.py", "test.py", "predict.py", "export.py", "parse_config.py", "ranking_tools.py", "config.json"]
+TOP += ["sweep.py", "compare.py"]
 TOP += ["pyproject.toml", "constraints.txt", "Makefile", "slurm.sh", "LICENSE", ".gitignore", "example.ipynb"]
 # About the template itself, or in need of several recipes.
 NOT_COPIED = [
@@ -47,7 +48,7 @@ RECIPES = {
     "classification": Recipe(
         "configs/classification.json",
         "*classification* data_loader/data_loaders.py data_loader/label*.py model/model.py configs/banking77.json "
-        "configs/korean_* tests/fixtures/format1.* example.ipynb",
+        "configs/goemotions.json configs/korean_* tests/fixtures/format1.* example.ipynb",
         "markdown nbclient nbformat",
     ),
     "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm* benchmarks/corpus_scaling.py" + _CACHE + _TOKENS),

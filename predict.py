@@ -11,6 +11,7 @@ import model as module_model
 from base.plain_loader import as_loader
 from data_loader.sources import find_files
 from parse_config import ConfigParser
+from trainer.calibration import calibrate
 from trainer.evaluation import evaluate
 from trainer.precision import scoring_autocast
 from trainer.predicting import as_file, is_piped, predict_in_parts
@@ -24,6 +25,7 @@ from utils.isolation import isolated
 from utils.log import log
 from utils.publish.outputs import check_is_none_of, check_spares_run
 from utils.publish.predictions import check_can_write, write_predictions
+from utils.run.calibration import load_calibration
 from utils.text_files import local_path, locate
 from utils.types import JsonObject
 
@@ -40,6 +42,7 @@ class Predictor:
         self.loader.micro_limits = config.micro_limits
         self.model = config.init_obj("model", module_model)
         load_weights(self.model, config.checkpoint)
+        calibrate(self.model, load_calibration(config.found))
         self.model.to(self.device).eval()
         self.tokenizer = getattr(self.loader, "tokenizer", None) or getattr(self.model, "tokenizer", None)
 

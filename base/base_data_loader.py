@@ -13,16 +13,17 @@ from torch.utils.data import default_collate
 from base import batching
 from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
+from base.folds import Fold, checked_fold, training_subset
 from base.holding_out import SPLIT_SEED, Rows, split_rows
 from base.workers import in_workers
-from utils.building import checkpoint_in_use
+from utils.building import checkpoint_in_use, is_for_inference
 from utils.compat import keeps_old_names
-from utils.config.arguments import Amount, Count, Positive, conform
+from utils.config.arguments import Amount, Count, Positive, StepsOrShare, conform
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
 from utils.publish.sections import Section, examples
 from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
-from utils.tensors import count_rows, has_rows, map_tensors, take_rows
+from utils.tensors import IGNORE, count_rows, has_rows, map_tensors, on_host, split_by_rows, take_rows, tensors_in
 from utils.text_files import TextFile
 from utils.types import Checkpoint, JsonObject, Nested, State
 
@@ -37,6 +38,7 @@ class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
 
     held_out_record: State | None = None  # which rows are held out, for the checkpoint
+    fold: Fold | None = None  # the one to hold out, in cross-validation
     inputs_before = 0  # when a file is predicted in parts, how many inputs the earlier ones had
     follows_checkpoint = False  # whether they are those of a run that is being resumed or tested
 
@@ -56,6 +58,9 @@ class BaseDataLoader(Generic[Input, Output]):
         eval_max_tokens: Positive | None = None,
         seed: int | None = None,
         split_seed: Count = SPLIT_SEED,
+        folds: Positive | None = None,
+        fold: Count | None = None,
+        train_size: StepsOrShare | None = None,
     ) -> None:
         # A subclass with no annotations passes its arguments on unchecked.
         self.batch_size = conform(batch_size, Positive | None, "data_loader.args.batch_size")
@@ -84,19 +89,31 @@ class BaseDataLoader(Generic[Input, Output]):
         self.held_out: np.ndarray | None = None
         self._validation_split = validation_split
         self._split_seed = split_seed
-        if validation_split and len(dataset):
+        self._train_size = None
+        if not is_for_inference():
+            self._train_size = train_size
+            if folds or fold is not None:
+                self.fold = checked_fold(folds, fold)
+        if (validation_split or (folds and self.fold)) and len(dataset):
             self.hold_out_rows(checkpoint_in_use())
+        self.limit_training_rows()
 
     def hold_out_rows(self, checkpoint: Checkpoint | None) -> None:
         """Set validation_split of the rows aside: those that the run of `checkpoint` did, if there is one."""
         rows = Rows(len(self.dataset), self._array("strata"), self._array("text_keys"), self._array("group_keys"))
         if files := self.fingerprints().get("train"):
             rows.file_digests = list(files.values())
-        split = split_rows(rows, self._validation_split, self._split_seed, checkpoint)
+        split = split_rows(rows, self._validation_split, self._split_seed, checkpoint, self.fold)
         self.sampler = split.kept
         self.held_out = split.held_out
         self.held_out_record = split.record
         self.follows_checkpoint = checkpoint is not None
+
+    def limit_training_rows(self) -> None:
+        """Keep train_size of those that are not held out."""
+        if self._train_size and self.n_samples:
+            indices = np.asarray(self.sampler)
+            self.sampler = training_subset(indices, self._train_size, self._array("strata"), self._split_seed)
 
     def _check_settings(self) -> None:
         if not self.batch_size and not self.max_tokens:
@@ -264,6 +281,21 @@ class BaseDataLoader(Generic[Input, Output]):
     def other_columns(self, index: int) -> JsonObject:
         """What else the file says of an example, such as its id. test.py copies that into its prediction."""
         return {}
+
+    def by_example(self, output: Nested, batch: MicroBatch) -> Sequence[tuple[Nested, Nested]]:
+        """The (output, target) of each example, as a batch of one. Intervals need that. Empty if it is not known."""
+        ones = [1] * len(batch.indices)
+        if not has_rows(batch.target, len(ones)):
+            return []
+        sizes = ones
+        labels = batch.target.get("labels") if isinstance(batch.target, Mapping) else batch.target
+        if isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point():
+            chosen = (on_host(labels) != IGNORE).sum(1).tolist()
+            if isinstance(output, torch.Tensor) and output.shape[:-1] == (sum(chosen),):  # a row for each chosen token
+                sizes = chosen
+        if not has_rows(output, sum(sizes)) and not any(has_rows(tensor, sum(sizes)) for tensor in tensors_in(output)):
+            return []
+        return list(zip(split_by_rows(output, sizes), split_by_rows(batch.target, ones), strict=True))
 
     def in_input_order(self, predictions: Iterator[JsonObject]) -> Iterator[JsonObject]:
         """For a loader whose `stream_inputs` gathers rows from all over the file."""

@@ -160,6 +160,7 @@ class BaseTrainer:
         if self.config.checkpoint and loader.held_out is not None and not loader.follows_checkpoint:
             self._redrawn_rows = loader.held_out
             loader.hold_out_rows(self.config.checkpoint)
+            loader.limit_training_rows()
 
     def _fit_to_hardware(self) -> None:
         limits = self.settings.micro_limits
@@ -197,7 +198,7 @@ class BaseTrainer:
     def running(self) -> Iterator[None]:
         """Surrounds the loop. It restores `stateful`, opens the logs, and saves when a signal stops the run."""
         with isolated(), self.config, self.stop, kernel_settings(self.autocast, self.settings.deterministic):
-            self._check_setup()
+            self.check_setup()
             if not self._has_started:
                 self._restore()
             already_finished = self.finished and self.state.validated
@@ -209,7 +210,7 @@ class BaseTrainer:
                     yield
             print_result(self.timetable, self.monitor.name, self._run, self.config.resume, already_finished)
 
-    def _check_setup(self) -> None:
+    def check_setup(self) -> None:
         if changed := differences(self._built_with, self.config.config):
             raise ConfigError(f"{listing(changed)} changed after the trainer was built. Build it again.")
         run_on_rank_zero(self._claim_folder)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from base.batching import hold_out, interleave_classes
+from base.folds import Fold, assign_folds
 from utils.building import parent_checkpoint
 from utils.errors import CheckpointError, ConfigError, DataError, listing
 from utils.log import log
@@ -56,8 +57,14 @@ class Split:
     record: State  # for the checkpoint
 
 
-def split_rows(rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoint | None) -> Split:
-    """Hold out `amount` (a fraction, or a number of rows), or else the rows that the run of `checkpoint` held out."""
+def split_rows(
+    rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoint | None, fold: Fold | None = None
+) -> Split:
+    """Hold out the rows that the run of `checkpoint` did, or else `fold`, or else `amount`: a fraction or a number."""
+    if checkpoint is None and fold:
+        warn_if_parent_trained_on(rows.file_digests or [])
+        fold_of_row = assign_folds(_clusters(rows), rows.classes, fold.of, generator(split_seed, "folds"))
+        return _split_of(rows, np.flatnonzero(fold_of_row == fold.number))
     if checkpoint is None:
         return _inherited_split(rows) or _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from base.holding_out import text_key
-from data_loader import label_report, labels
+from data_loader import label_curves, label_report, labels
 from data_loader.data_files import Column, names_of
 from data_loader.label_layouts import LabelLayout, read_label_names
 from data_loader.long_texts import batches, cut_texts
@@ -404,7 +404,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         return rows
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
-        return label_report.single_label(self.label_names, predictions)
+        curves = label_curves.single_label(self.label_names, predictions)
+        return [*curves, *label_report.single_label(self.label_names, predictions)]
 
     def usage(self, model: nn.Module) -> str:
         if self.extra_inputs:  # a pipeline would predict without them
@@ -461,7 +462,8 @@ class MultiLabelLoader(TextClassificationLoader):
         return targets
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
-        return label_report.multi_label(self.label_names, predictions)
+        curves = label_curves.multi_label(self.label_names, predictions)
+        return [*curves, *label_report.multi_label(self.label_names, predictions)]
 
     def _readable_target(self, target: np.ndarray) -> list[str]:
         return [self.label_names[index] for index in np.flatnonzero(target)]

@@ -119,6 +119,8 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         self.files.name_columns(text_column=text_column)
         self.max_length = max_length
         self.top_k = top_k
+        if self.fold:
+            raise ConfigError("data_loader.args.folds needs rows that are held in memory, and a corpus is streamed.")
 
         # Held out by document and before the tokenizer is trained, which the base class could not do.
         self.hold_out = self.take_validation_split()

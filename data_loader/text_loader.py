@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from base.base_data_loader import BaseDataLoader, Input, Output
+from base.folds import checked_fold
 from base.holding_out import SPLIT_SEED, Rows, Split, split_rows, text_key
 from data_loader.data_files import (
     Column,
@@ -99,6 +100,16 @@ class TextLoader(BaseDataLoader[Input, Output]):
             if data_files:
                 self.files.paths("test")  # raises if there is none
             wanted = ["test"]
+
+        # A fold is held out in the same way as a validation_split, and in place of a validation file.
+        fold = checked_fold(options.pop("folds", None), options.pop("fold", None))
+        if not training:
+            options.pop("train_size", None)
+        elif fold:
+            self.fold = fold
+            options["validation_split"] = 1 / fold.of
+            if patterns.pop("valid", None):
+                log.info("The folds are of the training data, so data_loader.data_files.valid is not used.")
         self.splits = [split for split in wanted if split in patterns]
 
         # Rows are held out only from training data that comes with no validation file.
@@ -174,7 +185,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         if "train" in self.files.patterns:
             rows.file_digests = list(self.files.digests("train").values())
         rows.columns = [fold(name) for name in self.key_columns]
-        split = split_rows(rows, amount, self.split_seed, checkpoint)
+        split = split_rows(rows, amount, self.split_seed, checkpoint, self.fold)
         self.held_out_record = split.record
         return split
 

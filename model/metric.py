@@ -2,14 +2,19 @@
 
 `output` is logits [rows, classes], or a dict that has them under "logits". `target` is labels, or a dict that has
 them under "labels": class indices [rows], 0/1 [rows, classes] for multi-label data, or numbers [rows] for regression.
+A metric may return a plain number. One that returns a WeightedScore need not be called again for its interval.
 """
 
+import math
+from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from base.weighted_score import WeightedScore, mean_score
 from utils.config.arguments import Positive
 from utils.errors import ConfigError
 from utils.tensors import labels_of, logits_of
@@ -27,7 +32,7 @@ def accuracy(output: Nested, target: Nested) -> float:
         correct = correct_labels.all(1)
     else:
         correct = logits.argmax(1) == labels
-    return correct.double().mean().item()
+    return mean_score(correct.reshape(len(correct), -1).double().mean(1).cpu().numpy())
 
 
 def top_k_acc(output: Nested, target: Nested, k: Positive = 3) -> float:
@@ -37,7 +42,7 @@ def top_k_acc(output: Nested, target: Nested, k: Positive = 3) -> float:
     _require_single_label(logits, labels, "top_k_acc")
     top_classes = logits.argsort(dim=1, stable=True)[:, -k:]  # breaks ties as scikit-learn does
     correct = (top_classes == labels[:, None]).any(1)
-    return correct.double().mean().item()
+    return mean_score(correct.cpu().numpy())
 
 
 def precision(output: Nested, target: Nested, average: Average = "macro") -> float:
@@ -65,53 +70,71 @@ def matthews(output: Nested, target: Nested) -> float:
     logits = logits_of(output)
     labels = labels_of(target)
     _require_single_label(logits, labels, "matthews")
-    correct, predicted, actual = _class_counts(logits, labels)
-    rows = len(labels)
-    covariance = correct.sum() * rows - predicted @ actual
-    predicted_variance = rows**2 - predicted @ predicted
-    actual_variance = rows**2 - actual @ actual
-    scale = (predicted_variance * actual_variance).sqrt()
-    if scale == 0:
-        return 0.0
-    return (covariance / scale).item()
+
+    def of_counts(correct: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+        rows = actual.sum()
+        covariance = correct.sum() * rows - predicted @ actual
+        predicted_variance = rows**2 - predicted @ predicted
+        actual_variance = rows**2 - actual @ actual
+        scale = (predicted_variance * actual_variance).sqrt()
+        return torch.where(scale == 0, 0, covariance / scale)
+
+    return _from_class_counts(logits, labels, of_counts)
 
 
 def roc_auc(output: Nested, target: Nested) -> float:
     """One against the rest, averaged over the classes that have both positive and negative rows."""
-    scores = logits_of(output)
-    labels = labels_of(target)
+    scores = logits_of(output).detach().cpu().double()
+    labels = labels_of(target).cpu()
     if not _is_multi_label(scores, labels):
         labels = F.one_hot(labels, scores.shape[1])
-        scores = scores.double().softmax(1)
-    areas = []
-    for class_scores, is_positive in zip(scores.T, labels.T > 0, strict=True):
-        positives = int(is_positive.sum())
-        negatives = len(is_positive) - positives
-        if positives and negatives:
-            # The Mann-Whitney statistic: how many (positive, negative) pairs are in the right order.
-            rank_sum = _ranks(class_scores)[is_positive].sum().item()
-            ordered_pairs = rank_sum - positives * (positives + 1) / 2
-            areas.append(ordered_pairs / (positives * negatives))
-    if not areas:
+        scores = scores.softmax(1)
+    if scores.isnan().any():
         return float("nan")
-    return sum(areas) / len(areas)
+    # Rows with equal scores share a level. The levels of a class are numbered from its lowest score.
+    levels_by_class = [np.unique(column, return_inverse=True)[1] for column in scores.T.numpy()]
+    positives_by_class = [np.flatnonzero(column) for column in (labels.T > 0).numpy()]
+
+    def with_weights(weights: np.ndarray) -> float:
+        areas = []
+        for levels, positives in zip(levels_by_class, positives_by_class, strict=True):
+            negatives_at = np.bincount(levels, weights)
+            np.subtract.at(negatives_at, levels[positives], weights[positives])
+            negatives_up_to = negatives_at.cumsum()
+            pairs = weights[positives].sum() * negatives_up_to[-1]
+            if pairs:
+                # The Mann-Whitney statistic: how many (positive, negative) pairs are in the right order. A tie is half.
+                below = negatives_up_to[levels[positives]] - negatives_at[levels[positives]] / 2
+                areas.append(weights[positives] @ below / pairs)
+        if not areas:
+            return float("nan")
+        return sum(areas) / len(areas)
+
+    return WeightedScore(with_weights, len(scores))
 
 
 def pearson(output: Nested, target: Nested) -> float:
     predictions, labels = _regression_values(output, target)
-    correlations = torch.stack([predictions, labels]).corrcoef()
-    return correlations[0, 1].item()
+    return WeightedScore(lambda weights: _correlation(predictions, labels, weights), len(labels))
 
 
 def spearman(output: Nested, target: Nested) -> float:
     predictions, labels = _regression_values(output, target)
-    return pearson(_ranks(predictions), _ranks(labels))
+    if np.isnan(predictions + labels).any():
+        return float("nan")
+    prediction_levels = np.unique(predictions, return_inverse=True)[1]
+    label_levels = np.unique(labels, return_inverse=True)[1]
+
+    def with_weights(weights: np.ndarray) -> float:
+        return _correlation(_ranks(prediction_levels, weights), _ranks(label_levels, weights), weights)
+
+    return WeightedScore(with_weights, len(labels))
 
 
 def rmse(output: Nested, target: Nested) -> float:
     predictions, labels = _regression_values(output, target)
-    errors = labels - predictions
-    return errors.square().mean().sqrt().item()
+    squared_errors = mean_score((labels - predictions) ** 2)
+    return WeightedScore(lambda weights: math.sqrt(squared_errors.with_weights(weights)), len(labels))
 
 
 def _is_multi_label(logits: Tensor, labels: Tensor) -> bool:
@@ -133,59 +156,82 @@ def _require_single_label(logits: Tensor, labels: Tensor, metric: str) -> None:
         raise ConfigError(f"metrics: {metric} needs one class per row.")
 
 
-def _class_counts(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each class, the number of rows that are (correctly predicted, predicted, actually) of that class."""
+def _from_class_counts(logits: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
+    """`score` gets, for each class, how many rows are (correctly predicted, predicted, actually) of that class."""
+    # Each of these is a pair of tensors, (rows, classes).
     if _is_multi_label(logits, labels):
-        is_predicted = logits > 0
-        is_actual = labels > 0
-        correct = (is_predicted & is_actual).sum(0)
-        predicted = is_predicted.sum(0)
-        actual = is_actual.sum(0)
+        is_predicted = (logits > 0).reshape(len(logits), -1).cpu()
+        is_actual = (labels > 0).reshape(len(labels), -1).cpu()
+        class_count = is_actual.shape[1]
+        correct = (is_predicted & is_actual).nonzero(as_tuple=True)
+        predicted = is_predicted.nonzero(as_tuple=True)
+        actual = is_actual.nonzero(as_tuple=True)
     else:
-        classes = logits.shape[1]
-        predictions = logits.argmax(1)
-        correct = labels[predictions == labels].bincount(minlength=classes)
-        predicted = predictions.bincount(minlength=classes)
-        actual = labels.bincount(minlength=classes)
-    return correct.double(), predicted.double(), actual.double()
+        class_count = logits.shape[1]
+        predicted = torch.arange(len(labels)), logits.argmax(1).cpu()
+        actual = torch.arange(len(labels)), labels.cpu()
+        correct_rows = (predicted[1] == actual[1]).nonzero()[:, 0]
+        correct = correct_rows, actual[1][correct_rows]
+
+    def with_weights(weights: np.ndarray) -> Tensor:
+        counts = []
+        for rows, classes in (correct, predicted, actual):
+            count = np.bincount(classes.numpy(), weights[rows.numpy()], minlength=class_count)
+            counts.append(torch.from_numpy(count).double())
+        return score(counts[0], counts[1], counts[2])
+
+    return WeightedScore(with_weights, len(labels))
 
 
 def _f_score(output: Nested, target: Nested, average: Average, recall_weight: float) -> float:
     """Precision, F1 and recall all divide the correct count by a blend of the predicted and the actual count."""
     logits = logits_of(output)
     labels = labels_of(target)
-    correct, predicted, actual = _class_counts(logits, labels)
-    blend = (1 - recall_weight) * predicted + recall_weight * actual
-    if average == "micro":
-        pooled = correct.sum() / blend.sum()
-        return pooled.nan_to_num().item()
+    is_single_label = labels.shape != logits.shape
 
-    scores = (correct / blend).nan_to_num()  # 0 / 0 counts as 0
-    if average == "binary":
-        if len(scores) != 2:
-            raise ConfigError(f'metrics: average "binary" needs two classes, not {len(scores)}.')
-        return scores[1].item()
-    if average == "weighted":
-        weighted = scores @ actual / actual.sum()
-        return weighted.nan_to_num().item()
-    # As in scikit-learn, a single-label class that is neither present nor predicted does not count.
-    if labels.shape != logits.shape:
-        scores = scores[predicted + actual > 0]
-    return scores.mean().item()
+    def of_counts(correct: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+        blend = (1 - recall_weight) * predicted + recall_weight * actual
+        if average == "micro":
+            return (correct.sum() / blend.sum()).nan_to_num()
 
+        scores = (correct / blend).nan_to_num()  # 0 / 0 counts as 0
+        if average == "binary":
+            if len(scores) != 2:
+                raise ConfigError(f'metrics: average "binary" needs two classes, not {len(scores)}.')
+            return scores[1]
+        if average == "weighted":
+            return (scores @ actual / actual.sum()).nan_to_num()
+        # As in scikit-learn, a single-label class that is neither present nor predicted does not count.
+        if is_single_label:
+            scores = scores[predicted + actual > 0]
+        return scores.mean()
 
-def _ranks(values: Tensor) -> Tensor:
-    """From 1, with ties sharing the mean of their ranks. A NaN has the rank NaN."""
-    _, group_of_value, group_sizes = values.unique(return_inverse=True, return_counts=True)
-    last_ranks = group_sizes.cumsum(0)
-    mean_ranks = last_ranks - (group_sizes.double() - 1) / 2
-    return mean_ranks[group_of_value].masked_fill(values.isnan(), torch.nan)
+    return _from_class_counts(logits, labels, of_counts)
 
 
-def _regression_values(output: Nested, target: Nested) -> tuple[Tensor, Tensor]:
+def _correlation(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
+    """NaN if either is the same in every row."""
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        values = values - values[weights.argmax()]  # first, so that equal values give exactly 0
+        return values - weights @ values / weights.sum()
+
+    with np.errstate(invalid="ignore", divide="ignore"):
+        x, y = centred(x), centred(y)
+        weighted_x = weights * x
+        return np.clip(weighted_x @ y / np.sqrt((weighted_x @ x) * ((weights * y) @ y)), -1, 1)
+
+
+def _ranks(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`levels` number the distinct values from the lowest. Ties share the mean of their ranks."""
+    sizes = np.bincount(levels, weights)
+    return (sizes.cumsum() - (sizes - 1) / 2)[levels]
+
+
+def _regression_values(output: Nested, target: Nested) -> tuple[np.ndarray, np.ndarray]:
     """The predictions and the labels, each as float64 [rows]."""
     predictions = logits_of(output)
     labels = labels_of(target)
     if predictions.numel() != labels.numel():
         raise ConfigError("metrics: pearson, spearman and rmse are for regression, with one output per row.")
-    return predictions.double().flatten(), labels.double().flatten()
+    return predictions.double().flatten().numpy(force=True), labels.double().flatten().numpy(force=True)

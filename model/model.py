@@ -2,10 +2,11 @@
 
 import inspect
 
+import torch
 from torch import Tensor, nn
 
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
-from utils.errors import ConfigError, listing
+from utils.errors import ConfigError, UserError, listing
 from utils.log import log
 from utils.pretrained import PretrainedModel, Tokenizer
 from utils.types import JsonObject
@@ -78,14 +79,31 @@ class TextClassifier(TransformerModel):
             log.warning("To keep the head, set data_loader.args.label_names to its own: %s.", listing(self.old_names))
 
     def _reorder_head(self, order: list[int]) -> None:
-        """Each architecture has its own name for the head. It is the last linear layer with an output per label."""
+        for parameter in self._head().parameters():
+            parameter.data = parameter.data[order]
+
+    def _head(self) -> nn.Linear:
+        """Each architecture has its own name for it. It is the last linear layer with an output per label."""
         candidates = []
         for layer in self.transformer.modules():
-            if isinstance(layer, nn.Linear) and layer.out_features == len(order):
+            if isinstance(layer, nn.Linear) and layer.out_features == self.transformer.config.num_labels:
                 candidates.append(layer)
-        head = candidates[-1]
+        return candidates[-1]
+
+    @torch.no_grad()
+    def rescale_logits(self, scale: float, shifts: list[float] | None) -> None:
+        """For test.py --fit. In the head's weights, so that the export needs no code of its own."""
+        if self.transformer.config.problem_type == "regression":
+            raise UserError("--fit is for classifiers, and this model predicts a number.")
+        head = self._head()
+        if shifts and head.bias is None:
+            raise UserError("--fit thresholds needs a head with a bias, which this architecture lacks.")
+        if shifts and len(shifts) != head.out_features:
+            raise UserError(f"There are {len(shifts)} thresholds for {head.out_features} labels. Fit them again.")
         for parameter in head.parameters():
-            parameter.data = parameter.data[order]
+            parameter.mul_(scale)
+        if shifts:
+            head.bias.add_(head.bias.new_tensor(shifts))
 
 
 def _input_names(transformer: PretrainedModel, tokenizer: Tokenizer | None) -> set[str]:

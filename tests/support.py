@@ -20,8 +20,10 @@ import toys
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from warm import WarmProcess
 
+import compare
 import export
 import predict
+import sweep
 import test
 import train
 from base import BaseTrainer
@@ -29,7 +31,7 @@ from utils.config.read import merge
 from utils.errors import run_script
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = {"train": train, "test": test, "predict": predict, "export": export}
+SCRIPTS = {"train": train, "test": test, "predict": predict, "export": export, "sweep": sweep, "compare": compare}
 WORDS = {
     "cats": ["purr", "whisker", "kitten", "meow", "paw"],
     "dogs": ["bark", "leash", "puppy", "fetch", "bone"],

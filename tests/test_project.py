@@ -63,7 +63,7 @@ def test_there_is_no_import_circle_among_files_or_among_the_folders_of_utils():
         graph[module] = found & SOURCE.keys() - {module}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCE)
 
-    layers = ["utils.config", "utils.hardware", "utils.run", "utils.publish"]
+    layers = ["utils.config", "utils.hardware", "utils.run", "utils.publish", "utils.sweep"]
 
     def layer(module):
         return next((number for number, name in enumerate(layers) if module.startswith(name)), -1)
@@ -120,7 +120,7 @@ def test_no_recipe_is_imported_from_outside_it():
         ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report", "data_loader.label_layouts"],
         "classification",
     )
-    homes["model.model"] = "classification"
+    homes |= dict.fromkeys(["model.model", "data_loader.label_curves"], "classification")
     scripts = [ROOT / f"{name}.py" for name in SCRIPTS]
     for file in [*scripts, *ROOT.glob("data_loader/**/*.py"), *ROOT.glob("model/**/*.py")]:
         own = homes.get(".".join(file.relative_to(ROOT).with_suffix("").parts[:2]))

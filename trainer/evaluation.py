@@ -1,10 +1,11 @@
 """The one pass over a data set that validation, test.py and predict.py share."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from torch import nn
 from base import BaseDataLoader, BaseModel
 from base.batching import MicroBatch
 from base.contracts import Loss, Losses, Metric, StreamingMetric, metric_name
+from trainer import rescoring
 from trainer.losses import LossFunction, counts_of_terms, term_sums
+from trainer.rescoring import Rescorer
 from utils.errors import ConfigError, Interrupted
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
 from utils.log import progress_bar
@@ -32,6 +35,7 @@ class Evaluation:
     scores: dict[str, float]
     predictions: list[JsonObject]  # in input order
     examples: list[int] = field(default_factory=list)  # the index of each in the data set, where it has one
+    rescorers: dict[str, Rescorer] = field(default_factory=dict)  # by score, if asked for
 
 
 @dataclass
@@ -44,6 +48,8 @@ class _BatchResult:
     outputs: dict[str, Nested] = field(default_factory=dict)  # by model method, for the others
     target: Nested = ()
     predictions: Sequence[JsonObject | None] = ()
+    noted: list[int] = field(default_factory=list)  # those of `indices` that have statistics of their own
+    by_example: dict[str, np.ndarray] = field(default_factory=dict)  # [noted, numbers], for the loss and by metric
 
 
 @torch.no_grad()
@@ -58,15 +64,20 @@ def evaluate(
     max_batches: int | None = None,
     stop: StopRequest | None = None,
     compute_loss: ComputeLoss | None = None,
+    rescore: Literal["sample", "all"] | None = None,
 ) -> Evaluation:
     """Processes take whole batches in turn, so the result is the same for any number of them.
 
     With `predict` None, there are predictions if a metric needs them anyway.
     `compute_loss` is the trainer's, and must call `criterion`. By default it is just that, on the model's output.
+    `rescore` asks for rescorers: ones that are good for intervals, or ones that know every example.
     """
     if predict is None:
         predict = any(_method_of(metric) == "predict" for metric in metrics)
     scorer = _Scorer(model, loader, device, autocast, criterion, metrics, predict, compute_loss)
+    indices = np.sort(loader.sampler) if rescore else np.zeros(0, dtype=int)
+    is_noted = rescoring.sample_mask(len(indices)) | (rescore == "all")
+    scorer.to_note = set(indices[is_noted].tolist())
     modules = [model, getattr(scorer.loss_fn, "module", None)]
     with eval_mode(modules), preserve_generators():
         first_pass = (batch for _, batch in _batches(loader, max_batches, stop))  # which only a whole-batch loss takes
@@ -76,7 +87,10 @@ def evaluate(
         if signal:
             raise Interrupted(signal)
         results = sorted(itertools.chain(*all_gather(results)), key=lambda result: result.number)
-        return _combine(results, metrics)
+        evaluation = _combine(results, metrics, rescore is not None)
+        if rescore:
+            evaluation.rescorers |= _summed_rescorers(results, metrics, indices, is_noted)
+        return evaluation
 
 
 @contextlib.contextmanager
@@ -135,6 +149,7 @@ class _Scorer:
         self.metrics = metrics
         self.predict = predict
         self.compute_loss = compute_loss or self._plain_loss
+        self.to_note: set[int] = set()  # the examples whose own statistics are wanted
         self.loss_fn: LossFunction | None = None
         if isinstance(criterion, LossFunction):
             self.loss_fn = criterion
@@ -178,7 +193,29 @@ class _Scorer:
             if self.predict:
                 output = self._output("predict", on_device.data, outputs)
                 result.predictions = self.loader.readable(for_scoring(output), batch)
+            if not self.to_note.isdisjoint(batch.indices):
+                self._note_examples(result, on_device, outputs)
         return result
+
+    def _note_examples(self, result: _BatchResult, batch: MicroBatch, outputs: dict[str, Nested]) -> None:
+        """What is summed over batches, for single examples. A loss or metric that fails on one is left out."""
+        places = [place for place, index in enumerate(batch.indices) if index in self.to_note]
+        result.noted = [batch.indices[place] for place in places]
+
+        @functools.cache
+        def parts(method: str) -> list[rescoring.Part]:
+            every = self.loader.by_example(self._output(method, batch.data, outputs), batch)
+            return [every[place] for place in places]
+
+        if self.loss_fn and not self.loss_fn.whole_batch:
+            with contextlib.suppress(Exception):
+                criterion = self.loss_fn.criterion
+                result.by_example["loss"] = rescoring.loss_statistics(criterion, parts("forward"), list(result.sums))
+        for metric in self.metrics:
+            if isinstance(metric, StreamingMetric):
+                with contextlib.suppress(Exception):
+                    statistics = rescoring.metric_statistics(metric, parts(_method_of(metric)))
+                    result.by_example[metric_name(metric)] = statistics
 
     def _output(self, method: str, data: Nested, outputs: dict[str, Nested]) -> Nested:
         has_own_predict = getattr(type(self.model), "predict", BaseModel.predict) is not BaseModel.predict
@@ -195,7 +232,7 @@ class _Scorer:
         return outputs[method]
 
 
-def _combine(results: list[_BatchResult], metrics: Sequence[Metric]) -> Evaluation:
+def _combine(results: list[_BatchResult], metrics: Sequence[Metric], rescore: bool) -> Evaluation:
     indices = [index for result in results for index in result.indices]
     input_order = np.argsort(indices, kind="stable").tolist()
 
@@ -209,13 +246,45 @@ def _combine(results: list[_BatchResult], metrics: Sequence[Metric]) -> Evaluati
 
     statistics = add_by_name(result.statistics for result in results)
     whole_sets = {method: _whole_set(results, method, input_order) for method in results[0].outputs}
+    rescorers = {}
     for metric in metrics:
         name = metric_name(metric)
         if isinstance(metric, StreamingMetric):
             scores[name] = float(metric.score(statistics[name]))
-        else:
-            scores[name] = float(metric(*whole_sets[_method_of(metric)]))
-    return Evaluation(scores, *_predictions(results, sorted(indices), input_order))
+            continue
+        output, target = whole_sets[_method_of(metric)]
+        value = metric(output, target)
+        scores[name] = float(value)
+        if rescore and has_rows(output, len(indices)) and has_rows(target, len(indices)):
+            rescorers[name] = rescoring.of_whole_set(metric, value, output, target, len(indices))
+    return Evaluation(scores, *_predictions(results, sorted(indices), input_order), rescorers)
+
+
+def _summed_rescorers(
+    results: list[_BatchResult], metrics: Sequence[Metric], indices: np.ndarray, is_noted: np.ndarray
+) -> dict[str, Rescorer]:
+    """Those of the loss and of the metrics that stream. `indices` are the examples', in order."""
+    noted = [result for result in results if result.noted]
+    sample = None if is_noted.all() else is_noted
+
+    def table(name: str) -> np.ndarray | None:
+        """[examples, numbers], with zeros for those that were not noted."""
+        parts = [result.by_example.get(name, np.zeros(0)) for result in noted]
+        if len({part.shape[1:] for part in parts}) != 1 or parts[0].ndim != 2:
+            return None
+        statistics = np.zeros((len(indices), parts[0].shape[1]))
+        for result, part in zip(noted, parts, strict=True):
+            statistics[np.searchsorted(indices, result.noted)] = part
+        return statistics
+
+    rescorers = {}
+    if (statistics := table("loss")) is not None:
+        for name in loss_means(noted[0].sums, noted[0].counts):
+            rescorers[name] = rescoring.of_loss(name, list(noted[0].sums), statistics, sample)
+    for metric in metrics:
+        if (statistics := table(metric_name(metric))) is not None:
+            rescorers[metric_name(metric)] = rescoring.of_streaming(metric, statistics, sample)
+    return rescorers
 
 
 def _whole_set(results: list[_BatchResult], method: str, input_order: list[int]) -> tuple[Nested, Nested]:

@@ -21,6 +21,8 @@ class Building:
     parent: Checkpoint | None = None
     # Whether rows keep all their columns, for the predictions of test.py and predict.py.
     keeps_columns: bool = False
+    # Whether the loader is one to test or to predict with, which takes all its rows.
+    is_for_inference: bool = False
 
 
 _NOTHING = Building()
@@ -46,6 +48,10 @@ def parent_checkpoint() -> Checkpoint:
 
 def keeps_columns() -> bool:
     return _current.get().keeps_columns
+
+
+def is_for_inference() -> bool:
+    return _current.get().is_for_inference
 
 
 def check_may_load(name: str, path: str) -> None:

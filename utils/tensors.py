@@ -1,5 +1,6 @@
 """A batch or an output is a tensor, or a dict or list of them. These helpers take any of those."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard, TypeVar, cast
 
@@ -140,6 +141,24 @@ def take_rows(value: T, rows: list[int]) -> T:
     else:
         taken = [cast(Sequence[object], value)[row] for row in rows]
     return cast(T, taken)
+
+
+def split_by_rows(value: T, sizes: list[int]) -> list[T]:
+    """Into parts of so many rows. What has another number of rows, such as a value for the whole batch, is in each."""
+    parts: Sequence[object]
+    if isinstance(value, Mapping):
+        columns = {key: split_by_rows(item, sizes) for key, item in value.items()}
+        parts = [{key: column[number] for key, column in columns.items()} for number in range(len(sizes))]
+    elif _is_columns(value):
+        parts = [_like(value, list(part)) for part in zip(*(split_by_rows(item, sizes) for item in value), strict=True)]
+    elif not has_rows(value, sum(sizes)):
+        parts = [value] * len(sizes)
+    elif isinstance(value, Tensor):
+        parts = value.split(sizes)
+    else:
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        parts = [cast(Sequence[object], value)[start:end] for start, end in bounds]
+    return cast(list[T], list(parts))
 
 
 def concatenate(batches: Sequence[T], fill: float = 0) -> T:

@@ -29,9 +29,9 @@ from utils.log import log
 from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
 from utils.publish.predictions import with_other_columns
 from utils.publish.sections import Section
-from utils.tensors import IGNORE
+from utils.tensors import IGNORE, on_host, split_by_rows
 from utils.text_files import local_path, locate
-from utils.types import Json, JsonObject
+from utils.types import Json, JsonObject, Nested
 
 Objective = Literal["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
 Tensors = dict[str, Tensor]
@@ -319,6 +319,18 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             for result, score, rank in zip(results, scores.tolist(), ranks.tolist(), strict=True):
                 rows.append(_prediction_row(result, score, rank))
         return rows
+
+    def by_example(self, output: Nested, batch: MicroBatch[Tensors, Tensors]) -> list[tuple[Nested, Nested]]:
+        sizes = (on_host(batch.target["rows"]) >= 0).sum(1).tolist()
+        targets = split_by_rows(batch.target, sizes)
+        for target, size in zip(targets, sizes, strict=True):
+            target["rows"] = torch.arange(size, device=batch.target["rows"].device)[None]
+        return list(zip(split_by_rows(output, sizes), targets, strict=True))
+
+    def other_columns(self, index: int) -> JsonObject:
+        """A query's are those of its first document."""
+        first = self._texts[index][0]
+        return {"query_id": first.query_id, "query": first.query, **getattr(first, "others", {})}
 
     def usage(self, model: nn.Module) -> str:
         return f"""

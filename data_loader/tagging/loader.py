@@ -26,7 +26,7 @@ from utils.config.arguments import Count, Positive, Share
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, unknown_token_id
 from utils.publish.sections import Section
-from utils.tensors import IGNORE, logits_of
+from utils.tensors import IGNORE, logits_of, split_by_rows
 from utils.types import Json, JsonObject, Nested
 
 _Tensors = dict[str, Tensor]
@@ -201,6 +201,10 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
 
     def other_columns(self, index: int) -> JsonObject:
         return self.dataset.sentences[index].other_columns
+
+    def by_example(self, output: Nested, batch: MicroBatch[_Tensors, _Tensors]) -> list[tuple[Nested, Nested]]:
+        windows = [len(self.dataset[index]) for index in batch.indices]
+        return list(zip(split_by_rows(output, windows), split_by_rows(batch.target, windows), strict=True))
 
     def for_inputs(self, inputs: Sequence[Sentence | str]) -> Self:
         sentences = []

@@ -7,13 +7,16 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import chain
-from statistics import fmean
 from types import ModuleType
 from typing import TypedDict
 
+import numpy as np
+
+from base.weighted_score import WeightedScore, mean_score, summed_score
 from utils.config.arguments import Positive
 from utils.errors import ConfigError, UserError, require
 from utils.pretrained import from_hub
+from utils.types import Built
 
 References = Sequence[Sequence[str]]  # for each input, every target that counts as right
 
@@ -43,15 +46,14 @@ class _TextMetric:
     method = "predict"  # score what the model's `predict` returns, rather than its logits
 
     def __call__(self, output: list[str | None], target: _Target) -> float:
-        texts = []
-        references = []
-        for text, options in zip(output, target["references"], strict=True):
-            if text is not None:  # a row with no prompt was not generated from
-                texts.append(text)
-                references.append(options)
-        if not texts:
+        rows = [row for row, text in enumerate(output) if text is not None]  # the others were not generated from
+        if not rows:
             return float("nan")
-        return self.of(texts, references)
+        score = self.of([output[row] or "" for row in rows], [target["references"][row] for row in rows])
+        if not isinstance(score, WeightedScore):
+            return score
+        scored = np.array(rows)
+        return WeightedScore(lambda weights: score.with_weights(weights[scored]), len(output))
 
     def of(self, texts: list[str], references: References) -> float:
         raise NotImplementedError
@@ -65,7 +67,7 @@ class exact_match(_TextMetric):
     """The fraction of texts that equal one of their references."""
 
     def of(self, texts: list[str], references: References) -> float:
-        return fmean(text in options for text, options in zip(texts, references, strict=True))
+        return mean_score([text in options for text, options in zip(texts, references, strict=True)])
 
 
 def _by_position(references: References) -> list[list[str | None]]:
@@ -76,6 +78,12 @@ def _by_position(references: References) -> list[list[str | None]]:
         for position, reference in enumerate(options):
             columns[position][row] = reference
     return columns
+
+
+def _corpus_score(scorer: Built, texts: list[str], references: References) -> float:
+    """sacrebleu's corpus_score in its two halves, as its own significance tests take it."""
+    statistics = scorer._extract_corpus_statistics(texts, _by_position(references))
+    return summed_score(statistics, lambda totals: scorer._compute_score_from_stats(totals.tolist()).score)
 
 
 class bleu(_TextMetric):
@@ -97,7 +105,7 @@ class bleu(_TextMetric):
         # If no reference has four tokens, even a perfect match would score 0. Then count only shorter n-grams.
         tokenized = map(scorer.tokenizer, chain.from_iterable(references))
         scorer.effective_order = all(len(reference.split()) < 4 for reference in tokenized)
-        return scorer.corpus_score(texts, _by_position(references)).score
+        return _corpus_score(scorer, texts, references)
 
 
 def _bleu_tokenizer(references: References) -> str:
@@ -119,7 +127,7 @@ class chrf(_TextMetric):
         self.scorer = self.need("sacrebleu").CHRF(word_order=word_order)
 
     def of(self, texts: list[str], references: References) -> float:
-        return self.scorer.corpus_score(texts, _by_position(references)).score
+        return _corpus_score(self.scorer, texts, references)
 
 
 class rouge1(_TextMetric):
@@ -145,7 +153,7 @@ class rouge1(_TextMetric):
         for text, options in zip(texts, references, strict=True):
             best = self.scorer.score_multi(options, text)[self.kind]
             scores.append(best.fmeasure)
-        return fmean(scores)
+        return mean_score(scores)
 
 
 class rouge2(rouge1):
@@ -163,16 +171,17 @@ class wer(_TextMetric):
         self.library = self.need("jiwer")
 
     def of(self, texts: list[str], references: References) -> float:
-        closest = []
+        statistics = []
         for text, options in zip(texts, references, strict=True):
             # A tie goes to the first in alphabetical order, so the order of the references does not matter.
-            _, reference = min((self._count_errors(option, text), option) for option in options)
-            closest.append(reference)
-        return self.library.wer(closest, texts)
+            counts = [self._count_errors_and_words(option, text) for option in sorted(options)]
+            statistics.append(min(counts, key=lambda pair: pair[0]))
+        return summed_score(statistics, lambda totals: totals[0] / max(totals[1], 1))
 
-    def _count_errors(self, reference: str, text: str) -> int:
+    def _count_errors_and_words(self, reference: str, text: str) -> tuple[int, int]:
         alignment = self.library.process_words(reference, text)
-        return alignment.substitutions + alignment.deletions + alignment.insertions
+        missed = alignment.substitutions + alignment.deletions
+        return missed + alignment.insertions, missed + alignment.hits
 
 
 class gleu(_TextMetric):
@@ -182,8 +191,17 @@ class gleu(_TextMetric):
         self.library = self.need("nltk.translate.gleu_score")
 
     def of(self, texts: list[str], references: References) -> float:
-        reference_words = [_words_of_each(options) for options in references]
-        return self.library.corpus_gleu(reference_words, _words_of_each(texts))
+        statistics = []
+        for words, options in zip(_words_of_each(texts), references, strict=True):
+            # nltk gives the matches as a share of the longer text's n-grams, and sums both over a corpus.
+            pairs = []
+            for reference in _words_of_each(options):
+                longest = max(len(words), len(reference))
+                ngrams = sum(max(longest - order + 1, 0) for order in (1, 2, 3, 4))
+                pairs.append((self.library.sentence_gleu([reference], words), ngrams))
+            share, ngrams = max(pairs, key=lambda pair: (pair[0], pair[1] > 0))
+            statistics.append((round(share * ngrams), ngrams))
+        return summed_score(statistics, lambda totals: totals[0] / max(totals[1], 1))
 
 
 class meteor(_TextMetric):
@@ -202,7 +220,7 @@ class meteor(_TextMetric):
         for text, options in zip(texts, references, strict=True):
             score = self.library.meteor_score(_words_of_each(options), _words(text), wordnet=self.wordnet)
             scores.append(score)
-        return fmean(scores)
+        return mean_score(scores)
 
 
 class bertscore(_TextMetric):
@@ -219,9 +237,8 @@ class bertscore(_TextMetric):
     def of(self, texts: list[str], references: References) -> float:
         # The library crashes on an empty text, so those stay out of the call and count as 0.
         rows = [row for row, text in enumerate(texts) if text]
-        if not rows:
-            return 0.0
-        kept_texts = [texts[row] for row in rows]
-        kept_references = [references[row] for row in rows]
-        _precision, _recall, f1 = self.scorer.score(kept_texts, kept_references)
-        return f1.sum().item() / len(texts)
+        scores = np.zeros(len(texts))
+        if rows:
+            _precision, _recall, f1 = self.scorer.score([texts[row] for row in rows], [references[row] for row in rows])
+            scores[rows] = f1.numpy()
+        return mean_score(scores)

@@ -91,12 +91,13 @@ class Builder:
         vars(self).pop("tokenizer", None)
 
     def _building(
-        self, may_read_data: bool = True, loader_class: object = None
+        self, may_read_data: bool = True, loader_class: object = None, is_for_inference: bool = False
     ) -> contextlib.AbstractContextManager[None]:
         context = self.confinement or Building()
         may_read_data = may_read_data or context.may_read_data
         checkpoint = with_changed_settings(self.checkpoint, self.config, loader_class)
         context = replace(context, checkpoint=checkpoint, may_read_data=may_read_data, keeps_columns=not self.training)
+        context = replace(context, is_for_inference=is_for_inference)
         if not self.checkpoint:
             context = replace(context, parent=self.origin)
         return building(context)
@@ -267,10 +268,15 @@ class Builder:
         wanted = {"training": False, "shuffle": False, "validation_split": 0.0}
         kwargs = {name: value for name, value in wanted.items() if binding.takes(name)}
         binding.spec = binding.spec | {"data_files": files}
-        return self._build_loader(binding, (), kwargs, may_read_data)
+        return self._build_loader(binding, (), kwargs, may_read_data, is_for_inference=True)
 
     def _build_loader(
-        self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object], may_read_data: bool = True
+        self,
+        binding: Binding,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+        may_read_data: bool = True,
+        is_for_inference: bool = False,
     ) -> Built:
         files = binding.spec.get("data_files")
         if files and not binding.takes("data_files"):
@@ -282,7 +288,7 @@ class Builder:
             fixed = tuple(getattr(binding.target, "fixed_by_weights", ()))
             check_inference_changes(self.checkpoint["config"], self.config, fixed)
         seed_everything(self["seed"])
-        with self._building(may_read_data, binding.target):
+        with self._building(may_read_data, binding.target, is_for_inference):
             loader = binding.build(args, kwargs, {**self._defaults(), "data_files": lambda: files})
         if self._loader is None:
             self._loader = loader

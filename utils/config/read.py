@@ -229,6 +229,14 @@ def set_value(config: Config, path: str, value: Json) -> None:
         node = child
 
 
+def value_at(config: Config, path: str) -> Json:
+    """None if there is nothing at that dotted path."""
+    value: Json = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def differences(old: Json, new: Json, path: str = "") -> list[str]:
     """The dotted paths at which two configs differ."""
     if old == new:

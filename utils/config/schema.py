@@ -46,6 +46,7 @@ class TrainerSettings:
     push_to_hub: str | Literal[False] | JsonObject | None = None
     eval_at_start: Literal["auto"] | bool = "auto"
     use_kernels: bool = False
+    link_latest: bool = True
 
     @classmethod
     def names(cls) -> list[str]:

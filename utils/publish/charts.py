@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from utils.errors import shorten
-from utils.publish.sections import Confusion, Curves, Section, Table
+from utils.publish.sections import Confusion, Curves, Section, Table, is_number_column, number_text
 
-COLOURS = ("#1d64c2", "#d9580d", "#1c8a4d", "#8a42b8", "#6b7280")
+COLOURS = ("#1d64c2", "#d9580d", "#1c8a4d", "#8a42b8", "#6b7280", "#c2255c", "#0b9bb0", "#a68300", "#5c3d1e", "#111827")
 MOST_POINTS = 300  # of a curve. More are averaged.
 LEFT, RIGHT, TOP, BOTTOM = 52, 350, 10, 170  # the edges of a chart's plot, in pixels
 
@@ -23,10 +23,8 @@ def escaped(value: object, most: int = 500) -> str:
         return "\n".join(escaped(item, most) for item in items)
     if value is None:
         return ""
-    if isinstance(value, float) and abs(value) >= 1e4:
-        return f"{value:,.0f}"
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return number_text(value)
     return html.escape(shorten(str(value), most))
 
 
@@ -41,7 +39,7 @@ def draw(section: Section) -> str:
 def _table(table: Table) -> str:
     attributes = []
     for column in range(len(table.columns)):
-        if all(isinstance(row[column], int | float | None) for row in table.rows):
+        if is_number_column(table, column):
             attributes.append('class="number"')
         else:
             attributes.append('dir="auto"')
@@ -70,11 +68,30 @@ def _drawable(curves: Curves) -> dict[str, np.ndarray]:
     series = {}
     for name, given in curves.series.items():
         points = np.array(given, dtype=float).reshape(-1, 2)
+        if curves.log_x:
+            points[:, 0] = np.log10(points[:, 0])
         points = points[np.isfinite(points).all(1)]
-        if len(points):
+        if len(points) and name in curves.scattered:
+            series[name] = points[:: math.ceil(len(points) / MOST_POINTS)]
+        elif len(points):
             runs = np.array_split(points, min(len(points), MOST_POINTS))
             series[name] = np.array([run.mean(0) for run in runs])
     return series
+
+
+def _x_axis(curves: Curves, values: np.ndarray) -> tuple[np.ndarray, dict[float, object]]:
+    """Its two ends, and the label at each tick."""
+    if curves.x_names:
+        room = max(4, 48 // len(curves.x_names))  # in characters
+        labels = [shorten(name, room) for name in curves.x_names]
+        return np.array([-0.5, len(labels) - 0.5]), dict(enumerate(labels))
+    if curves.log_x:
+        ticks = np.unique(values)
+        if len(ticks) > 6:
+            ticks = np.linspace(ticks[0], ticks[-1], 5)
+        return ticks[[0, -1]] + [-0.05, 0.05], {x: float(10**x) for x in ticks}
+    ticks = _ticks(values)
+    return ticks[[0, -1]], {x: x for x in ticks}
 
 
 def _curves(curves: Curves) -> str:
@@ -82,19 +99,19 @@ def _curves(curves: Curves) -> str:
     if not series:
         return "<p>There are no finite values.</p>"
     all_points = np.concatenate(list(series.values()))
-    x_ticks = _ticks(all_points[:, 0])
+    x_ends, x_labels = _x_axis(curves, all_points[:, 0])
     y_ticks = _ticks(all_points[:, 1])
 
     def pixel_x(x: float) -> float:
-        return round(np.interp(x, x_ticks[[0, -1]], [LEFT, RIGHT]), 1)
+        return round(np.interp(x, x_ends, [LEFT, RIGHT]), 1)
 
     def pixel_y(y: float) -> float:
         return round(np.interp(y, y_ticks[[0, -1]], [BOTTOM, TOP]), 1)
 
     # The axes
     parts = [f'<text x="201" y="204" text-anchor="middle">{escaped(curves.x_label)}</text>']
-    for x in x_ticks:
-        parts.append(f'<text x="{pixel_x(x)}" y="187" text-anchor="middle">{escaped(x)}</text>')
+    for x, label in x_labels.items():
+        parts.append(f'<text x="{pixel_x(x)}" y="187" text-anchor="middle">{escaped(label)}</text>')
     for y in y_ticks:
         parts.append(f'<path d="M{LEFT} {pixel_y(y)}H{RIGHT}" stroke="#e3e6ec"/>')
         parts.append(f'<text x="46" y="{pixel_y(y) + 4}" text-anchor="end">{escaped(y)}</text>')
@@ -105,8 +122,9 @@ def _curves(curves: Curves) -> str:
         colour = COLOURS[number % len(COLOURS)]
         pixels = [(pixel_x(x), pixel_y(y)) for x, y in points]
         path = " ".join(f"{x},{y}" for x, y in pixels)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>')
-        if len(pixels) <= 30:
+        if name not in curves.scattered:
+            parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>')
+        if len(pixels) <= 30 or name in curves.scattered:
             parts += [f'<circle cx="{x}" cy="{y}" r="2.6" fill="{colour}"/>' for x, y in pixels]
         legend.append(f'<span class="key" style="color: {colour}">● {escaped(name)}</span>')
     return f'<svg viewBox="0 0 375 210" width="375" role="img">{"".join(parts)}</svg><div>{"".join(legend)}</div>'

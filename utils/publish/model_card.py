@@ -1,5 +1,6 @@
 """The README.md of an exported model. It is meant to be shared, so it holds no local paths."""
 
+import dataclasses
 import html
 import json
 import math
@@ -10,21 +11,25 @@ from pathlib import Path, PurePath
 from utils.errors import printable, shorten
 from utils.files import to_json
 from utils.log import log
+from utils.run.calibration import Calibration
 from utils.types import Checkpoint, Config, JsonObject
 
 # Loader settings that cannot change a prediction.
 _NO_EFFECT = re.compile(r"data_dir|sha256|encoding|skip_rows|num_workers|eval_.*")
 
 
-def what_was_tested(checkpoint: Checkpoint, config: Config) -> JsonObject:
+def what_was_tested(checkpoint: Checkpoint, config: Config, calibration: Calibration | None = None) -> JsonObject:
     """The weights, and the settings that decide what they predict."""
     args = config["data_loader"].get("args") or {}
-    return {
+    tested = {
         "run": checkpoint.get("run", {}).get("id"),
         "step": checkpoint.get("step"),
         "model": config["model"],
         "data_loader": {key: value for key, value in args.items() if not _NO_EFFECT.fullmatch(key)},
     }
+    if calibration:
+        tested["calibration"] = dataclasses.asdict(calibration)
+    return tested
 
 
 def file_names(paths: Collection[str]) -> str:
@@ -35,12 +40,21 @@ def file_names(paths: Collection[str]) -> str:
     return shown
 
 
-def model_card(checkpoint: Checkpoint, config: Config, tested: Path, source: str, model: object, loader: object) -> str:
+def model_card(
+    checkpoint: Checkpoint,
+    config: Config,
+    tested: Path,
+    source: str,
+    model: object,
+    loader: object,
+    calibration: Calibration | None = None,
+) -> str:
     """`tested` is test.py's folder. `source` is what a reader will load it by: its Hub name, or its folder's."""
     sections = [
         _header(checkpoint, model),
         _introduction(checkpoint, config),
-        _scores(checkpoint, config, tested),
+        _calibration(calibration),
+        _scores(checkpoint, config, tested, calibration),
         _usage(source, model, loader),
         _training(config, loader),
     ]
@@ -79,9 +93,18 @@ def _introduction(checkpoint: Checkpoint, config: Config) -> list[str]:
     return [f"# {_as_text(config['name'])}", "", f"{sentence}."]
 
 
-def _scores(checkpoint: Checkpoint, config: Config, tested: Path) -> list[str]:
+def _calibration(calibration: Calibration | None) -> list[str]:
+    if not calibration:
+        return []
+    text = f"Its last layer includes {calibration}, fitted on validation data."
+    if calibration.thresholds:
+        text += " A score above 0.5 means that a label is past its threshold, and is no calibrated probability."
+    return [text]
+
+
+def _scores(checkpoint: Checkpoint, config: Config, tested: Path, calibration: Calibration | None) -> list[str]:
     """Only those measured on these very weights, with these settings."""
-    exported = what_was_tested(checkpoint, config)
+    exported = what_was_tested(checkpoint, config, calibration)
     scores = []
     is_current = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores
     if is_current and exported == what_was_tested(checkpoint, checkpoint["config"]):
@@ -107,7 +130,7 @@ def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, flo
     except (OSError, ValueError):
         log.info("The model card has no test scores. Run test.py on this checkpoint first to add them.")
         return []
-    if any(tested.get(key) != value for key, value in exported.items()):
+    if any(tested.get(key) != exported.get(key) for key in [*exported, "calibration"]):
         log.warning("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
         return []
     return [(tested["data"], name, value) for name, value in scores.items()]

@@ -17,7 +17,7 @@ from utils.run.resume import Found
 from utils.text_files import local_path
 from utils.types import Config, JsonObject
 
-TEST_RESULTS = ("metrics.json", "predictions.jsonl", "report.html", "tested.json")
+TEST_RESULTS = ("metrics.json", "predictions.jsonl", "report.html", "tested.json", "intervals.json", "resamples.json")
 
 
 def files_of_run(found: Found, config: Config) -> list[Path]:

@@ -1,13 +1,12 @@
 """report.html: one page with no scripts and nothing to fetch."""
 
-import contextlib
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from utils.publish.charts import draw, escaped
 from utils.publish.outputs import write_output_lines
 from utils.publish.sections import Curves, Section
+from utils.run.logs import read_records
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1f2430; max-width: 1180px; margin: 2em auto; padding: 0 1em }
@@ -19,34 +18,63 @@ td, th { padding: .25em .8em .25em 0; border-bottom: 1px solid #e3e6ec; vertical
 td { white-space: pre-wrap; word-break: keep-all; overflow-wrap: anywhere; min-width: 5em }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 .scores b { font-size: 1.7em; display: block; color: #1f2430 }
-.scores span { display: inline-block; margin: .8em 2em 0 0 }
+.scores span { display: inline-block; vertical-align: top; margin: .8em 2em 0 0 }
 svg { max-width: 100%; height: auto } svg text { font-size: 11px; fill: #414857 } .key { margin-right: 1em }
 """
 
 
+def _logged(folder: Path) -> dict[str, list[tuple[float, float]]]:
+    """The (step, value) points of each score in a run's metrics.jsonl."""
+    points: dict[str, list[tuple[float, float]]] = {}
+    for record in read_records(folder):
+        for key, value in record.items():
+            if key not in ("step", "epoch", "lr", "grad_norm") and isinstance(value, int | float | None):
+                points.setdefault(key, []).append((record["step"], record[key]))
+    return points
+
+
 def training_curves(folder: Path) -> list[Curves]:
-    """From a run's metrics.jsonl: a chart for each score, with a line for each split."""
-    charts: dict[str, dict[str, list[tuple[float, float]]]] = {}
-    with contextlib.suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as file:  # it may be cut off
-        for record in map(json.loads, file):
-            for key, value in record.items():
-                if key in ("step", "epoch", "lr", "grad_norm") or not isinstance(value, int | float | None):
-                    continue
-                split, name = "train", key
-                if key.startswith(("val_", "test_")):
-                    split, _, name = key.partition("_")
-                lines = charts.setdefault(name, {})
-                lines.setdefault(split, []).append((record["step"], record[key]))
-    return [Curves(name, "step", dict(lines)) for name, lines in charts.items()]
+    """A chart for each score, with a line for each split."""
+    charts: dict[str, Curves] = {}
+    for key, points in _logged(folder).items():
+        split, name = "train", key
+        if key.startswith(("val_", "test_")):
+            split, _, name = key.partition("_")
+        charts.setdefault(name, Curves(name, "step", {})).series[split] = points
+    return list(charts.values())
 
 
-def write_report(path: Path, title: str, about: str, scores: dict[str, float], sections: Sequence[Section]) -> None:
+def overlaid_curves(folders: Mapping[str, Path]) -> list[Curves]:
+    """A chart for each score, with a line for each of these named runs."""
+    charts: dict[str, Curves] = {}
+    for run, folder in folders.items():
+        for key, points in _logged(folder).items():
+            charts.setdefault(key, Curves(key, "step", {})).series[run] = points
+    return list(charts.values())
+
+
+def write_report(
+    path: Path,
+    title: str,
+    about: str,
+    scores: dict[str, float],
+    sections: Sequence[Section],
+    intervals: Mapping[str, tuple[float, float]] | None = None,
+) -> None:
+    headlines = []
+    for name, value in scores.items():
+        caption = escaped(name)
+        if intervals and name in intervals:
+            low, high = intervals[name]
+            caption += f"<br><small>95%: {escaped(low)} to {escaped(high)}</small>"
+        headlines.append(f"<span><b>{escaped(value)}</b>{caption}</span>")
+
     page = [
         '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         f"<title>{escaped(title)}</title><style>{STYLE}</style><h1>{escaped(title)}</h1><p>{escaped(about)}</p>",
         '<p class="scores">',
-        *(f"<span><b>{escaped(value)}</b>{escaped(name)}</span>" for name, value in scores.items()),
+        *headlines,
         "</p>",
     ]
     for section in sections:

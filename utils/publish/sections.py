@@ -1,6 +1,6 @@
 """The parts that a loader's or a model's `report` may return. They hold plain values, which report.py escapes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from utils.types import JsonObject
@@ -20,6 +20,9 @@ class Curves:
     x_label: str
     series: dict[str, Sequence[tuple[float, float]]]  # the (x, y) points of each named line
     note: str = ""
+    log_x: bool = False
+    x_names: Sequence[str] = ()  # what to call x = 0, 1 and so on, where it stands for choices
+    scattered: Collection[str] = ()  # the series whose points are not joined
 
 
 @dataclass
@@ -31,6 +34,16 @@ class Confusion:
 
 
 Section = Table | Curves | Confusion
+
+
+def number_text(value: float) -> str:
+    if abs(value) >= 1e4:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def is_number_column(table: Table, column: int) -> bool:
+    return all(isinstance(row[column], int | float | None) for row in table.rows)
 
 
 def examples(predictions: Sequence[JsonObject], most: int = 50) -> Table:

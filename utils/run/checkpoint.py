@@ -32,13 +32,15 @@ def plain(value: object) -> Json:
     """`value` as what `torch.load(weights_only=True)` accepts. Raises TypeError if there is no such form."""
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, float):  # or a kind of float, as a metric may return
+        return float(value)
     if isinstance(value, np.ndarray):
         return _store_array(value)
     if isinstance(value, dict) and type(value) in (dict, OrderedDict, Counter):
         return type(value)({plain(key): plain(item) for key, item in value.items()})
     if isinstance(value, list | tuple | set) and type(value) in (list, tuple, set):
         return type(value)(map(plain, value))
-    if value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, Tensor | torch.dtype):
+    if value is None or type(value) in (bool, int, str, bytes) or isinstance(value, Tensor | torch.dtype):
         return value
     raise TypeError(f"a {type(value).__name__}")
 

@@ -335,6 +335,14 @@ def _given_settings(config: Config, changes: Mapping[str, object]) -> Config:
     return given
 
 
+def changed_config(config: Config, changes: Mapping[str, object]) -> Config:
+    """A checked copy, as a new run would get it from `config` and --set."""
+    changed = copy.deepcopy(config)
+    apply_changes(changed, changes)
+    leave_sample_data(changed, config, _given_settings({}, changes))
+    return check_config(changed)
+
+
 def apply_changes(config: Config, changes: Mapping[str, object]) -> None:
     """`changes` maps dotted paths to values."""
     for path, value in changes.items():

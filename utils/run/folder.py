@@ -165,7 +165,7 @@ class RunFolder:
             self._owed_best = None
 
     def set_latest(self, path: Path, settings: TrainerSettings) -> None:
-        if self.info.get("debug"):
+        if self.info.get("debug") or not settings.link_latest:
             return
         save_dir = local_path(settings.save_dir)
         with _unless_in_use(path):

@@ -1,0 +1,1 @@
+"""What sweep.py is made of. Nothing else imports it."""

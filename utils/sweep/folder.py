@@ -1,0 +1,114 @@
+"""A sweep's folder: the base config that it is for, its runs, and what came of each."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from utils.config.read import differences, merge, read_config
+from utils.errors import UserError, listing
+from utils.files import build_once, write_json, writing
+from utils.run.start import runs_folder
+from utils.sweep.plan import Run
+from utils.types import Config
+
+OUTPUTS = ("results.csv", "best.json", "report.html", "predictions.jsonl")
+HELD_OUT = "held_out.jsonl"  # in the folder of a fold's run
+
+
+@dataclass
+class Result:
+    status: Literal["finished", "pruned", "diverged", "failed"]
+    scores: dict[str, float | None] = field(default_factory=dict)  # of its best checkpoint, on validation data
+    curve: list[float | None] = field(default_factory=list)  # the goal's score at each validation after step 0
+    validation_rows: str = ""  # a digest
+    files: dict[str, str] = field(default_factory=dict)  # the sha256 of each data file
+    error: str = ""
+    attempt: str = ""  # tells one failure from the next
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.records = self.path / "sweep"
+        self._results: dict[str, Result] = {}
+        self._earlier_failures: set[str] = set()
+
+    def check_base(self, base: Config) -> None:
+        taken = [name for name in (*OUTPUTS, "runs", "sweep") if (self.path / name).exists()]
+        if not (self.records / "base.json").exists():
+            if taken:
+                raise UserError(f"{self.path} has {listing(taken)}, but is no sweep's folder. Give -o another.")
+            return
+        changed = differences(read_config(self.records / "base.json"), base)
+        if changed := [path for path in changed if path != "trainer.save_dir"]:
+            raise UserError(
+                f"{self.path} holds a sweep whose base config differs in {listing(changed)}. "
+                "Give -o another folder, or vary that with --grid."
+            )
+
+    def create(self, base: Config) -> None:
+        """Of several workers, the first decides the base config."""
+        build_once(self.records, lambda folder: write_json(folder / "base.json", base))
+        self.check_base(base)
+
+    def placed_config(self, run: Run) -> Config:
+        """A sweep's runs are many, so none is the latest, and none is uploaded."""
+        settings = {"save_dir": str(self.path / "runs"), "link_latest": False, "push_to_hub": None}
+        return merge(run.config, {"trainer": settings})
+
+    def run_folder(self, run: Run) -> Path:
+        return runs_folder(self.placed_config(run)) / run.id
+
+    def log_file(self, run: Run) -> Path:
+        return self.records / "logs" / f"{run.id}.log"
+
+    # Results. One is first written as pending, so that the run's folder can be tidied without risk in between.
+
+    def _result_file(self, run: Run) -> Path:
+        return self.records / "results" / f"{run.id}.json"
+
+    def result(self, run: Run) -> Result | None:
+        """None if the run has yet to be done, as it has if the user has removed its folder."""
+        if run.id in self._results:
+            return self._results[run.id]
+        result = _read(self._result_file(run))
+        if result is None or result.attempt in self._earlier_failures:
+            return None
+        if result.status in ("finished", "pruned") and not self.run_folder(run).exists():
+            return None
+        self._results[run.id] = result
+        return result
+
+    def all_results(self) -> dict[str, Result]:
+        """By id, with those of runs that this command does not ask for."""
+        found = {path.stem: _read(path) for path in sorted(self.records.glob("results/*.json"))}
+        return {run_id: result for run_id, result in found.items() if result}
+
+    def retry_failures(self) -> None:
+        """Those so far, whose cause may have been fixed. A run that diverged would only do so again."""
+        self._earlier_failures = {result.attempt for result in self.all_results().values() if result.status == "failed"}
+
+    def has_pending_result(self, run: Run) -> bool:
+        return self._result_file(run).with_suffix(".pending").exists() and self.run_folder(run).exists()
+
+    def write_pending_result(self, run: Run, result: Result) -> None:
+        write_json(self._result_file(run).with_suffix(".pending"), dataclasses.asdict(result))
+
+    def confirm_result(self, run: Run) -> None:
+        path = self._result_file(run)
+        with writing(path):
+            path.with_suffix(".pending").replace(path)
+
+    def write_failure(self, run: Run, result: Result) -> None:
+        write_json(self._result_file(run), dataclasses.asdict(result))
+
+
+def _read(path: Path) -> Result | None:
+    try:
+        return Result(**json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Remove it and its run's folder, to do that run again.") from None
