@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent
 ARCHIVE = "template.zip"  # holds the files in an installed copy: see hatch_build.py
 FOLDERS = {
     **dict.fromkeys(["base", "data_loader", "model", "trainer", "utils", "benchmarks"], "**/*.py"),
-    **{"configs": "*.json", "docs": "*.md", "tests": "**/*.py", "tests/fixtures": "*"},
+    **{"configs": "*.json", "docs": "*", "tests": "**/*.py", "tests/fixtures": "*"},
 }
 TOP = ["train.py", "test.py", "predict.py", "export.py", "parse_config.py", "ranking_tools.py", "config.json"]
 TOP += ["sweep.py", "compare.py"]
@@ -31,7 +31,7 @@ NOT_COPIED = [
     "docs/speed.md",
 ]
 NOT_COPIED += ["docs/new_project.md", "tests/test_released_names.py", "tests/fixtures/released_names.json"]
-NOT_COPIED += ["tests/test_architectures.py", "tests/test_starts_trained.py"]
+NOT_COPIED += ["docs/report.png", "tests/test_architectures.py", "tests/test_starts_trained.py"]
 TEMPLATE_PACKAGES = ["accelerate", "lightning", "build", "hatchling"]
 
 
@@ -147,7 +147,7 @@ def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
     project = re.sub(r"name = .*(\nversion = .*)\ndescription = .*", rf'name = "{package}"\1', project, count=1)
     extras = ",".join(tomllib.loads(project)["project"]["optional-dependencies"])
     pins = [line for line in texts["constraints.txt"].splitlines(True) if line.partition("==")[0] not in unwanted]
-    headings = {path: text.partition("\n")[0].lstrip("# ") for path, text in texts.items() if path.startswith("docs/")}
+    headings = {path: texts[path].partition("\n")[0].lstrip("# ") for path in texts if fnmatch(path, "docs/*.md")}
     pages = [f"- [{headings[path]}]({path})" for path in sorted(headings, key=lambda path: not owners(path))]
     makefile = re.sub(r"# It installs nothing.*?\n\n| gpu-check", "", texts["Makefile"], flags=re.DOTALL)
     texts |= {

@@ -123,7 +123,11 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
             sample = evaluate(model, loader, device, precision, predict=True, max_batches=1)
             check_columns(args.by, loader, sample, config.config)
         calibration = choose_calibration(config, args.fit, model, device, precision)
-        rescore: Literal["sample", "all"] = "all" if args.by else "sample"
+        rescore: Literal["sample", "all"] | None = None
+        if args.by:
+            rescore = "all"
+        elif args.resamples:
+            rescore = "sample"
         result = evaluate(model, loader, device, precision, loss_fn, metrics, predict=True, rescore=rescore)
     if not is_main():
         return

@@ -12,7 +12,7 @@ from utils.publish.scores import Scores
 from utils.run.checkpoint import peek
 from utils.run.folder import RunFolder
 from utils.run.resume import find_for_inference
-from utils.types import Checkpoint, Config, JsonObject
+from utils.types import Config, JsonObject
 
 
 @dataclass
@@ -36,7 +36,7 @@ class ComparedRun:
         if self.run_dir:
             self.config = read_config(self.run_dir / "config.json")
             folder = RunFolder(self.run_dir)
-            best: Checkpoint = next(filter(None, map(peek, [folder.best, *folder.checkpoints()])), {})
+            best = peek(folder.best) or peek(folder.checkpoint_path(max(folder.steps(), default=0)))
             self.step = best.get("step")
             scores = best.get("scores", {}).items()
             self.validation_scores = {name: score for name, score in scores if name.startswith("val_")}
