@@ -1,3 +1,4 @@
+import collections
 import os
 from pathlib import Path
 
@@ -9,6 +10,18 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Importing mlflow would close every log handler, and the one that rouge-score brings would close pytest's stream.
 os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
 torch.set_num_threads(1)  # as in the processes that tests start, so that the two agree to the bit
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked quick_cases(N), all cases after the first N are exhaustive."""
+    seen = collections.Counter()
+    for item in items:
+        marker = item.get_closest_marker("quick_cases")
+        if marker and not item.get_closest_marker("exhaustive"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):

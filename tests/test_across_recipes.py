@@ -17,6 +17,7 @@ from utils.pretrained import tokenizer_from_data
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])
+@pytest.mark.quick_cases(1)
 def test_a_classifier_starts_from_a_pretrained_encoder(project, topics, kind):
     config = masked_lm.tiny(
         masked_lm.write_corpus(project.root / "corpus"),
@@ -77,6 +78,7 @@ def test_another_recipe_s_test_metric_is_a_warning_and_then_one_line(project, to
     assert "rougeL" in project.refused(classification.tiny(topics, metrics=["rougeL"], **no_validation))
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_check_passes_on_the_cpu(project):
     report = project.root / "report.md"
     assert "Everything passed" in finish(project.start("-m", "benchmarks.gpu_check", "--cpu", "-o", report))

@@ -163,6 +163,7 @@ def as_format_1(folder):
 
 
 @pytest.mark.parametrize(("task", "kind", "head"), list(cases()))
+@pytest.mark.quick_cases(2)
 def test_the_saved_model_is_the_one_that_was_trained(project, task, kind, head):
     config = save_random(project.root, task, kind, head)
     first = build(config)

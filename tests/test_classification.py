@@ -62,6 +62,7 @@ def test_train_test_and_predict(project, trained):
         assert (row["text"], row["prediction"]) == (text, next(iter(expected)))
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_alone_predicts_in_an_ascii_locale_with_no_network(project, trained, topics):
     expected = project.run("predict", "-r", trained, "bark 한글").rows
     path = shutil.copy(trained / "model_best.pth", project.root / "모델 [1].pth")

@@ -105,6 +105,7 @@ def assert_as_by_hand(folder, expected):
 
 
 @pytest.mark.parametrize("heading", edits.sections())
+@pytest.mark.quick_cases(3)
 def test_an_edit_is_right_whole_and_cut_and_across_a_resume(project, heading):
     config, cut = config_for(project, heading), ["--set", "trainer.micro_batch_size=3"]
     with edits.applied(heading):
@@ -127,6 +128,7 @@ def test_an_edit_is_right_whole_and_cut_and_across_a_resume(project, heading):
 
 
 @pytest.mark.parametrize("strategies", [["ddp"], pytest.param(["zero", "fsdp"], marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_each_edit_is_right_in_two_processes_and_across_a_resume(project, strategies):
     """One launch for all, as starting it costs more than the runs."""
     jobs, expected = [], {}
@@ -147,6 +149,7 @@ def test_each_edit_is_right_in_two_processes_and_across_a_resume(project, strate
 
 
 @pytest.mark.parametrize("pair", [(FGM, ROWS), (RDROP, ROWS), (FGM, TEMPERATURE), (SECOND, UNFREEZE)])
+@pytest.mark.quick_cases(1)
 def test_edits_go_together(project, pair):
     config = merge(config_for(project, pair[0]), edits.settings(pair[1]))
     with edits.applied(*pair):

@@ -21,6 +21,7 @@ KINDS = {
 
 @pytest.mark.parametrize("pair", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.quick_cases(3)
 def test_the_export_gives_the_outputs_of_predict(project, kind, pair):
     loss, target = KINDS[kind]
     rows = [(text, text[::-1], target(label)) for text, label in topic_rows(30, 0)]
@@ -100,6 +101,7 @@ def test_the_card_names_the_files_scored_and_only_a_true_base_model(project, top
 
 
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_the_card_of_a_fine_tuned_model_names_its_base(project, topics):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     config = tiny(topics, tokenizer=None, model={"args": {"name": name, "architecture": None}})

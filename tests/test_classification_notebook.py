@@ -53,6 +53,7 @@ def test_the_example_is_right_with_the_real_model(tmp_path, monkeypatch):
     assert predictions == ["internet", "concurrency"]
 
 
+@pytest.mark.exhaustive
 def test_without_widgets_progress_is_one_line_of_text(tmp_path, topics, monkeypatch):
     code = f"import sys; sys.modules['ipywidgets'] = None\nfrom train import train\ntrain({tiny(topics)!r});"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])

@@ -19,6 +19,7 @@ from support import ROOT, Page, load, records, topic_rows, write_csv
 import predict
 from data_loader import data_files
 from utils.config.read import merge
+from utils.publish.outputs import TEST_RESULTS
 
 
 @pytest.fixture
@@ -121,6 +122,7 @@ def test_labels_reach_the_terminal_without_codes_and_cut_short(project):
     assert max(map(len, (result.err + refusal).splitlines())) < 1000
 
 
+@pytest.mark.exhaustive
 def test_a_closed_pipe_ends_predict_quietly(project, run):
     file = write_csv(project.root / "many.csv", [["purr"]] * 2000, ["text"])
     command = [sys.executable, "predict.py", "-r", run, "--data", file]
@@ -179,4 +181,4 @@ def test_only_the_results_are_moved_aside(project, run):
     for name in "ab":
         project.run("test", "-r", lone, "--data", project.root / f"test/{name}.csv")
     assert (project.root / "test/a.csv").exists()
-    assert len(list((project.root / "test_1").iterdir())) == 4
+    assert {path.name for path in (project.root / "test_1").iterdir()} == set(TEST_RESULTS)

@@ -101,6 +101,7 @@ def test_folds_hold_out_every_row_once_and_keep_groups_whole(project):
         (["--set", "data_loader.data_files.valid=null"], "needs --folds"),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_bad_setting_is_refused_before_any_run_and_leaves_nothing(project, topics, flags, message):
     assert message in project.refused(tiny(topics), "-o", project.root / "sweep", *flags, script="sweep")
     assert not (project.root / "sweep").exists()
@@ -112,6 +113,7 @@ def test_a_folder_with_other_results_is_refused(project, topics):
     assert (topics / "results.csv").read_text() == "mine"
 
 
+@pytest.mark.exhaustive
 def test_a_search_stops_poor_trials_early(project, topics):
     out = project.root / "sweep"
     config = tiny(topics, trainer={"epochs": 3, "monitor": "min val_loss"})
@@ -150,6 +152,7 @@ SEARCH = ["--search", f"{LR}=1e-5:0.03:log", "--trials", "7", "--seeds", "2"]
         ),
     ],
 )
+@pytest.mark.exhaustive
 def test_kills_and_other_workers_change_nothing(project, topics, flags, kills):
     config = project.write_config(tiny(topics, trainer={"epochs": 3, "save_every": 2, "monitor": "min val_loss"}))
     calm, rough = project.root / "calm", project.root / "rough"

@@ -61,6 +61,7 @@ def test_the_slurm_script_requeues_only_after_the_warning(tmp_path, status, requ
     assert (done.returncode, b"scontrol requeue 7" in done.stdout) == (status, requeued)
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_rejoin_although_only_one_counts_a_restart(project):
     """The second node's process is still busy when the first's dies, so its agent restarts it as a healthy one."""
     hold = {"HOLD_AT": "7", "HOLD_DIR": str(project.root)}
@@ -122,6 +123,7 @@ def test_only_a_dead_build_is_cleared_away(tmp_path):
     assert [build.exists() for build in builds] == [False, False, True, True]
 
 
+@pytest.mark.exhaustive
 def test_fsdp_turns_layer_drop_off_and_names_what_it_cannot_shard(project):
     dropping = toy_config(name="dropping", model={"type": "ToyLayerDrop", "args": {}}, trainer={"strategy": "fsdp"})
     assert "LayerDrop is off" in finish(project.launch(["train", dropping], processes=2))

@@ -138,6 +138,7 @@ def test_uploads_are_private_unless_asked_and_hold_no_token(project, hub):
     assert not [path for path in project.root.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
+@pytest.mark.exhaustive
 def test_a_refused_upload_keeps_the_run_and_says_how_to_retry(project, hub):
     hub.repos["me/public"] = {"private": False, "files": {}}
     denied = project.launch(["train", toy_config(trainer={"push_to_hub": "me/denied"})], env=hub.env)

@@ -133,6 +133,7 @@ OUT_OF_MEMORY = [
 
 @pytest.mark.parametrize("from_pass", [0, 5])
 @pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=lambda error: type(error).__name__)
+@pytest.mark.quick_cases(2)
 def test_out_of_memory_halves_the_micro_batch_and_goes_on(project, error, from_pass):
     reference = project.train(token_config()).folder
     with memory_for(2, error, from_pass):

@@ -63,6 +63,7 @@ def test_loss_and_gradients_equal_transformers_own(pairs, kind):
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.quick_cases(1)
 def test_train_test_and_predict(project, pairs, kind):
     config = tiny(pairs, kind, trainer=LONG | {"monitor": "max val_exact_match"})
     before = json.loads(project.run("test", config).out)
@@ -82,6 +83,7 @@ def test_train_test_and_predict(project, pairs, kind):
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @pytest.mark.parametrize("decoding", [{}, {"num_beams": 3}, {"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 2}])
+@pytest.mark.quick_cases(6)
 def test_a_prompt_decodes_the_same_alone_as_beside_longer_ones(pairs, kind, decoding):
     loader, model = build(tiny(pairs, kind, model={"args": {"generation": decoding}}))
     torch.nn.init.normal_(model.transformer.lm_head.weight, std=0.05)  # or tied weights would only echo one token
@@ -265,6 +267,7 @@ def test_a_mistake_is_named(project, pairs, kind, change, words):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", {"task_prompt": None, "chat_template": True}, None),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_real_tokenizers_see_the_text_as_one(tmp_path, name, args, whole):
     write_csv(tmp_path / "a.csv", [["Who goes there?", "A friend."]], ["text", "target"])
     data = {"args": args | {"max_input_length": 64}, "data_files": {"train": "a.csv", "valid": None, "test": None}}
@@ -291,6 +294,7 @@ PLAIN_LM = {
         ("gpt2", PLAIN_LM),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_the_export_gives_the_outputs_of_predict(project, kind, changes):
     config = tiny(write_pairs(project.root / "pairs"), kind, **changes)
     run = project.train(config, "--set", "trainer.epochs=3").folder

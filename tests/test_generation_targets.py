@@ -108,6 +108,7 @@ def memorise(project, pairs, tokenizer=None, kind="gpt2", name=None, steps=60, *
 
 @pytest.mark.filterwarnings("ignore:Recommended")
 @pytest.mark.parametrize("family", ["marian", "mbart", "mbart50", "m2m100", "nllb"])
+@pytest.mark.quick_cases(2)
 def test_translation_has_the_tokenizer_s_labels_and_transformers_loss(project, family):
     name, (source, target) = translator(project.root, family)
     languages = {"source_language": source, "target_language": target}

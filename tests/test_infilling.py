@@ -267,6 +267,7 @@ def test_bleu_joins_subwords():
 
 
 @every_kind
+@pytest.mark.quick_cases(1)
 def test_it_learns_and_the_scripts_agree(project, kind):
     sacrebleu = pytest.importorskip("sacrebleu")
     sentences = ["cats purr very softly .", "dogs bark at every single car !"]
@@ -358,6 +359,7 @@ def test_the_yelp_config_names_the_right_files_and_trains_on_no_held_out_sentenc
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.quick_cases(1)
 def test_the_export_loads_with_its_own_class_and_as_a_name(project, topics, kind):
     run = project.train(config := tiny(topics, kind)).folder
     folder, predict = project.export(run)

@@ -63,6 +63,7 @@ def test_a_cut_text_has_the_same_tokens(kind, side):
 @pytest.mark.pretrained
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.quick_cases(1)
 def test_so_it_has_with_real_tokenizers(name, side):
     assert_same_tokens(load_tokenizer(name, "name"), side)
 
@@ -109,6 +110,7 @@ def largest_input(monkeypatch):
 
 @pytest.mark.parametrize("filler", ["x y ", "xyzx", pytest.param("    ", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("variant", RECIPE_OF)
+@pytest.mark.quick_cases(4)
 def test_no_recipe_tokenizes_a_long_cell_whole(tmp_path, largest_input, variant, filler):
     text = "[MASK] ___ " + filler * 40_000 + " z"
     assert len(text) > long_texts.BATCH
@@ -168,6 +170,7 @@ predict.main(["-r", folder, "--data", file, "-o", folder + "/out.jsonl"])
         for kind, gap in [("bpe", ""), ("wordpiece", " "), ("wordpiece", "")]
     ],
 )
+@pytest.mark.exhaustive
 def test_a_12_mb_cell_fits_in_a_gibibyte(project, recipe, kind, gap):
     data = Marked(project.root, recipe)
     text = "[MASK] " + (gap.join(["some", "plain", "words", "again", ""]) * 700_000)[:12_000_000]

@@ -73,6 +73,7 @@ def test_loss_and_gradients_equal_the_full_forward_pass(corpus, kind):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])
+@pytest.mark.quick_cases(2)
 def test_pretrain_export_adapt_and_predict(project, corpus, kind):
     architecture = {"model_type": kind, **SMALL, **ARCHITECTURES[kind]}
     config = tiny(corpus, tokenizer={"type": "bpe" if kind == "roberta" else "wordpiece", "args": {"vocab_size": 330}})
@@ -224,6 +225,7 @@ def test_mistakes_are_named(project, corpus):
 
 
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_a_real_model_fills_a_mask_after_adapting(project, corpus):
     real = {"model": {"type": "MaskedLM", "args": {"name": "distilbert/distilbert-base-uncased"}}, "tokenizer": None}
     config = tiny(corpus, trainer={"max_steps": 1}, optimizer={"type": "SGD", "args": {"lr": 1e-5}}) | real

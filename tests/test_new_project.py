@@ -91,9 +91,8 @@ def test_it_never_overwrites(tmp_path, capsys):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize(
-    "recipe", [pytest.param(name, marks=[] if name == "infilling" else pytest.mark.exhaustive) for name in RECIPES]
-)
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.exhaustive
 def test_a_recipe_alone_trains_and_passes_its_quick_tests(tmp_path, recipe):
     folder = make(tmp_path / "alone", recipe)
     assert "Training finished" in run(sys.executable, "train.py", "-c", "config.json", "--debug", "--bs", 4, cwd=folder)
@@ -116,7 +115,8 @@ def test_a_recipe_alone_passes_all_its_tests(tmp_path, recipe):
     run(sys.executable, "-m", "ruff", "check", cwd=folder)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.exhaustive
 def test_an_install_gives_the_command_and_nothing_else(tmp_path, source):
     """From a copy littered with runs, data and caches. The environment borrows this one's packages."""
     checkout = tmp_path / "checkout"

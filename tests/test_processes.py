@@ -34,7 +34,7 @@ def under(strategy, config):
     return merge(config, {"name": strategy, "trainer": STRATEGIES[strategy]})
 
 
-@pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
+@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_every_strategy_gives_the_run_of_one_process(project, processes):
     """The last batch has one row, so some process has none; others get rows with no targets."""
     config = token_config(trainer={"micro_batch_tokens": 22})
@@ -101,6 +101,7 @@ def test_two_nodes_on_loopback(project):
     assert_same_run(project.saved / "toy/nodes", project.train(token_config()).folder, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_a_killed_process_and_passes_on_a_signal(project):
     hold = {"HOLD_AT": "7", "HOLD_DIR": str(project.root)}
     options = ["--max-restarts", 1, "--signals-to-handle", "SIGTERM,SIGINT,SIGUSR1"]

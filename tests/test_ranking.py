@@ -132,6 +132,7 @@ def test_predictions_are_in_input_order_and_match_plain_transformers(project, lo
         pytest.param("FacebookAI/roberta-base", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_it_starts_from_a_pretrained_model(project, logs, name):
     config = merge(tiny(logs, masked_lm=True), {"tokenizer": None, "trainer": {"max_steps": 1}})
     config["model"]["args"] = {"name": name, "architecture": {"num_hidden_layers": 1}}

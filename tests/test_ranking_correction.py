@@ -45,6 +45,7 @@ def column(path, name):
         return np.array([float(row[name]) for row in csv.DictReader(file)])
 
 
+@pytest.mark.exhaustive
 def test_the_learnt_examination_has_under_half_the_error_of_click_rates(project, seed):
     simulate(project.root, seed, queries=20, grades=[0, 0, 1, 3], showings=400)
     log, learnt = project.root / "train.csv", project.root / "learnt.csv"
@@ -57,6 +58,7 @@ def test_the_learnt_examination_has_under_half_the_error_of_click_rates(project,
     assert error(column(learnt, "propensity")) < error(clicks) / 2
 
 
+@pytest.mark.exhaustive
 def test_two_tower_and_ips_misorder_fewer_pairs_than_the_naive_objective(project, seed):
     simulate(project.root, seed, queries=16, grades=[0, 0, 1, 2, 2, 3], showings=250)
     wrong = {}

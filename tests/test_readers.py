@@ -119,6 +119,7 @@ def test_plain_text_has_a_row_a_line(read):
 
 
 @pytest.mark.parametrize("name", ["big.csv", "big.tsv", "big.jsonl", "big.json"])
+@pytest.mark.quick_cases(1)
 def test_a_text_of_several_megabytes(read, name):
     text = ('a "line"\u2028\x0c, ' * 100 + "\n") * 4000 + "end"
     row = {"text": text, "label": "x"}
@@ -346,6 +347,7 @@ def test_a_record_past_the_limit_is_refused_in_bounded_memory(refusal, monkeypat
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "records.json", "columns.json", "splits.json"])
+@pytest.mark.quick_cases(2)
 def test_text_formats_are_streamed(tmp_path, name):
     row, count = {"text": '"word" ' * 1000, "label": "a"}, 1000
     columns = {key: [value] * count for key, value in row.items()}

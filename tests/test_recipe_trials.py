@@ -23,15 +23,17 @@ def test_resume_is_exact(project, recipe):
 
 
 @pytest.mark.parametrize("recipe", recipes.NAMES)
-def test_micro_batches_change_nothing(project, recipe):
+@pytest.mark.parametrize("limit", ["size=3", "size=1", "tokens=40", "padding=2"])
+@pytest.mark.quick_cases(len(recipes.NAMES))
+def test_micro_batches_change_nothing(project, recipe, limit):
     for config in recipes.configs_of(recipe, project.root).values():
         config = merge(config, SGD | BY_LOSS)
         reference = project.train(config).folder
-        for limit in ("micro_batch_size=1", "micro_batch_size=3", "micro_batch_tokens=40", "micro_batch_padding=2"):
-            assert_same_run(project.train(config, "--set", f"trainer.{limit}").folder, reference, 1e-5)
+        assert_same_run(project.train(config, "--set", f"trainer.micro_batch_{limit}").folder, reference, 1e-5)
 
 
 @pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.exhaustive
 def test_rounding_lengths_up_changes_nothing(project, recipe):
     for config in recipes.configs_of(recipe, project.root).values():
         config = merge(config, SGD | BY_LOSS)

@@ -27,6 +27,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.quick_cases(3)
 def test_stopping_at_every_step_changes_nothing(project, case):
     reference = project.train(CASES[case]).folder
     folder = project.train_until(1, CASES[case]).folder
@@ -44,6 +45,7 @@ def test_the_cases_exercise_what_they_name(project):
 
 
 @pytest.mark.parametrize("step", [3, 5, 15])
+@pytest.mark.quick_cases(1)
 def test_stopping_once_and_changing_the_workers(project, step):
     config = toy_config(trainer={"tensorboard": True})
     reference = project.train(config).folder
@@ -56,6 +58,7 @@ def test_stopping_once_and_changing_the_workers(project, step):
     )
 
 
+@pytest.mark.exhaustive
 def test_spawned_workers_give_the_same_run(project):
     config = toy_config(trainer={"epochs": None, "max_steps": 4}, data_loader={"args": {"validation_split": 8}})
     reference = project.train(config).folder

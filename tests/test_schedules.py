@@ -48,6 +48,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("name, args, interval, every, reference", CASES, ids=[case[0] for case in CASES])
+@pytest.mark.quick_cases(6)
 def test_rates_match_the_library_across_a_resume(project, name, args, interval, every, reference):
     config = toy_config(trainer={"log_every": 1}) | {"lr_scheduler": {"type": name, "args": args, "interval": interval}}
     folder = project.train_until(7, config).folder

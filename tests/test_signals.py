@@ -38,6 +38,7 @@ def alive(pid):
         pytest.param(signal.SIGUSR1, os.kill, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_a_signal_finishes_the_step_and_saves(project, number, send):
     process, folder = held(project, *WORKERS)
     workers = descendants(process.pid)
@@ -53,6 +54,7 @@ def test_a_signal_finishes_the_step_and_saves(project, number, send):
     assert_same_run(folder, project.train(toy_config()).folder)
 
 
+@pytest.mark.exhaustive
 def test_a_spawned_worker_survives_a_signal_while_it_starts(project):
     job = ["train", toy_config(), "--run-id", "a", "--set", "data_loader.args.num_workers=1"]
     process = project.launch(job, env={"START_METHOD": "spawn"})

@@ -138,6 +138,7 @@ for attempt in (lambda: find_files("hf://datasets/me/none", "a.csv"), lambda: lo
 """
 
 
+@pytest.mark.exhaustive
 def test_hub_data_sets_through_the_real_client(server, project):
     """In a process of its own, as the client reads its address at import."""
     names = ["data/a.csv", "data/b.csv", "README.md"]

@@ -65,6 +65,7 @@ def unfreezing_cases(scheduler="linear"):
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.quick_cases(1)
 def test_unfrozen_parameters_join_the_optimizer_and_the_schedule(project, scheduler):
     for name, (config, expected) in unfreezing_cases(scheduler).items():
         with toys.trainer(name):
@@ -108,6 +109,7 @@ def test_a_module_and_a_dict_in_stateful_are_trained_saved_and_restored(project)
     assert load(stopped / "model_best.pth")["stateful"].keys() == {"head", "seen"}
 
 
+@pytest.mark.exhaustive
 def test_these_edits_are_right_in_two_processes(project):
     jobs, expected = [], {}
     cases = unfreezing_cases()

@@ -52,6 +52,7 @@ def test_pushes_trackers_and_save_dir_apply_only_if_given_again(project, monkeyp
 
 
 @pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.quick_cases(2)
 def test_predicting_and_exporting_read_and_fetch_nothing_that_it_names(project, monkeypatch, recipe):
     config = [*recipes.configs_of(recipe, project.root).values()][-1]
     folder = project.train(merge(config, {"trainer": {"max_steps": 1}})).folder

@@ -17,6 +17,7 @@ from utils.sweep.search import Range
 
 
 @pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.quick_cases(2)
 def test_every_recipe_is_swept_with_folds_or_says_why_not(project, recipe):
     config = next(iter(recipes.configs_of(recipe, project.root).values()))
     out = project.root / "sweep"

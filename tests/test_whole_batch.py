@@ -74,6 +74,7 @@ def test_a_resume_and_test_py_remember_the_loss(project, case):
     assert small == pytest.approx(large, rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_three_processes_give_the_same(project):
     """Some steps leave a process with no rows."""
     jobs = []

@@ -58,6 +58,7 @@ def _run(command, cwd, env, stdout, stderr):
     import torch
 
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # if a sweep started the fork server, it blocked some
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

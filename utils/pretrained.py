@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel as PretrainedModel
     from transformers import PreTrainedTokenizerBase as Tokenizer
 else:  # importing these takes seconds, so it waits until a model or a tokenizer is built
-    PretrainedModel = PretrainedConfig = Tokenizer = object
+    PretrainedModel = PretrainedConfig = object
+
+    class Tokenizer:
+        """As an annotation, it keeps a config from giving a text in place of one."""
+
 
 TRAINED_TOKENIZERS = ("wordpiece", "bpe", "word")
 # Settings through which transformers would fetch or run code, or read other files.
