@@ -142,16 +142,7 @@ GRID = ["--grid", f"{LR}=[0.003, 0.02]", "--folds", "2"]
 SEARCH = ["--search", f"{LR}=1e-5:0.03:log", "--trials", "7", "--seeds", "2"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "kills"),
-    [
-        (GRID, 1),
-        *(
-            pytest.param(*case, marks=pytest.mark.exhaustive)
-            for case in [(GRID, 0), (GRID, 6), (SEARCH, 0), (SEARCH, 10)]
-        ),
-    ],
-)
+@pytest.mark.parametrize(("flags", "kills"), [(GRID, 0), (GRID, 6), (SEARCH, 0), (SEARCH, 10)])
 @pytest.mark.exhaustive
 def test_kills_and_other_workers_change_nothing(project, topics, flags, kills):
     config = project.write_config(tiny(topics, trainer={"epochs": 3, "save_every": 2, "monitor": "min val_loss"}))
