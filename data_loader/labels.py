@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -82,10 +83,12 @@ def warn_about_case(counts: Counter[str]) -> None:
     """`counts` holds the number of rows of each label."""
     spellings = defaultdict(list)
     for name, count in sorted(counts.items()):
-        spellings[name.casefold()].append(f"{shorten(name)!r} ({count} rows)")
+        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        spellings[plain].append(f"{shorten(name)!r} ({count} rows)")
     for alike in spellings.values():
         if len(alike) > 1:
-            log.warning("These labels differ only in case, and are separate classes: %s.", listing(alike))
+            problem = "These labels differ only in case, width or a full stop, and are separate classes"
+            log.warning("%s: %s.", problem, listing(alike))
 
 
 def numbers(records: Sequence[Record], column: str) -> list[float]:

@@ -69,6 +69,16 @@ def test_the_input_as_its_own_target_is_a_warning(tmp_path, warnings, recipe):
 
 
 @pytest.mark.parametrize("recipe", only("classification"))
+@pytest.mark.parametrize("other", ["BAD", "bad.", "ｂａｄ"])
+def test_labels_that_look_alike_are_pointed_out(tmp_path, warnings, recipe, other):
+    data = Marked(tmp_path, recipe)
+    data.write([row(mark) | {"label": ["bad", other, "good"][mark % 3]} for mark in range(12)])
+    data.loader()
+    (message,) = [message for message in warnings if "separate classes" in message]
+    assert repr(other) in message and "'bad'" in message and "good" not in message
+
+
+@pytest.mark.parametrize("recipe", only("classification"))
 def test_long_labels_are_shortened(tmp_path, warnings, recipe):
     data = Marked(tmp_path, recipe)
     long = "long" * 5000
