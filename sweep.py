@@ -19,7 +19,7 @@ from trainer.tested_rows import rows_digest
 from utils import shell
 from utils.config.command_line import changes_from
 from utils.config.read import read_config
-from utils.errors import ConfigError, RunError, printable, run_script
+from utils.errors import ConfigError, RunError, UserError, printable, run_script
 from utils.files import to_json, write_lines
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
@@ -83,7 +83,6 @@ def train_run(run: Run, folder: SweepFolder, goal: Goal) -> Result:
     trained = read_result(config.run, config.resume)
     result = Result("finished", dict(trained.scores), curve_of(path, goal, trainer.state.step))
     result.validation_rows = rows_digest(trainer.eval_loaders["val"], config.config, is_validation=True)
-    result.files = data_digests(trainer)
     if trainer.timetable.settings != trainer.settings:
         result.status = "pruned"
     elif run.fold is not None:
@@ -146,6 +145,9 @@ def sweep(args: argparse.Namespace) -> None:
         searches = [Search(plan, point, ranges, args.trials or TRIALS, at_once, folder) for point in plan.grid_points()]
     else:
         grid = [plan.setting(point) for point in plan.grid_points()]
+    for run in (run for setting in grid for run in setting.runs):
+        if (result := folder.result(run)) and result.status == "pruned":
+            raise UserError(f"A search stopped {folder.run_folder(run)} early. To run it whole, remove that folder.")
 
     def known_settings() -> list[Setting]:
         settings = [*grid, *(setting for search in searches for setting in search.settings())]
@@ -156,7 +158,7 @@ def sweep(args: argparse.Namespace) -> None:
 
     with Worker(folder, plan.goal, Processes(share_machine(args.jobs, base["n_gpu"]))) as worker:
         worker.check([*grid, *(setting for search in searches for setting in search.extremes())], try_run)
-        folder.create(base)
+        folder.create(base, worker.data)
         task = functools.partial(do_run, folder=folder, goal=plan.goal, keep_optimizer=args.keep_optimizer)
         settings = worker.run_all(known_settings, task)
     write_summary(settings, plan, folder)

@@ -139,7 +139,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     sections = [*getattr(model, "report", list)(), *loader.report(result.predictions), *scores.column_tables()]
     add_other_columns(result, loader)
     tested = what_was_tested(config.checkpoint or {}, config.config, calibration)
-    tested |= {"data": data_name, "sha256": digests_of(loader)}
+    tested |= {"data": data_name, "sha256": digests_of(loader), "loss": config["loss"]}
     if not args.output:
         move_other_results_aside(folder, json.loads(to_json(tested)))
     write_results(folder, config, scores, result.predictions, tested, sections)

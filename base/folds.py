@@ -60,6 +60,8 @@ def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None
     count = int(size)
     if is_share(size):
         count = max(1, round(size * len(indices)))
+    elif count == 1:
+        log.warning("data_loader.args.train_size is 1, which is one example. For all of them, write 1.0.")
     if count > len(indices):
         log.warning("data_loader.args.train_size is %d, but there are only %d training examples.", count, len(indices))
     rng = generator(split_seed, "train size")

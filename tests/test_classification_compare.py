@@ -63,3 +63,22 @@ def test_other_rows_are_never_paired_and_the_same_rows_always_are(project, runs,
     assert "would overwrite" in project.refused(*runs, "-o", runs[0] / "test", script="compare")
     assert "only one run" in project.refused(runs[0], runs[0] / "test", script="compare")
     assert "holds no run" in project.refused(topics, script="compare")
+
+
+def test_what_cannot_be_compared_is_not(project, topics):
+    rows = [(*row, "mine", *["train", "test"][:: (-1) ** number]) for number, row in enumerate(topic_rows(60, 0))]
+    write_csv(topics / "all.csv", rows, ["text", "label", "run", "one", "other"])
+    loader = {"data_files": {"train": "all.csv", "test": None}, "args": {"split_column": "one"}}
+    config = tiny(topics, data_loader=loader, trainer={"epochs": 2, "monitor": "off"})
+    changes = {"a": "seed=1", "b": "loss.args.label_smoothing=0.3", "c": "data_loader.args.split_column=other"}
+    config["loss"] = {"type": "cross_entropy"}
+    runs = [project.train(config, "--run-id", name, "--set", change).folder for name, change in changes.items()]
+    for run in runs:
+        project.run("test", "-r", run, "--resamples", 100)
+    text, sections = compared(project, *runs)
+    assert "cannot be compared: a, b; c" in text and "The loss is not compared for b" in text
+    assert [row[2] for row in sections["Paired differences, with 95% intervals"][1:]] == ["accuracy", "macro_f1"]
+    assert {(row["run"], row["input_run"]) for row in records(project.root / "comparison/disagreements.jsonl")} == {
+        ("b", "mine")
+    }
+    assert "not its run's best" in project.refused(runs[0] / "checkpoint-step4.pth", runs[1], script="compare")

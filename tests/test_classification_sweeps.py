@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 from recipes.classification import tiny
 from support import Page, assert_same_run, finish, last, load, logged, records, topic_rows, wait_for, write_csv
+
+from utils.sweep.processes import Processes
 
 LR = "optimizer.args.lr"
 
@@ -65,7 +68,32 @@ def test_a_grid_is_run_chosen_among_and_grown(project, topics):
 
     assert "differs in trainer.epochs" in project.refused(*grown, "--set", "trainer.epochs=1", script="sweep")
     write_csv(topics / "train.csv", topic_rows(45, 9))
-    assert "train.csv changed" in project.refused(*command, f"{LR}=[0.03]", script="sweep")
+    assert "train.csv changed" in project.refused(*grown, script="sweep")
+
+
+@pytest.mark.exhaustive
+def test_a_run_that_is_done_again_has_no_result_until_it_ends(project, topics, monkeypatch):
+    out = project.root / "sweep"
+    config = tiny(topics, data_loader={"data_files": {"train": "train*.csv"}})
+    command = ["sweep", config, "-o", out, "--grid", f"{LR}=[1e30, 0.01]"]
+    project.run(*command)
+    rows = table(out)
+    for row in rows:
+        shutil.rmtree(out / row["folder"])
+    start = Processes.start
+    results = []
+
+    def watched(self, name, task, log_file):
+        if log_file.is_relative_to(out):
+            results.append((out / f"sweep/results/{name}.json").exists())
+        start(self, name, task, log_file)
+
+    monkeypatch.setattr(Processes, "start", watched)
+    project.run(*command)
+    assert results == [False, False] and table(out) == rows
+
+    write_csv(topics / "train2.csv", topic_rows(9, 9))
+    assert "train2.csv changed" in project.refused(*command[1:-1], f"{LR}=[0.03]", script="sweep")
 
 
 def test_folds_hold_out_every_row_once_and_keep_groups_whole(project):

@@ -14,7 +14,7 @@ from base.weighted_score import WeightedScore
 from model import metric
 from trainer import intervals, rescoring
 from trainer.intervals import bootstrap
-from utils.statistics import percentile_interval
+from utils.statistics import bootstrap_interval
 
 
 def classified(rows, seed, classes=3):
@@ -33,7 +33,9 @@ def interval_of(function, output, target, resamples=1000):
     output, target = torch.from_numpy(output), torch.from_numpy(target)
     value = function(output, target)
     rescorer = rescoring.of_whole_set(function, value, output, target, len(target))
-    return percentile_interval(bootstrap({"it": float(value)}, {"it": rescorer}, len(target), resamples)["it"])
+    return bootstrap_interval(
+        float(value), bootstrap({"it": float(value)}, {"it": rescorer}, len(target), resamples)["it"]
+    )
 
 
 REFERENCES = {
@@ -110,6 +112,31 @@ def test_intervals_cover_the_truth_95_times_in_100(name, sets, resamples):
     covered = sum(low <= truth <= high for low, high in found)
     print(name, covered / sets)
     assert abs(covered / sets - 0.95) < 0.005 + 3 * np.sqrt(0.95 * 0.05 / sets)
+
+
+def test_the_interval_of_macro_f1_on_many_small_classes_is_not_too_low():
+    """Plain percentiles cover it about 3 times in 4 here."""
+
+    def guessed(rows, seed):
+        rng = np.random.default_rng(seed)
+        labels = rng.integers(77, size=rows)
+        guesses = np.where(rng.random(rows) < 0.7, labels, rng.integers(77, size=rows))
+        return np.eye(77, dtype=np.float32)[guesses], labels
+
+    truth = 0.7 + 0.3 / 77
+    found = [interval_of(metric.macro_f1, *guessed(1000, seed), 200) for seed in range(100)]
+    covered = sum(low <= truth <= high for low, high in found)
+    print(covered)
+    assert covered >= 88
+
+
+def test_scores_by_column_change_no_interval(project, monkeypatch):
+    monkeypatch.setattr(rescoring, "SAMPLE_SIZE", 8)
+    folder = project.train(toy_config()).folder
+    project.run("test", "-r", folder, "-o", project.root / "plain")
+    monkeypatch.setattr("test.check_columns", lambda *_: None)
+    project.run("test", "-r", folder, "-o", project.root / "by", "--by", "any")
+    assert details(project.root / "plain")[1]["intervals"] == details(project.root / "by")[1]["intervals"]
 
 
 def details(folder):

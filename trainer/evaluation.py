@@ -89,7 +89,7 @@ def evaluate(
         results = sorted(itertools.chain(*all_gather(results)), key=lambda result: result.number)
         evaluation = _combine(results, metrics, rescore is not None)
         if rescore:
-            evaluation.rescorers |= _summed_rescorers(results, metrics, indices, is_noted)
+            evaluation.rescorers |= _summed_rescorers(results, metrics, indices)
         return evaluation
 
 
@@ -261,11 +261,12 @@ def _combine(results: list[_BatchResult], metrics: Sequence[Metric], rescore: bo
 
 
 def _summed_rescorers(
-    results: list[_BatchResult], metrics: Sequence[Metric], indices: np.ndarray, is_noted: np.ndarray
+    results: list[_BatchResult], metrics: Sequence[Metric], indices: np.ndarray
 ) -> dict[str, Rescorer]:
     """Those of the loss and of the metrics that stream. `indices` are the examples', in order."""
     noted = [result for result in results if result.noted]
-    sample = None if is_noted.all() else is_noted
+    # Even if all were noted, so that the interval pairs with that of any other run.
+    sample = rescoring.sample_mask(len(indices)) if len(indices) > rescoring.SAMPLE_SIZE else None
 
     def table(name: str) -> np.ndarray | None:
         """[examples, numbers], with zeros for those that were not noted."""

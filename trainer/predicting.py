@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shutil
 import stat
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from base import BaseDataLoader
-from utils.errors import DataError
+from utils.errors import DataError, listing
 from utils.log import log, progress_bar
 from utils.publish.predictions import with_other_columns
 from utils.text_files import TextFile, local_path
@@ -148,8 +149,15 @@ def as_file(name: str, columns: Sequence[object]) -> Iterator[str]:
 def _suffix_for(file: Path, columns: Sequence[object]) -> str:
     """A stream has no name to go by. As .txt, it is a table if it has a header, and otherwise a text a line."""
     first_line = TextFile(file).head.lstrip().partition("\n")[0].strip()
-    if first_line.startswith(("{", "[{")) or first_line == "[":
+    if re.match(r'\[?\s*\{\s*("|$)|\[$', first_line):
         return ".json"
     if first_line.strip('"') in columns:
         return ".csv"
+    fields = {field.strip(' "').casefold() for field in re.split("[,;\t|]", first_line)}
+    is_like_a_header = len(fields) > 1 and all(re.fullmatch(r"[\w.-]*", field) for field in fields)
+    if is_like_a_header and fields.isdisjoint(str(name).casefold() for name in columns):
+        log.warning(
+            f"The standard input is read as a text a line, since its first line names no column {listing(columns)}. "
+            "If it is a table, name its column with --set."
+        )
     return ".txt"

@@ -29,7 +29,9 @@ def rows_digest(loader: BaseDataLoader, config: Config, is_validation: bool) -> 
         common = Signature.of(BaseDataLoader).hints
         source = [config["data_loader"]["type"], sorted(item for item in args.items() if item[0] not in common)]
     if not scored and hasattr(loader, "holds_other_splits") and loader.holds_other_splits():
-        source = [source, is_validation, args.get("split_values")]
+        source = [source, is_validation, args.get("split_column"), args.get("split_values")]
+    # Other rows of the same file may happen to be as many.
+    source = [source, *(args.get(key) or None for key in ("sheet", "skip_rows", "ignore_labels"))]
     if is_validation and (record := loader.held_out_record):  # as they may have become a data set of their own
         source = [source, record.get("indices", record)]
     indices = np.sort(loader.sampler).astype("<i8")

@@ -137,6 +137,8 @@ def to_json(value: object, indent: int | None = None) -> str:
 def _as_json_value(value: object) -> object:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, bytes):
+        return value.hex()
     return str(value)
 
 

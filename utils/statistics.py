@@ -5,13 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def percentile_interval(resampled: Sequence[float | None] | np.ndarray) -> tuple[float, float] | None:
-    """The middle 95% of a score's values over resamples. None if it is undefined on half of them."""
+def bootstrap_interval(
+    score: float | None, resampled: Sequence[float | None] | np.ndarray
+) -> tuple[float, float] | None:
+    """The middle 95% of a score's values over resamples, less any bias. None if it is undefined on half of them."""
     values = np.array(resampled, dtype=float)
     finite = values[np.isfinite(values)]
     if 2 * len(finite) <= len(values):
         return None
     low, high = np.percentile(finite, [2.5, 97.5])
+
+    # Macro-F1 on rare classes comes out low on a test set, and as much lower again on its resamples. Undo both.
+    bias = finite.mean() - (np.nan if score is None else score)
+    if abs(bias) > 4 * finite.std() / np.sqrt(len(finite)):  # so it is not the luck of the resamples
+        low, high = low - 2 * bias, high - 2 * bias
     return float(low), float(high)
 
 

@@ -12,7 +12,7 @@ from utils.publish.scores import Scores
 from utils.run.checkpoint import peek
 from utils.run.folder import RunFolder
 from utils.run.resume import find_for_inference
-from utils.types import Config, JsonObject
+from utils.types import Checkpoint, Config, JsonObject
 
 
 @dataclass
@@ -35,8 +35,7 @@ class ComparedRun:
     def read(self) -> None:
         if self.run_dir:
             self.config = read_config(self.run_dir / "config.json")
-            folder = RunFolder(self.run_dir)
-            best = peek(folder.best) or peek(folder.checkpoint_path(max(folder.steps(), default=0)))
+            best = _best_of(RunFolder(self.run_dir))
             self.step = best.get("step")
             scores = best.get("scores", {}).items()
             self.validation_scores = {name: score for name, score in scores if name.startswith("val_")}
@@ -77,9 +76,12 @@ def find_runs(paths: Sequence[Path]) -> list[ComparedRun]:
 
 def _runs_at(path: Path) -> Iterator[ComparedRun]:
     if path.is_file():
-        _, _, run_dir = find_for_inference(path)
+        _, checkpoint, run_dir = find_for_inference(path)
+        advice = "Test it with -o DIR, and give that folder."
         if run_dir is None:
-            raise UserError(f"{path} is not in its run's folder. Test it with -o DIR, and give that folder.")
+            raise UserError(f"{path} is not in its run's folder. {advice}")
+        if checkpoint["step"] != _best_of(run_dir).get("step"):
+            raise UserError(f"{path} is not its run's best checkpoint, which is what a run is compared by. {advice}")
         path = run_dir.path
     if _is_run(path):
         yield ComparedRun(path, path, path / "test" if _is_test(path / "test") else None)
@@ -91,6 +93,10 @@ def _runs_at(path: Path) -> Iterator[ComparedRun]:
             is_debug_run = RunFolder(child).info.get("debug")
             if child.is_dir() and not child.is_symlink() and not child.name.startswith(".") and not is_debug_run:
                 yield from _runs_at(child)
+
+
+def _best_of(folder: RunFolder) -> Checkpoint:
+    return peek(folder.best) or peek(folder.checkpoint_path(max(folder.steps(), default=0)))
 
 
 def _is_run(path: Path) -> bool:

@@ -12,11 +12,12 @@ from utils.errors import listing
 from utils.files import to_json
 from utils.publish.charts import COLOURS
 from utils.publish.compared_runs import ComparedRun
+from utils.publish.predictions import with_other_columns
 from utils.publish.report import overlaid_curves
 from utils.publish.scores import Scores
 from utils.publish.sections import Curves, Table, examples, number_text
 from utils.run.calibration import Calibration
-from utils.statistics import percentile_interval
+from utils.statistics import bootstrap_interval
 from utils.types import Json, JsonObject
 
 MOST_TABLES = 10  # of disagreements
@@ -27,6 +28,11 @@ class Pair:
     baseline: ComparedRun
     run: ComparedRun
 
+    @property
+    def losses_differ(self) -> bool:
+        losses = [run.tested.get("loss", run.config.get("loss")) for run in (self.baseline, self.run)]
+        return losses[0] != losses[1]
+
     def differences(self) -> Iterator[list[object]]:
         """Both were scored on the same resamples, so what the rows do to both alike cancels out."""
         before, after = self.baseline.test_scores, self.run.test_scores
@@ -34,10 +40,12 @@ class Pair:
         for name, score in after.values.items():
             if score is None or before.values.get(name) is None:
                 continue
+            if self.losses_differ and (name == "loss" or name.endswith("_loss")):
+                continue
             old, new = (np.array(scores.resamples.get(name, []), dtype=float) for scores in (before, after))
             count = min(len(old), len(new))
-            interval = percentile_interval(new[:count] - old[:count])
             difference = score - before.values[name]
+            interval = bootstrap_interval(difference, new[:count] - old[:count])
             low, high = interval or (None, None)
             yield [self.run.name, self.baseline.name, name, difference, low, high, _verdict(interval)]
 
@@ -49,7 +57,7 @@ class Pair:
             if _decision(old.get("prediction")) != _decision(new.get("prediction")):
                 shared = {key: value for key, value in old.items() if new.get(key) == value}
                 both = {"baseline_prediction": old.get("prediction"), "prediction": new.get("prediction")}
-                rows.append({"line": number} | shared | both)
+                rows.append({"line": number} | with_other_columns(both, shared, ("line", "run", "baseline")))
         return sorted(rows, key=_gap, reverse=True)
 
 
@@ -96,6 +104,8 @@ class Comparison:
             yield f"These were not tested on the same rows, so their test scores cannot be compared: {groups}."
         if untested := [run.name for run in self.runs if not run.test_scores or not run.test_scores.rows]:
             yield f"For paired differences, first run test.py on {listing(untested)}."
+        if others := [pair.run.name for pair in self.pairs if pair.losses_differ]:
+            yield f"The loss is not compared for {listing(others)}, as the baseline has another loss function."
         for run in self.runs:
             if run.tested and run.step not in (None, run.tested.get("step")):
                 yield f"{run.name} was tested at step {run.tested.get('step')}, and its best is step {run.step}."
@@ -182,7 +192,7 @@ def _with_interval(scores: Scores, name: str) -> str:
     if scores.values.get(name) is None:
         return ""
     text = number_text(scores.values[name])
-    if interval := percentile_interval(scores.resamples.get(name, [])):
+    if interval := bootstrap_interval(scores.values[name], scores.resamples.get(name, [])):
         text += f" ({number_text(interval[0])} to {number_text(interval[1])})"
     return text
 

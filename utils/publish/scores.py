@@ -8,7 +8,7 @@ from utils.errors import UserError
 from utils.files import to_json
 from utils.publish.outputs import write_output_lines
 from utils.publish.sections import Table
-from utils.statistics import percentile_interval
+from utils.statistics import bootstrap_interval
 from utils.types import JsonObject
 
 
@@ -22,7 +22,7 @@ class Scores:
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """For the scores that have one."""
-        found = {name: percentile_interval(values) for name, values in self.resamples.items()}
+        found = {name: bootstrap_interval(self.values.get(name), values) for name, values in self.resamples.items()}
         return {name: interval for name, interval in found.items() if interval}
 
     def interval_table(self) -> Table:

@@ -3,11 +3,14 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
+from utils.errors import listing
 from utils.files import to_json
+from utils.log import log
 from utils.publish.outputs import output_file
 from utils.types import JsonObject
 
@@ -43,8 +46,15 @@ def write_delimited(file: IO[bytes], predictions: Iterable[JsonObject], delimite
     text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
     writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, columns))
+    guarded = Counter[str]()
     for row in map(flat, predictions):
         writer.writerow([_cell(row.get(key)) for key in columns])
+        guarded.update(key for key, value in row.items() if isinstance(value, str) and _cell(value) != value)
+    if guarded:
+        log.warning(
+            f"{guarded.total():,} cells of {listing(guarded)} got an apostrophe before them, so as not to run as "
+            "formulas. To keep them as they are, write .jsonl, .parquet or .xlsx."
+        )
     text.detach()
 
 

@@ -1,6 +1,7 @@
 """A sweep's folder: the base config that it is for, its runs, and what came of each."""
 
 import dataclasses
+import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +24,6 @@ class Result:
     scores: dict[str, float | None] = field(default_factory=dict)  # of its best checkpoint, on validation data
     curve: list[float | None] = field(default_factory=list)  # the goal's score at each validation after step 0
     validation_rows: str = ""  # a digest
-    files: dict[str, str] = field(default_factory=dict)  # the sha256 of each data file
     error: str = ""
     attempt: str = ""  # tells one failure from the next
 
@@ -48,10 +48,30 @@ class SweepFolder:
                 "Give -o another folder, or vary that with --grid."
             )
 
-    def create(self, base: Config) -> None:
-        """Of several workers, the first decides the base config."""
+    def create(self, base: Config, data: dict[Path, dict[str, str]]) -> None:
+        """Of several workers, the first decides the base config. `data` has the files for each `data_record`."""
         build_once(self.records, lambda folder: write_json(folder / "base.json", base))
         self.check_base(base)
+        for path, files in data.items():
+            if not path.exists():
+                write_json(path, files)
+
+    # The data. Each way of naming it has a record of the sha256 of its files, as the first command found them.
+
+    def data_record(self, run: Run) -> Path:
+        loader = run.config["data_loader"]
+        named = [loader.get("data_files"), (loader.get("args") or {}).get("data_dir"), run.fold is None]
+        digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
+        return self.records / "data" / f"{digest[:16]}.json"
+
+    def check_data(self, run: Run, files: dict[str, str]) -> None:
+        if not self.data_record(run).exists():
+            return
+        earlier = read_config(self.data_record(run))
+        changed = [name for name, digest in files.items() if digest not in earlier.values()]
+        changed += [name for name, digest in earlier.items() if digest not in files.values() and name not in changed]
+        if changed:
+            raise UserError(f"{listing(map(Path, changed))} changed since this sweep began. Give -o another folder.")
 
     def placed_config(self, run: Run) -> Config:
         """A sweep's runs are many, so none is the latest, and none is uploaded."""
@@ -76,7 +96,7 @@ class SweepFolder:
         result = _read(self._result_file(run))
         if result is None or result.attempt in self._earlier_failures:
             return None
-        if result.status in ("finished", "pruned") and not self.run_folder(run).exists():
+        if result.status != "failed" and not self.run_folder(run).exists():
             return None
         self._results[run.id] = result
         return result
@@ -89,6 +109,14 @@ class SweepFolder:
     def retry_failures(self) -> None:
         """Those so far, whose cause may have been fixed. A run that diverged would only do so again."""
         self._earlier_failures = {result.attempt for result in self.all_results().values() if result.status == "failed"}
+
+    def forget_if_removed(self, run: Run) -> None:
+        """Before a run starts, or the result of the one that was removed would count for it."""
+        if not self.run_folder(run).exists():
+            path = self._result_file(run)
+            with writing(path):
+                path.unlink(missing_ok=True)
+                path.with_suffix(".pending").unlink(missing_ok=True)
 
     def has_pending_result(self, run: Run) -> bool:
         return self._result_file(run).with_suffix(".pending").exists() and self.run_folder(run).exists()

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from utils.errors import Diverged, Interrupted, RunError, UserError, listing
+from utils.errors import Diverged, Interrupted, RunError, UserError
 from utils.log import log, warn_once
 from utils.publish.sections import number_text
 from utils.run.folder import RunFolder
@@ -26,6 +26,7 @@ class Worker:
         self.processes = processes
         self.claims = Claims(folder.records / "claims")
         self.stop = StopRequest()
+        self.data: dict[Path, dict[str, str]] = {}  # what `check` has found
         self._started: dict[str, tuple[Setting, Run]] = {}
         self._killed_once: set[str] = set()
 
@@ -51,8 +52,10 @@ class Worker:
     def check(self, settings: Sequence[Setting], try_run: Callable[[Run], dict[str, str]]) -> None:
         """`try_run` builds all that a run needs, and returns the sha256 of each of its data files."""
         waiting = [setting for setting in settings if not all(map(self.folder.result, setting.runs))]
-        if waiting:
-            log.info("Checking %d setting(s).", len(waiting))
+        # Finished ones too, where that is the only way to see whether their data has changed.
+        by_data = {self.folder.data_record(setting.runs[0]): setting for setting in [*settings, *waiting]}
+        waiting += [setting for setting in by_data.values() if setting not in waiting]
+        log.info("Checking %d setting(s).", len(waiting))
         by_id = {setting.runs[0].id: setting for setting in waiting}
         with tempfile.TemporaryDirectory() as scratch:
             while waiting or self.processes.running:
@@ -71,10 +74,8 @@ class Worker:
         if outcome.error:
             kind = UserError if isinstance(outcome.error, UserError) else RunError
             raise kind(f"With {setting}: {outcome.error}\nNo run was started.")
-        for result in self.folder.all_results().values():
-            changed = [Path(name) for name, digest in result.files.items() if outcome.value.get(name, digest) != digest]
-            if changed:
-                raise UserError(f"{listing(changed)} changed since this sweep's earlier runs. Give -o another folder.")
+        self.folder.check_data(setting.runs[0], outcome.value)
+        self.data[self.folder.data_record(setting.runs[0])] = outcome.value
 
     # Running
 
@@ -109,6 +110,7 @@ class Worker:
         if self.folder.result(run) or _is_in_use(self.folder.run_folder(run)):
             self.claims.release(run.id)
             return False
+        self.folder.forget_if_removed(run)
         return True
 
     def _record(self, setting: Setting, run: Run, outcome: Outcome) -> None:
