@@ -30,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt ".[data,metrics,search,wandb,mlflow,notebook,benchmark,dev]"
+	$(BIN)/python -m pip install -c constraints.txt ".[data,metrics,lora,search,wandb,mlflow,notebook,benchmark,dev]"
 	touch $@ .venv/installed

@@ -14,7 +14,7 @@ from trainer.calibration import calibrate
 from utils import shell
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
-from utils.errors import run_script
+from utils.errors import UserError, run_script
 from utils.files import is_free, new_folder
 from utils.hardware.processes import run_on_rank_zero
 from utils.isolation import isolated
@@ -25,7 +25,7 @@ from utils.run.calibration import load_calibration
 from utils.text_files import local_path
 
 
-def write_export(config: ConfigParser, output: Path, name: str) -> None:
+def write_export(config: ConfigParser, output: Path, name: str, adapter: bool = False) -> None:
     """The model, its tokenizer and its card. `name` is what the card tells readers to load."""
     checkpoint = config.checkpoint
     assert checkpoint
@@ -35,27 +35,37 @@ def write_export(config: ConfigParser, output: Path, name: str) -> None:
     calibration = load_calibration(config.found)
     calibrate(model, calibration)
     with new_folder(output) as folder:
-        export_model = getattr(type(model), "export", BaseModel.export)  # a plain nn.Module has none
-        export_model(model, folder, config.model_arguments)
+        code = None  # for the card, in place of the loader's
+        if not adapter:
+            export_model = getattr(type(model), "export", BaseModel.export)  # a plain nn.Module has none
+            export_model(model, folder, config.model_arguments)
+        elif hasattr(model, "export_adapter"):
+            code = model.export_adapter(folder)
+        else:
+            raise UserError("--adapter is for a run with model.args.lora.")
         tokenizer = getattr(loader, "tokenizer", None)
         if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
             tokenizer.save_pretrained(folder)
-        card = model_card(checkpoint, config.config, config.test_dir, name, model, loader, calibration)
+        card = model_card(checkpoint, config.config, config.test_dir, name, model, loader, calibration, code)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
 
 
 def export(config: ConfigParser, args: argparse.Namespace) -> None:
+    adapter = getattr(args, "adapter", False)
+
     def write_and_push() -> None:
         assert config.checkpoint
         with tempfile.TemporaryDirectory() as scratch:
             output = local_path(args.output or f"{scratch}/model")
-            write_export(config, output, args.push or output.resolve().name)
+            write_export(config, output, args.push or output.resolve().name, adapter)
             message = f"Exported {config.resume} (step {config.checkpoint['step']})"
             if args.output:
                 message += f" to {output}"
             log.info("%s.", message)
             if args.push:
                 changes = [f"--set={change}" for change in args.set or []]
+                if adapter:
+                    changes.append("--adapter")
                 retry = shell.join(["python", "export.py", "-r", args.resume, *changes, "--push", args.push])
                 hub.push(output, args.push, args.public, retry)
 
@@ -75,6 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "-r", "--resume", required=True, metavar="CKPT", help="a checkpoint, or a run folder for its best"
     )
     parser.add_argument("-o", "--output", metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--adapter", action="store_true", help="for a LoRA run: only the adapter, and not merged")
     parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hugging Face repository, made private")
     parser.add_argument("--public", action="store_true", help="let --push publish the model")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")

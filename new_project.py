@@ -32,7 +32,7 @@ NOT_COPIED = [
 ]
 NOT_COPIED += ["docs/new_project.md", "tests/test_released_names.py", "tests/fixtures/released_names.json"]
 NOT_COPIED += ["docs/report.png", "tests/test_architectures.py", "tests/test_starts_trained.py"]
-TEMPLATE_PACKAGES = ["accelerate", "lightning", "build", "hatchling"]
+TEMPLATE_PACKAGES = ["accelerate", "lightning", "trl", "build", "hatchling"]
 
 
 @dataclass
@@ -44,6 +44,9 @@ class Recipe:
 
 _CACHE = " data_loader/token_cache.py data_loader/masking.py tests/test_token_cache.py"
 _TOKENS = " model/projection.py model/token_scores.py tests/test_projection.py"
+_GENERATION = "*generation* *chat* configs/seq2seq.json configs/causal_lm.json configs/shakespeare.json configs/e2e_*"
+_GENERATION += _TOKENS
+_TEXT_METRICS = "sacrebleu rouge-score jiwer nltk bert-score"
 RECIPES = {
     "classification": Recipe(
         "configs/classification.json",
@@ -52,11 +55,8 @@ RECIPES = {
         "markdown nbclient nbformat",
     ),
     "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm* benchmarks/corpus_scaling.py" + _CACHE + _TOKENS),
-    "generation": Recipe(
-        "configs/seq2seq.json",
-        "*generation* configs/seq2seq.json configs/causal_lm.json configs/shakespeare.json configs/e2e_*" + _TOKENS,
-        "sacrebleu rouge-score jiwer nltk bert-score",
-    ),
+    "generation": Recipe("configs/seq2seq.json", _GENERATION, _TEXT_METRICS),
+    "chat": Recipe("configs/chat.json", _GENERATION, _TEXT_METRICS),
     "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
     "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield*" + _CACHE + _TOKENS),
     "tagging": Recipe("configs/tagging.json", "*tagging* configs/wnut17.json", "seqeval"),

@@ -17,7 +17,7 @@ from trainer.precision import scoring_autocast
 from trainer.predicting import as_file, is_piped, predict_in_parts
 from utils.config.lookup import Definition
 from utils.config.weights import load_weights
-from utils.errors import DataError, run_script, shorten
+from utils.errors import DataError, UserError, run_script, shorten
 from utils.files import to_json
 from utils.hardware.devices import kernel_settings, prepare_device
 from utils.hardware.processes import is_main
@@ -52,7 +52,7 @@ class Predictor:
             texts = [texts]
         inputs = list(texts)
         for text in inputs:
-            if self.tokenizer and not isinstance(text, str):
+            if self.tokenizer and not isinstance(text, getattr(self.loader, "input_types", str)):
                 problem = f"predict takes strings, not {shorten(repr(text))}"
                 raise DataError(f"{problem}. List the texts of a pair one after the other, or use predict_file.")
         if not inputs:
@@ -68,6 +68,15 @@ class Predictor:
         with as_file(str(path), getattr(self.loader, "input_columns", list)()) as file:
             rows = predict_in_parts(self.loader, locate(file), self._run)
             yield from self.loader.in_input_order(rows)
+
+    def converse(self) -> None:
+        """Hold a conversation at the terminal, if the loader knows how."""
+        if not hasattr(self.loader, "converse"):
+            raise UserError("Give either texts or --data FILE.")
+        trial = self.loader.for_inputs(["Hello"])
+        precision = scoring_autocast(self.model, trial, self.device, self.settings.precision, self.left_fp16)
+        with precision, kernel_settings(precision, self.settings.deterministic):
+            self.loader.converse(self.model, self.device)
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
         with isolated():
@@ -101,6 +110,9 @@ def predict(config: ConfigParser, args: argparse.Namespace) -> None:
     if args.output:
         check_output(config, local_path(args.output), args.data)
     predictor = Predictor(config)
+    if not args.texts and not args.data:
+        predictor.converse()
+        return
     rows: Iterable[JsonObject]
     if args.texts:
         rows = predictor.predict(args.texts)
@@ -128,7 +140,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
     if not args.texts and not args.data and is_piped():
         args.data = "-"
-    if bool(args.texts) == bool(args.data):
+    may_converse = not args.texts and not args.output and sys.stdin is not None and sys.stdin.isatty()
+    if bool(args.texts) == bool(args.data) and not may_converse:
         parser.error("give either texts or --data FILE")
     if args.top_k is not None:
         args.set = [*(args.set or []), f"data_loader.args.top_k={args.top_k}"]

@@ -18,6 +18,7 @@ from utils.errors import ConfigError, run_script
 from utils.hardware.devices import prepare_device
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
+from utils.log import log
 from utils.publish.hub import check_can_push
 from utils.run.result import TrainResult, read_result
 
@@ -36,6 +37,8 @@ def build_trainer(config: ConfigParser) -> Trainer:
 
     # The loader comes first, as the rest are given what it learns from the data, such as the label names.
     data_loader = config.init_obj("data_loader", module_data)
+    if config.debug and hasattr(data_loader, "show_example"):
+        log.info("%s", data_loader.show_example())
     valid_data_loader = None
     if hasattr(data_loader, "split_validation"):
         valid_data_loader = data_loader.split_validation()

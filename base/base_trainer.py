@@ -24,6 +24,7 @@ from base.workers import keeping_workers
 from utils import shell
 from utils.compat import keeps_old_names
 from utils.config.read import differences
+from utils.config.trained_part import leave_out_base
 from utils.config.weights import load_weights
 from utils.errors import ConfigError, DataError, Diverged, Interrupted, RunError, UserError, is_out_of_memory, listing
 from utils.files import WriteError
@@ -514,6 +515,8 @@ class BaseTrainer:
             if parameter.requires_grad and weight is not None and not weight.isfinite().all():
                 advice = f"Lower --lr. {self.last_good_checkpoint()}"
                 raise Diverged(f"The weights have overflowed, so they were not saved. {advice}")
+        if is_main():
+            leave_out_base(checkpoint, self.model)
         return checkpoint
 
     def _write_checkpoint(self, checkpoint: Checkpoint) -> None:

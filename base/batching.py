@@ -102,10 +102,12 @@ def group_by_length(
 
 
 def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
-    """One more micro-batch takes about as long as this many tokens. None where a cut would change the result."""
+    """One more micro-batch takes about as long as this many tokens. None where a cut is harmful, or no help."""
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return None
     if getattr(model, "mixes_rows", False):
+        return None
+    if getattr(model, "skips_padding", False):
         return None
     if device.type == "cpu":
         return 128

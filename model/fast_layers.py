@@ -60,6 +60,8 @@ def _attention(
     """The CPU's fused attention has no dropout, so the plain cases are written out here, with the dropout above."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    if lengths := options.pop("sequence_lengths", None):
+        return _attention_by_sequence(module, query, key, value, lengths, **options), None
     if attention_mask is not None:
         has_plain_mask = attention_mask.dtype == torch.bool
     elif options.get("is_causal") is not None:
@@ -78,6 +80,21 @@ def _attention(
         scores = scores.masked_fill_(~attention_mask, torch.finfo(scores.dtype).min)
     weights = dropout(scores.softmax(-1), options["dropout"])
     return (weights @ value).transpose(1, 2).contiguous(), None
+
+
+def _attention_by_sequence(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], **options: Json
+) -> Tensor:
+    """For a decoder's one row of several sequences. Each attends to itself alone, at the cost of its own length."""
+    window = options.get("sliding_window") or max(lengths)
+    outputs = []
+    sequences = zip(query.split(lengths, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True)
+    for length, (own_query, own_key, own_value) in zip(lengths, sequences, strict=True):
+        mask = None  # which leaves it plainly causal
+        if length > window:
+            mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
+        outputs.append(_attention(module, own_query, own_key, own_value, mask, **options)[0])
+    return torch.cat(outputs, 1)
 
 
 class _TanhGELU(nn.Module):

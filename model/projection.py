@@ -59,7 +59,7 @@ def output_at(transformer: PretrainedModel, positions: Tensor, **inputs: object)
     if narrowed and output.logits.shape[:2] != positions.shape:  # ProphetNet's head reads another output of its body
         output.logits = output.logits.squeeze(0)
     else:  # no hook could narrow this architecture, so the head ran on every position, which is only slower
-        output.logits = _take(output.logits, positions)
+        output.logits = take(output.logits, positions)
     return output
 
 
@@ -87,7 +87,7 @@ def _narrow(output: _Output, positions: Tensor | None) -> "_Output | None":
     if hidden.shape[:2] != positions.shape:
         return None
 
-    narrowed = _take(hidden, positions).unsqueeze(0)
+    narrowed = take(hidden, positions).unsqueeze(0)
     _pending.positions = None
     if isinstance(output, tuple):
         return (narrowed, *output[1:])
@@ -96,7 +96,7 @@ def _narrow(output: _Output, positions: Tensor | None) -> "_Output | None":
     return output
 
 
-def _take(values: Tensor, positions: Tensor) -> Tensor:
+def take(values: Tensor, positions: Tensor) -> Tensor:
     """`values[positions]`, with the indices found on the host: on a GPU, their number would have to be waited for."""
     indices = on_host(positions).flatten().nonzero().squeeze(1)
     indices = to_device(indices, values.device)

@@ -1,6 +1,7 @@
 """The loss and metrics of any model that predicts tokens at chosen positions.
 
-`output` is logits [chosen, vocabulary], or a dict with them under "logits".
+`output` is logits [chosen, vocabulary], or a dict with them under "logits". In their place a dict may have
+"log_probs" [chosen], those of the right tokens, which is enough for the plain loss and the perplexity.
 `target` is [batch, length], with IGNORE at the other positions, or a dict with that under "labels".
 The metrics keep two sums, so their memory does not grow with the data.
 """
@@ -14,10 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from utils.config.arguments import Share
+from utils.errors import ConfigError
 from utils.tensors import IGNORE, labels_of, logits_of, on_host, to_device
 from utils.types import Nested
 
 Target = Tensor | Mapping[str, Nested]
+
+_NEEDS_LOGITS = "needs all the logits. Set model.args.return_logits to true."
+
+
+def _log_probs_of(output: Nested) -> Tensor | None:
+    if isinstance(output, Mapping) and "logits" not in output:
+        return cast(Tensor | None, output.get("log_probs"))
+    return None
 
 
 def _chosen_labels(target: Target) -> Tensor:
@@ -68,6 +78,10 @@ class TokenCrossEntropy:
         return {"tokens": len(_chosen_labels(target))}
 
     def __call__(self, output: Nested, target: Target) -> dict[str, Tensor]:
+        if (log_probs := _log_probs_of(output)) is not None:
+            if self.label_smoothing:
+                raise ConfigError(f"loss.args.label_smoothing {_NEEDS_LOGITS}")
+            return {"tokens": -log_probs.sum()}
         logits = logits_of(output)
         labels = _chosen_labels(target)
         if self.label_smoothing:
@@ -83,6 +97,8 @@ class perplexity:  # in lower case like the other metrics, as the name is also t
     """The exponential of the mean cross-entropy per token, with no label smoothing."""
 
     def statistics(self, output: Nested, target: Target) -> Sequence[Tensor | int]:
+        if (log_probs := _log_probs_of(output)) is not None:
+            return -log_probs.sum(), len(log_probs)
         logits = logits_of(output)
         loss = F.cross_entropy(logits.float(), _chosen_labels(target), reduction="sum")
         return loss, len(logits)
@@ -97,6 +113,8 @@ class masked_accuracy:
     """The fraction of chosen positions at which the likeliest token is the right one."""
 
     def statistics(self, output: Nested, target: Target) -> Sequence[Tensor | int]:
+        if _log_probs_of(output) is not None:
+            raise ConfigError(f"metrics: masked_accuracy {_NEEDS_LOGITS}")
         logits = logits_of(output)
         correct = logits.argmax(-1) == _chosen_labels(target)
         return correct.sum(), len(logits)

@@ -3,31 +3,25 @@
 import json
 import re
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
 from base import BaseModel
+from model.adapters import Adapter, freeze
 from model.fast_layers import speed_up
+from model.half_weights import allow_half_weights
+from model.loading import AutoClass, load_base, load_pretrained
 from model.stored_config import checked_stored_config, limited_modules
+from utils.base_weights import BaseWeights
+from utils.building import base_weights
 from utils.config.arguments import conform
-from utils.errors import CheckpointError, ConfigError, RunError, listing, one_line, shorten, suggest
+from utils.config.trained_part import TrainedPart
+from utils.errors import CheckpointError, ConfigError, RunError, UserError, listing, one_line, shorten, suggest
 from utils.log import log
 from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, without_unsafe
-from utils.types import Json, JsonObject
+from utils.types import JsonObject
 
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers")
-
-
-class _AutoClass(Protocol):
-    """One of transformers' AutoModelFor... classes."""
-
-    __name__: str
-    _model_mapping: dict[type, type]
-
-    def from_config(self, config: PretrainedConfig, **options: Json) -> PretrainedModel: ...
-
-    def from_pretrained(self, **options: Json) -> tuple[PretrainedModel, JsonObject]: ...
 
 
 class TransformerModel(BaseModel):
@@ -35,6 +29,8 @@ class TransformerModel(BaseModel):
 
     transformer: PretrainedModel
     training_only: tuple[str, ...] = ()  # other attributes with weights, which predicting does without
+    trained_part = TrainedPart()  # false, unless the config has lora or freeze
+    adapter: Adapter | None = None
     _starts_trained: bool | None = None
 
     @property
@@ -65,8 +61,47 @@ class TransformerModel(BaseModel):
     def card_metadata(self) -> JsonObject:
         return {"library_name": "transformers"}
 
+    def train_part(self, part: TrainedPart) -> None:
+        """Apply model.args.lora, freeze and dtype, in place of any earlier ones. It follows the constructor."""
+        if self.trained_part:
+            self.float().requires_grad_(True)
+        if self.adapter:
+            self.adapter.merge()
+            self.adapter = None
+            self.requires_grad_(True)
+        self.trained_part = part
+        if not part:
+            return
+
+        base = part.base or BaseWeights("")
+        if part.lora:
+            part.tokens = sorted({*part.tokens, *base.added_rows})
+            self.adapter = Adapter(self.transformer, part.lora, part)
+        freeze(self, part.freeze)
+        if base.added_rows and not part.lora and not self.transformer.get_input_embeddings().weight.requires_grad:
+            log.warning("model.args.freeze covers the embeddings, so those of the added tokens will not be learnt.")
+
+        if part.dtype != "float32":
+            in_half = allow_half_weights(self.transformer, with_vocabulary=not (part.lora and part.tokens))
+            for parameter in self.parameters():
+                base.convert(parameter, getattr(torch, part.dtype) if parameter in in_half else torch.float32)
+        base.name_parameters(self)
+
+    def export_adapter(self, folder: Path) -> str:
+        """For export.py --adapter. Returns the code for the model card."""
+        base = self.trained_part.base
+        if not self.adapter:
+            raise UserError("--adapter is for a run with model.args.lora.")
+        if not base:
+            raise UserError("--adapter needs a base to name, and this run started from --init. Export it merged.")
+        unchanged = base.unchanged(self, self.state_dict())
+        names = [name for name, _ in self.transformer.named_parameters()]
+        self.adapter.export(folder, base, changed=[name for name in names if f"transformer.{name}" not in unchanged])
+        return self.adapter.usage(base)
+
     def export(self, folder: Path, arguments: JsonObject) -> None:
-        """In transformers' own format, to be loaded by its Auto classes."""
+        """In transformers' own format, to be loaded by its Auto classes. LoRA is merged into the weights, for good."""
+        self.train_part(TrainedPart())
         self.transformer._keys_to_ignore_on_save = set()  # Marian would leave out its positions, though they train
         self.transformer.save_pretrained(folder)
         if left_out := self._own_parts():
@@ -187,19 +222,22 @@ def _construct(kind: type[PretrainedConfig], fields: JsonObject) -> PretrainedCo
         raise ConfigError(f"model.args.architecture: {one_line(error)}") from None
 
 
-def make_transformer(auto_class: _AutoClass, config: PretrainedConfig, name: str | None) -> PretrainedModel:
+def make_transformer(auto_class: AutoClass, config: PretrainedConfig, name: str | None) -> PretrainedModel:
     """With float32 weights: those of `name`, or else random ones."""
     if type(config) not in auto_class._model_mapping:
         raise ConfigError(f"model.args: {auto_class.__name__} does not support {config.model_type} models.")
-    if name:
-        model = _pretrained(auto_class, config, name)
+    base = base_weights()
+    if base and not base.auto_class and (base.is_from_checkpoint or name == base.name):
+        model = load_base(auto_class, config, base)
+    elif name:
+        model = load_pretrained(auto_class, config, name)
     else:
         model = _random(auto_class, config)
     speed_up(model)
     return model
 
 
-def _random(auto_class: _AutoClass, config: PretrainedConfig) -> PretrainedModel:
+def _random(auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel:
     try:
         with limited_modules():
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
@@ -213,40 +251,6 @@ def _random(auto_class: _AutoClass, config: PretrainedConfig) -> PretrainedModel
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.trainable_if_pretrained = True
-    return model
-
-
-def _pretrained(auto_class: _AutoClass, config: PretrainedConfig, name: str) -> PretrainedModel:
-    vocab_size = vars(config).pop("_grow_vocabulary_to", None)
-    with from_hub(name, "model.args.name") as source:
-        model, loading = auto_class.from_pretrained(
-            **source,
-            config=config,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            use_kernels=False,  # or on a GPU, train() would fetch code from the Hub: see trainer.use_kernels
-        )
-        if vocab_size:
-            added = vocab_size - model.get_input_embeddings().num_embeddings
-            model.resize_token_embeddings(vocab_size)  # each new row starts near the mean of the others
-            log.info("The embeddings grow by %d rows, to %d, for the tokenizer's added tokens.", added, vocab_size)
-    resized = sorted(entry[0] for entry in loading["mismatched_keys"])
-    missing = sorted(loading["missing_keys"])
-
-    # A new head is expected. A new body means that the weights are not this model's.
-    if in_body := [key for key in resized if key.startswith(f"{model.base_model_prefix}.")]:
-        raise ConfigError(f"model.args.architecture does not fit the weights of {name}: {listing(in_body, 3)}.")
-    if len(missing) > len(model.state_dict()) / 2:
-        found = listing(sorted(loading["unexpected_keys"]), 3)
-        raise ConfigError(
-            f"model.args.name: {name} lacks most of this model's weights. It has others, such as {found}."
-        )
-    if resized:
-        log.warning("The head of %s has another number of labels, so it gets a new head: %s.", name, listing(resized))
-    if missing:
-        log.info("Newly initialised, as %s lacks them: %s.", name, listing(missing))
-    model.is_pretrained = not resized and not missing
     return model
 
 

@@ -161,13 +161,18 @@ class Project:
         """The message of a run that must stop with status 2."""
         return self.run(script, *args, status=2).err.partition("error: ")[2]
 
-    def export(self, run, *args):
-        """The exported folder, and the `predict` that the code in its model card defines."""
+    def from_card(self, run, *args):
+        """What the code in an export's model card defines, and its "folder"."""
         self.run("export", "-r", run, "-o", folder := self.root / f"exported{len([*self.root.iterdir()])}", *args)
         code = (folder / "README.md").read_text(encoding="utf-8").partition("```python")[2].partition("```")[0]
         with contextlib.chdir(self.root):
             exec(code, names := {})
-        return folder, names.get("predict")
+        return names | {"folder": folder}
+
+    def export(self, run, *args):
+        """The exported folder, and the `predict` that the code in its model card defines."""
+        names = self.from_card(run, *args)
+        return names["folder"], names.get("predict")
 
     def report(self, run, *args):
         self.run("test", "-r", run, *args)

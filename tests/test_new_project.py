@@ -43,8 +43,10 @@ def contents(folder):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_alone_has_nothing_of_the_others(recipe):
     files, everything = project_files("My Project", [recipe]), template_files()
-    others = [name for name in RECIPES if name != recipe]
-    assert {f"docs/{recipe}.md", f"tests/test_{recipe}.py", f"tests/recipes/{recipe}.py"} <= files.keys()
+    others = [name for name in RECIPES if RECIPES[name].files != RECIPES[recipe].files]
+    assert {f"docs/{recipe}.md", f"tests/test_{recipe}.py"} <= files.keys()
+    recipe = {"chat": "generation"}.get(recipe, recipe)  # of which it is a part
+    assert f"tests/recipes/{recipe}.py" in files
     assert not [path for path in files for name in others if name in path]
     absent = [*everything.keys() - files.keys(), "new_project.py"]
     paths = [*absent, *(f"]({path.removeprefix('docs/')}" for path in absent)]

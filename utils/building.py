@@ -5,6 +5,7 @@ import contextvars
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from utils.base_weights import BaseWeights
 from utils.errors import CheckpointError, shorten
 from utils.types import Checkpoint
 
@@ -23,6 +24,8 @@ class Building:
     keeps_columns: bool = False
     # Whether the loader is one to test or to predict with, which takes all its rows.
     is_for_inference: bool = False
+    # The pretrained model that a checkpoint will name, or names, in place of holding its frozen weights.
+    base: BaseWeights | None = None
 
 
 _NOTHING = Building()
@@ -46,6 +49,10 @@ def parent_checkpoint() -> Checkpoint:
     return _current.get().parent or {}
 
 
+def base_weights() -> BaseWeights | None:
+    return _current.get().base
+
+
 def keeps_columns() -> bool:
     return _current.get().keeps_columns
 
@@ -56,7 +63,9 @@ def is_for_inference() -> bool:
 
 def check_may_load(name: str, path: str) -> None:
     """Call before loading a model or a tokenizer by its name or folder. `path` is the config's key."""
-    if name in _current.get().untrusted_names:
+    context = _current.get()
+    is_base = context.base and context.base.name == name  # only its weights are used, and they have checksums
+    if name in context.untrusted_names and not is_base:
         raise CheckpointError(
             f"{path}: the checkpoint asks for {shorten(name)!r}, which lies outside it. "
             "If you trust it, give that setting again with --set."

@@ -178,7 +178,10 @@ def add_tokens(tokenizer: Tokenizer, tokens: list[str]) -> None:
     """They are matched before the text is normalised, which would turn a line break into a space."""
     from tokenizers import AddedToken
 
+    size = len(tokenizer)
     tokenizer.add_tokens([AddedToken(token, normalized=not token.isspace()) for token in tokens])
+    # The model may have spare rows for them, which it has never trained.
+    tokenizer.new_token_ids = [*getattr(tokenizer, "new_token_ids", []), *range(size, len(tokenizer))]
 
 
 def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:

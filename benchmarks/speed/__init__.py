@@ -1,4 +1,4 @@
-"""Training speed beside transformers' Trainer and Lightning. Run it with python -m benchmarks.speed"""
+"""Training speed beside transformers' Trainer, TRL and Lightning. Run it with python -m benchmarks.speed"""
 
 import importlib
 import logging

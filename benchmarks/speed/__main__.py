@@ -12,6 +12,7 @@ from benchmarks.speed.workloads import OPTIMIZER, STEPS, add_arguments, full_con
 from utils.errors import run_script
 
 TRAINERS = ["firelighter", "trainer", "trainer_grouped", "lightning"]
+CHAT_TRAINERS = ["trl", "trl_grouped", "trl_packed", "trl_accumulating"]
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
@@ -23,9 +24,11 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
         "trainer_grouped": ("peers", "run_trainer", job, OPTIMIZER, True),
         "lightning": ("peers", "run_lightning", job, OPTIMIZER),
     }
+    peers = [peer for peer in args.peers if (peer in CHAT_TRAINERS) == (job["kind"] == "chat")]
+    calls |= {peer: ("trl_peer", "run", job, OPTIMIZER, peer) for peer in CHAT_TRAINERS}
     padded = len({len(row["input_ids"]) for row in job["rows"]}) > 2  # packed blocks, and a last short one
     runs: dict[str, list[dict[str, float]]] = {
-        trainer: [] for trainer in ["firelighter", *args.peers] if padded or trainer != "trainer_grouped"
+        trainer: [] for trainer in ["firelighter", *peers] if padded or trainer != "trainer_grouped"
     }
     for _ in range(args.repeats):
         for trainer, results in runs.items():
@@ -46,7 +49,8 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--peers", nargs="*", choices=TRAINERS[1:], default=TRAINERS[1:])
+    peers = TRAINERS[1:] + CHAT_TRAINERS
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if args.repeats < 1 or (args.steps is not None and args.steps < 1):

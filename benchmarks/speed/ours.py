@@ -1,5 +1,6 @@
 """This template's side of the benchmark: its own ConfigParser, loader and Trainer."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,14 @@ from base.batching import Plan
 from benchmarks.speed.clock import WARM_UP, matmul_rate, time_steps
 from parse_config import ConfigParser
 from trainer import Trainer
+from utils.config.trained_part import TrainedPart
 from utils.errors import UserError
 from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.hardware.tuning import tune_process
 from utils.tensors import IGNORE, call
 from utils.types import Built, JsonObject
 
-KINDS = {"TextClassifier": "classifier", "MaskedLM": "masked_lm", "TextGenerator": "generator"}
+KINDS = {"TextClassifier": "classifier", "MaskedLM": "masked_lm", "TextGenerator": "generator", "ChatModel": "chat"}
 
 
 def _build(config: ConfigParser, steps: int) -> tuple[Built, Built, np.ndarray]:
@@ -71,15 +73,20 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
     loader, model, warm_up = _build(config, steps)
     if kind == "generator":
         kind = "seq2seq" if model.encoder_decoder else "causal_lm"
+    lora = model.trained_part.lora
+    if model.trained_part and (kind != "chat" or model.trained_part.freeze):
+        raise UserError("Of lora and freeze, the peers take only lora, and only for a chat model.")
+    model.train_part(TrainedPart())  # they add their own adapter
     model.transformer.save_pretrained(folder)
     loader.tokenizer.save_pretrained(folder)
     loader.pad_multiple = 1  # the peers pad for themselves
     alone = [loader.load(np.array([index]), epoch=1) for index in [*warm_up, *loader.sampler]]
     timed = alone[len(warm_up) :]
-    # An example on its own has no padding. A backward pass multiplies twice as much as a forward one.
+    # An example on its own has no padding. A backward pass multiplies twice as much as a forward one,
+    # or as much where the weights are frozen.
     model.transformer.set_attn_implementation("eager")  # the counter cannot see into fused attention
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        for batch in (sample := timed[:64]):
+        for batch in (sample := timed[: 8 if kind == "chat" else 64]):
             call(model, batch.data)
     device, _ = prepare_device(config["n_gpu"])
     return {
@@ -91,5 +98,6 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
         "device": str(device),
         "precision": precision_of(autocast(device, config.settings.precision)),
         "tokens": sum(batch.tokens for batch in timed),
-        "flops_per_token": 3 * counter.get_total_flops() / sum(batch.tokens for batch in sample),
+        "lora": lora and dataclasses.asdict(lora),
+        "flops_per_token": (2 if lora else 3) * counter.get_total_flops() / sum(batch.tokens for batch in sample),
     }

@@ -8,10 +8,13 @@ from pathlib import Path
 from utils.config.read import merge, parse_override, read_config, set_value
 from utils.types import JsonObject
 
+ROOT = Path(__file__).parents[2]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_BERT = {"model_type": "bert", "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
 SHAKESPEARE = ["train.modern.nltktok", "train.original.nltktok"]
 STEPS = {"classifier": 50, "masked_lm": 20, "distilgpt2": 16, "t5": 16}  # of the timed part, on a CPU
+STEPS |= {"taskmaster4": 6, "oasst": 6}
+CHATS = {"taskmaster4": ("taskmaster4", "train.jsonl", 8), "oasst": ("oasst-100", "chat_train.jsonl", 4)}  # and batch
 OPTIMIZER = {"lr": 5e-5, "weight_decay": 0.01}
 SHARED = {  # with Trainer's own clipping and schedule
     "optimizer": {"type": "AdamW", "args": {"lr": OPTIMIZER["lr"]}, "weight_decay": OPTIMIZER["weight_decay"]},
@@ -29,7 +32,7 @@ def _config(model: str, args: JsonObject, loader: str, loss: str, **loader_args:
 
 
 def _workload(name: str, data: Path | None) -> JsonObject:
-    """`data` is a folder holding banking77/, wikitext-2/ and shakespeare/. Any other name is a config file."""
+    """`data` is a folder holding the public data sets. Any other name is a config file."""
     files: str | list[str]
     model: JsonObject
     if name == "classifier":
@@ -41,6 +44,11 @@ def _workload(name: str, data: Path | None) -> JsonObject:
         model = {"architecture": SMALL_BERT | {"intermediate_size": 1024}}
         config = _config("MaskedLM", model, "MaskedLMLoader", "TokenCrossEntropy", batch_size=16, max_length=128)
         config["tokenizer"] = MINILM  # BERT's own, with 30,522 tokens
+    elif name in CHATS:
+        sample = ("sample://chat", "train.jsonl")
+        folder, files, batch_size = CHATS[name]
+        model = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": {}}
+        config = _config("ChatModel", model, "ChatLoader", "TokenCrossEntropy", batch_size=batch_size)
     elif name in STEPS:
         sample, folder, files = ("sample://names", "train.csv"), "shakespeare", SHAKESPEARE
         model = {"name": "google-t5/t5-small" if name == "t5" else "distilbert/distilgpt2"}
@@ -62,6 +70,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def full_config(name: str, args: argparse.Namespace, folder: Path) -> JsonObject:
     config = _workload(name, args.data) | copy.deepcopy(SHARED) | {"n_gpu": 0 if args.cpu else 1}
+    if name in CHATS:
+        config["trainer"]["micro_batch_tokens"] = read_config(ROOT / "configs/chat.json")["trainer"][
+            "micro_batch_tokens"
+        ]
     for path, value in [("trainer.save_dir", str(folder)), *map(parse_override, args.set)]:
         set_value(config, path, value)
     return config

@@ -172,7 +172,7 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
 
     def _examples(self, pairs: Sequence[Pair], source: str, generate_limit: int | None) -> _Examples:
         """An example for each reference. At most `generate_limit` inputs get a prompt to generate from."""
-        to_generate = _evenly_spaced(len(pairs), generate_limit)
+        to_generate = evenly_spaced(len(pairs), generate_limit)
         has_input = bool(self.input_column)
         examples = _Examples()
         cut_inputs = 0
@@ -368,7 +368,7 @@ def _tokenizer_texts(pairs: dict[str, list[Pair]], task_prompt: str) -> list[str
     return texts
 
 
-def _evenly_spaced(total: int, limit: int | None) -> set[int]:
+def evenly_spaced(total: int, limit: int | None) -> set[int]:
     """At most `limit` indices, spread over range(total)."""
     count = total
     if limit is not None:

@@ -4,11 +4,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from utils.compat import keeps_old_names
 from utils.config.arguments import Signature
 from utils.config.lookup import Definition, Modules, find_type
+from utils.config.trained_part import PART_KEYS, TrainedPart
 from utils.errors import ConfigError
 from utils.types import Built, Json, JsonObject
 
@@ -43,7 +45,13 @@ class Binding:
         self.signature = Signature.of(self.target)
         if "schedulers" in self.signature.hints:  # they are built from config entries of their own
             self.signature.hints["schedulers"] = list[JsonObject]
-        self.args = self.signature.check(spec.get("args") or {}, f"{path}.args")
+        # A model's `train_part` gets these, unless its constructor has arguments of the same names.
+        for_part = {}
+        if hasattr(self.target, "train_part"):
+            for_part = {key: hint for key, hint in PART_KEYS.items() if not self.takes(key)}
+        accepted = replace(self.signature, hints=self.signature.hints | for_part)
+        self.args = accepted.check(spec.get("args") or {}, f"{path}.args")
+        self.trained_part = TrainedPart.of({key: self.args.pop(key, None) for key in for_part})
 
     def takes(self, name: str) -> bool:
         return name in self.signature.hints

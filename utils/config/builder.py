@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from utils.base_weights import BaseWeights
 from utils.building import Building, building
 from utils.config.allocation import AllocationLimit
 from utils.config.binding import Binding, Defaults, is_scorer
@@ -23,6 +24,7 @@ from utils.config.optimizer import GroupRules
 from utils.config.read import real_key
 from utils.config.schedulers import SchedulerBuilder
 from utils.config.schema import OptimizerSection, TrainerSettings, check_section
+from utils.config.trained_part import TrainedPart, new_part, stored_part
 from utils.config.weights import carry_over_weights, in_loader_order, match_structure
 from utils.errors import ConfigError, listing, nearest
 from utils.log import log
@@ -91,13 +93,17 @@ class Builder:
         vars(self).pop("tokenizer", None)
 
     def _building(
-        self, may_read_data: bool = True, loader_class: object = None, is_for_inference: bool = False
+        self,
+        may_read_data: bool = True,
+        loader_class: object = None,
+        is_for_inference: bool = False,
+        base: BaseWeights | None = None,
     ) -> contextlib.AbstractContextManager[None]:
         context = self.confinement or Building()
         may_read_data = may_read_data or context.may_read_data
         checkpoint = with_changed_settings(self.checkpoint, self.config, loader_class)
         context = replace(context, checkpoint=checkpoint, may_read_data=may_read_data, keeps_columns=not self.training)
-        context = replace(context, is_for_inference=is_for_inference)
+        context = replace(context, is_for_inference=is_for_inference, base=base)
         if not self.checkpoint:
             context = replace(context, parent=self.origin)
         return building(context)
@@ -304,13 +310,17 @@ class Builder:
     def _build_model(self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Built:
         self._check_agrees_with_loader(binding)
         stored = {name: value for name, value in self.origin.get("model", {}).items() if binding.takes(name)}
+        part = self._part_as_built(binding)
         seed_everything(derive_seed(self["seed"], "model"))
-        with self._building(), contextlib.ExitStack() as limits:
+        with self._building(base=part.base), contextlib.ExitStack() as limits:
             self.model_arguments = binding.partial(args, {**stored, **kwargs}, self._defaults()).keywords
             self._put_labels_in_order()
-            if stored or (self.checkpoint and self.confinement):  # so the checkpoint decides the model's size
+            has_checkpoint_size = stored or (self.checkpoint and self.confinement)
+            if has_checkpoint_size and not part.base:  # a base sets its own limit
                 limits.enter_context(AllocationLimit(self.origin))
             model = binding.build(args, self.model_arguments, {})
+        if part:
+            model.train_part(part)
 
         if self.checkpoint:
             match_structure(model, self.checkpoint)
@@ -319,7 +329,19 @@ class Builder:
             if stored and unused:
                 log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))
             carry_over_weights(model, self.origin)
+            if part != binding.trained_part:
+                model.train_part(replace(binding.trained_part))
+                log.info("--init: model.args.lora, freeze or dtype has changed, so checkpoints hold the whole model.")
         return model
+
+    def _part_as_built(self, binding: Binding) -> TrainedPart:
+        """What is trained of the model. For --init it is as in that checkpoint, until the weights are in."""
+        if not self.origin:
+            return new_part(binding.trained_part, binding.args.get("name"), getattr(self._loader, "tokenizer", None))
+        part = stored_part(self.origin, self.config, is_for_init=not self.checkpoint)
+        if part and not hasattr(binding.target, "train_part"):
+            raise ConfigError(f"model.type: {binding.spec['type']} cannot take the weights of a lora or freeze run.")
+        return part
 
     def _put_labels_in_order(self) -> None:
         """The targets number the labels in the loader's order, so the model's outputs are in that order too."""

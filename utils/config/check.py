@@ -5,6 +5,7 @@ import re
 from utils.config.arguments import Signature, check_finite, conform
 from utils.config.read import differences
 from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings, check_section
+from utils.config.trained_part import model_args
 from utils.errors import ConfigError, listing, nearest, suggest
 from utils.log import log
 from utils.types import Config, JsonObject
@@ -42,6 +43,7 @@ _CHANGEABLE_ON_RESUME = re.compile(
     r"|data_loader\.args\.(data_dir|sha256.*|encoding|num_workers|eval_batch_size|eval_max_tokens)"
 )
 _FIXED_BY_WEIGHTS = re.compile(r"model\.(type|args\.(name|architecture.*))|tokenizer.*")
+_PART_SETTINGS = re.compile(r"model\.args\.(lora.*|freeze|dtype)")
 
 
 def check_config(config: Config) -> Config:
@@ -144,11 +146,21 @@ def check_not_misplaced(config: Config, path: str) -> None:
         raise ConfigError(f"{problem} {suggest(key, known)}")
 
 
+def _trains_part(config: Config) -> bool:
+    args = model_args(config)
+    return args.get("lora") is not None or bool(args.get("freeze"))
+
+
+def _moves_base(path: str, saved: Config) -> bool:
+    """Such a checkpoint lacks the weights of its base, which may be elsewhere now. Their checksums are checked."""
+    return path == "model.args.name" and _trains_part(saved)
+
+
 def check_resume_changes(saved: Config, config: Config) -> list[str]:
     """The paths that differ from the checkpoint's config, if a running experiment can take them all."""
     changed = differences(saved, config)
     ours = [path for path in changed if path.split(".")[0] in _TOP_LEVEL]
-    fixed = [path for path in ours if not _CHANGEABLE_ON_RESUME.fullmatch(path)]
+    fixed = [path for path in ours if not _CHANGEABLE_ON_RESUME.fullmatch(path) and not _moves_base(path, saved)]
     if fixed:
         raise ConfigError(
             f"{listing(fixed)} cannot change on resume. "
@@ -162,5 +174,8 @@ def check_inference_changes(saved: Config, config: Config, loader_args: tuple[st
     loader_paths = [f"data_loader.args.{name}" for name in loader_args]
     changed = differences(saved, config)
     fixed = [path for path in changed if path in loader_paths or _FIXED_BY_WEIGHTS.fullmatch(path)]
+    fixed = [path for path in fixed if not _moves_base(path, saved)]
+    if _trains_part(saved):
+        fixed += [path for path in changed if _PART_SETTINGS.fullmatch(path)]
     if fixed:
         raise ConfigError(f"{listing(fixed)} cannot change: the checkpoint's weights depend on it.")

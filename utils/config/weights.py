@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from utils.base_weights import with_base_weights
 from utils.errors import CheckpointError, listing, one_line
 from utils.log import log
 from utils.types import Checkpoint
@@ -117,6 +118,7 @@ def _check_loaded(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Raises unless every tensor ends up as it is stored."""
+    checkpoint = with_base_weights(model, checkpoint)
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
@@ -137,6 +139,7 @@ def in_loader_order(names: list[str], loader_names: list[str] | None) -> list[st
 
 def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """For --init: load the tensors that match by name and shape, and report the rest."""
+    checkpoint = with_base_weights(model, checkpoint)
     _untie(model, _fitting(model, checkpoint))
     wanted = model.state_dict()
     stored = checkpoint["state_dict"]

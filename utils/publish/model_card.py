@@ -48,14 +48,15 @@ def model_card(
     model: object,
     loader: object,
     calibration: Calibration | None = None,
+    adapter_code: str | None = None,
 ) -> str:
     """`tested` is test.py's folder. `source` is what a reader will load it by: its Hub name, or its folder's."""
     sections = [
-        _header(checkpoint, model),
+        _header(checkpoint, model, is_adapter=bool(adapter_code)),
         _introduction(checkpoint, config),
         _calibration(calibration),
         _scores(checkpoint, config, tested, calibration),
-        _usage(source, model, loader),
+        _usage(source, model, loader, adapter_code),
         _training(config, loader),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
@@ -74,11 +75,13 @@ def _as_code(value: object) -> str:
     return re.sub("[`|<>\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", to_json(value))
 
 
-def _header(checkpoint: Checkpoint, model: object) -> list[str]:
+def _header(checkpoint: Checkpoint, model: object, is_adapter: bool) -> list[str]:
     """The YAML that the Hub reads. JSON values are valid YAML."""
     fields: JsonObject = {"tags": ["pytorch"]}
     if hasattr(model, "card_metadata"):
         fields |= model.card_metadata()
+    if is_adapter:
+        fields["library_name"] = "peft"
     fields["base_model"] = checkpoint.get("base_model")
     return ["---", *(f"{key}: {_as_code(value)}" for key, value in fields.items() if value), "---"]
 
@@ -136,8 +139,9 @@ def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, flo
     return [(tested["data"], name, value) for name, value in scores.items()]
 
 
-def _usage(source: str, model: object, loader: object) -> list[str]:
-    code = hasattr(loader, "usage") and loader.usage(model)
+def _usage(source: str, model: object, loader: object, code: str | None) -> list[str]:
+    if not code and hasattr(loader, "usage"):
+        code = loader.usage(model)
     if not code:
         return []
     return ["## Use", "", "```python", f"NAME = {source!r}", "", code.strip(), "```"]

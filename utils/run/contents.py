@@ -50,6 +50,11 @@ _INNER_LAYOUT: dict[str, dict[str, object]] = {
     "optimizer": {"state": dict[int, JsonObject], "param_groups": list[JsonObject]},
     "lr_scheduler": {"base_rates": list[float], "state": JsonObject},
 }
+# Under "model", for a run with lora or freeze.
+_PART_LAYOUT: dict[str, dict[str, object]] = {
+    "trained_part": {"tokens": list[Count]},
+    "base_weights": {"name": str, "revision": str | None, "folder": str | None, "checksums": dict[str, Count]},
+}
 
 
 class OddContents(Exception):
@@ -104,10 +109,19 @@ def check_layout(contents: JsonObject) -> None:
         for key in ("config", "model", "data_loader"):
             _check_is_json(contents.get(key), key)
         conform(contents["config"].get("trainer", {}), JsonObject, "config.trainer")
+        _check_trained_part(contents.get("model", {}))
     except ConfigError as error:
         raise OddContents(str(error).removesuffix(".")) from None
     if not all(isinstance(name, str) for name in contents["state_dict"]):
         raise OddContents("its weights have no names")
+
+
+def _check_trained_part(model: JsonObject) -> None:
+    for key, entries in _PART_LAYOUT.items():
+        if key in model:
+            record = conform(model[key], JsonObject, f"model.{key}")
+            for name, hint in entries.items():
+                conform(record.get(name, ...), hint, f"model.{key}.{name}")
 
 
 def check_state(contents: JsonObject) -> None:

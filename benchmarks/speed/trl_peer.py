@@ -1,0 +1,65 @@
+"""TRL's SFTTrainer, given the very tokens and labels that our loader makes."""
+
+import torch
+import transformers
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from benchmarks.speed.clock import WARM_UP, time_steps
+from utils.errors import require
+from utils.types import JsonObject
+
+
+def run(job: JsonObject, optimizer: dict[str, float], variant: str) -> dict[str, float]:
+    """The variant "trl" has its defaults. The others save padding, and have no gradient checkpointing."""
+    trl = require("trl", "benchmark", "The benchmark")
+    datasets = require("datasets", "data", "The benchmark")
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    batch_size = job["batch_size"]
+    steps = job["steps"]
+    warm_up, timed = job["rows"][: WARM_UP * batch_size], job["rows"][WARM_UP * batch_size :]
+
+    settings: JsonObject = {"per_device_train_batch_size": batch_size}
+    if variant != "trl":
+        settings["gradient_checkpointing"] = False
+    if variant == "trl_grouped":
+        order = get_length_grouped_indices([len(row["input_ids"]) for row in timed], batch_size, 50)
+        timed = [timed[index] for index in order]
+    if variant == "trl_accumulating":
+        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": batch_size}
+    if variant == "trl_packed":
+        # What packing=True does, but with the timed rows in blocks of their own. A step is one block.
+        length = max(512, *(len(row["input_ids"]) for row in job["rows"]))
+        warm_up, timed = (list(trl.pack_dataset(datasets.Dataset.from_list(rows), length)) for rows in (warm_up, timed))
+        warm_up = (warm_up * WARM_UP)[:WARM_UP]
+        steps = len(timed)
+        settings |= {"per_device_train_batch_size": 1, "padding_free": True, "max_length": None}
+        settings["dataset_kwargs"] = {"skip_prepare_dataset": True}
+
+    arguments = trl.SFTConfig(
+        job["folder"],
+        num_train_epochs=1,
+        learning_rate=optimizer["lr"],
+        weight_decay=optimizer["weight_decay"],
+        use_cpu=job["device"] == "cpu",
+        bf16=job["precision"] == "bf16",
+        fp16=job["precision"] == "fp16",
+        train_sampling_strategy="sequential",
+        disable_tqdm=True,
+        report_to="none",
+        **settings,
+    )
+    adapter = None
+    if lora := job["lora"]:
+        adapter = require("peft", "lora", "The benchmark").LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora["r"],
+            lora_alpha=lora["alpha"],
+            lora_dropout=lora["dropout"],
+            target_modules=lora["targets"],
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["folder"])
+    rows = datasets.Dataset.from_list(warm_up + timed)
+    trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, peft_config=adapter)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return time_steps(trainer.train, steps, torch.device(job["device"]))
