@@ -79,7 +79,7 @@ class Adapter:
         # peft now has its own copy of the new rows. With zeros in their place, the tables need not be saved.
         if part.base and part.base.added_rows:
             for table in tables.values():
-                table.weight.data[part.base.added_rows.start :] = 0  # type: ignore[index]
+                table.get_parameter("weight").data[part.base.added_rows.start :] = 0
 
     def merge(self) -> None:
         """Add what was learnt to the plain layers, and put those back."""

@@ -71,9 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def full_config(name: str, args: argparse.Namespace, folder: Path) -> JsonObject:
     config = _workload(name, args.data) | copy.deepcopy(SHARED) | {"n_gpu": 0 if args.cpu else 1}
     if name in CHATS:
-        config["trainer"]["micro_batch_tokens"] = read_config(ROOT / "configs/chat.json")["trainer"][
-            "micro_batch_tokens"
-        ]
+        limit = read_config(ROOT / "configs/chat.json")["trainer"]["micro_batch_tokens"]
+        set_value(config, "trainer.micro_batch_tokens", limit)
     for path, value in [("trainer.save_dir", str(folder)), *map(parse_override, args.set)]:
         set_value(config, path, value)
     return config

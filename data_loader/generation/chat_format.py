@@ -234,7 +234,7 @@ def _find_marks(marked: str, text: str, marks: list[int]) -> dict[int, int]:
         length += len(piece)
         places[int(mark)].append(length)
 
-    ends = {}
+    ends: dict[int, int] = {}
     for mark, found in places.items():
         numbers = [number for number, own in enumerate(marks) if own == mark]
         if len(numbers) == len(found):
