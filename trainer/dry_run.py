@@ -138,7 +138,10 @@ def _try_metrics(trainer: BaseTrainer, model: nn.Module) -> None:
     if not trainer.eval_loaders:
         return
     loader = next(iter(trainer.eval_loaders.values()))
-    for metric in [*trainer.metric_ftns, *trainer.test_metrics]:
+    metrics = [*trainer.metric_ftns, *trainer.test_metrics]
+    if _all_work(model, loader, trainer.device, trainer.autocast, metrics):
+        return
+    for metric in metrics:
         try:
             try_scoring(model, loader, trainer.device, trainer.autocast, None, [metric])
         except ConfigError as error:
@@ -163,13 +166,12 @@ def try_scoring(
         with warnings.catch_warnings(action="ignore"):  # about scores that so few rows leave undefined
             evaluate(model, on, device, autocast, loss_fn, metrics, predict=None)
 
-    # Every process gets a batch, so that all meet the same error.
-    rows = loader.plan(0)[0][:ROWS]
-    few = loader.for_evaluation(loader.dataset, np.tile(rows, world_size()))
-    few.eval_batch_size, few.eval_max_tokens = len(rows), None
+    few = _first_rows(loader)
     if loss_fn:
         with _as_config_error("loss", "Check that it suits this recipe, and its args."), _restoring(model, loss_fn):
             run(few, loss_fn, [])
+    if _all_work(model, loader, device, autocast, metrics):
+        return
     for metric in metrics:
         name = metric_name(metric)
         with _as_config_error(f"metrics: {name}", "Check that it suits this recipe, and its args."):
@@ -180,6 +182,33 @@ def try_scoring(
                     run(loader, None, [metric])
             except ArithmeticError as error:  # such as a precision, before the model predicts any positive
                 log.warning("metrics: %s fails on a few rows (%s), and may fail later.", name, one_line(error))
+
+
+def _first_rows(loader: BaseDataLoader) -> BaseDataLoader:
+    """Every process gets a batch of them, so that all meet the same error."""
+    rows = loader.plan(0)[0][:ROWS]
+    few = loader.for_evaluation(loader.dataset, np.tile(rows, world_size()))
+    few.eval_batch_size = len(rows)
+    few.eval_max_tokens = None
+    return few
+
+
+def _all_work(
+    model: nn.Module,
+    loader: BaseDataLoader,
+    device: torch.device,
+    autocast: contextlib.AbstractContextManager[object],
+    metrics: Sequence[Metric],
+) -> bool:
+    """In one pass, since generating for each in turn is slow. That is needed only to tell which of them fails."""
+    if len(metrics) < 2 or isinstance(loader, PlainLoader):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            evaluate(model, _first_rows(loader), device, autocast, None, metrics, predict=None)
+    except Exception:
+        return False
+    return True
 
 
 def _try_scheduler(trainer: BaseTrainer) -> None:
