@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from model.fast_layers import speed_up_lora
 from utils.base_weights import BaseWeights
 from utils.config.trained_part import Lora, TrainedPart
 from utils.errors import ConfigError, UserError, listing, one_line
@@ -73,6 +74,7 @@ class Adapter:
                 "model.args.lora.targets: this model's embeddings and its head are one table, which an export could "
                 "not keep apart. Leave both out."
             )
+        speed_up_lora(transformer)
         for parameter in [*head.values(), *new]:
             parameter.requires_grad_(True)
 

@@ -30,6 +30,29 @@ def speed_up(transformer: nn.Module) -> None:
         module.__class__ = faster.get(type(module), type(module))
 
 
+def speed_up_lora(transformer: nn.Module) -> None:
+    """peft's layer scales the update and adds it in passes of their own. One matrix product can do both."""
+    from peft.tuners.lora import Linear
+
+    class FusedLinear(Linear):
+        def forward(self, x: Tensor, **options: object) -> Tensor:
+            if options or self.merged or self.disable_adapters or self.active_adapters != ["default"]:
+                return super().forward(x, **options)
+            output = self.base_layer(x)
+            low_rank = self.lora_A["default"](self.lora_dropout["default"](x))
+            total = torch.addmm(
+                output.reshape(-1, output.shape[-1]),
+                low_rank.reshape(-1, low_rank.shape[-1]),
+                self.lora_B["default"].weight.T,
+                alpha=self.scaling["default"],
+            )
+            return total.view(output.shape)
+
+    for module in transformer.modules():
+        if type(module) is Linear:
+            module.__class__ = FusedLinear
+
+
 def _eager_on_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 

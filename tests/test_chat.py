@@ -202,7 +202,7 @@ def test_debug_marks_what_is_learnt_and_one_file_is_enough(project, chats, base)
     result = project.train(tiny_chat(chats, base), "--data", path, "--debug")
     assert "line 1, with what is learnt" in result.err or "line 2, with what is learnt" in result.err
     assert "\nAssistant:\n[[purr</s>]]\nUser:\nand\n" in result.err
-    assert "val_perplexity" in result.err
+    assert "val_perplexity" in result.err and "in no checkpoint" not in result.err
 
 
 def test_an_encoder_decoder_is_refused(project, chats, base):
