@@ -13,6 +13,9 @@ _ENCODER |= {"intermediate_size": 64, "hidden_dropout_prob": 0.0, "attention_pro
 _T5 = {"model_type": "t5", "num_layers": 1, "num_heads": 2, "d_model": 32, "d_kv": 16, "d_ff": 64, "dropout_rate": 0.0}
 _GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_head": 2, "n_embd": 32}
 _GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_LLAMA = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32}
+_LLAMA |= {"intermediate_size": 64}
+_AS_TURNS = {"input_column": "text", "target_column": "target", "max_length": 48}
 _INFILLER = {"width": 32, "inner_width": 32, "heads": 2, "layers": 1, "dropout": 0.0}
 _SHORT_TARGETS = {"max_target_length": 8}
 
@@ -22,6 +25,7 @@ RECIPES: dict[str, tuple[str, JsonObject, str, JsonObject, str, list[str]]] = {
     "masked_lm": ("MaskedLM", _ENCODER, "MaskedLMLoader", {"max_length": 16}, "TokenCrossEntropy", ["w1 [MASK]"]),
     "seq2seq": ("TextGenerator", _T5, "GenerationLoader", _SHORT_TARGETS, "TokenCrossEntropy", ["w1 w2"]),
     "causal_lm": ("TextGenerator", _GPT2, "GenerationLoader", _SHORT_TARGETS, "TokenCrossEntropy", ["w1 w2"]),
+    "chat": ("ChatModel", _LLAMA, "ChatLoader", _AS_TURNS, "TokenCrossEntropy", ["w1 w2"]),
     "infilling": ("BLM", _INFILLER, "InfillingLoader", {"max_length": 16}, "InfillingLoss", ["w1 ___ w2"]),
     "ranking": ("CrossEncoder", _ENCODER, "RankingLoader", {"objective": "two_tower"}, "ClickLoss", ["w1", "w2", "w3"]),
     "tagging": ("TokenTagger", _ENCODER, "TaggingLoader", {}, "TagCrossEntropy", ["w1 w2"]),
