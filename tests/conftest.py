@@ -1,14 +1,16 @@
 import collections
+import logging
 import os
 from pathlib import Path
 
+import absl.logging
 import pytest
 import torch
 from support import Project, write_topics
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-# Importing mlflow would close every log handler, and the one that rouge-score brings would close pytest's stream.
-os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+# mlflow closes every log handler, and absl's, which comes with TensorBoard, would close pytest's stream with it.
+absl.logging.PythonHandler.close = logging.StreamHandler.close
 torch.set_num_threads(1)  # as in the processes that tests start, so that the two agree to the bit
 
 
