@@ -49,23 +49,22 @@ def conversation_of(record: Record, columns: Columns, is_input: bool = False) ->
     messages = _messages_of(row, columns, is_input)
     if not messages:
         raise DataError(f"{record.place}: the conversation is empty.")
-    if not is_empty(look_up(row, "system")) and messages[0]["role"] != "system":
-        messages.insert(
-            0, {"role": "system", "content": text_of(row.with_values({"system": look_up(row, "system")}), "system")}
-        )
-    tools = look_up(row, "tools")
-    tools = None if is_empty(tools) else _parsed(tools, list, record.place, "tools")
+    if messages[0]["role"] != "system":
+        messages = _turns(row, "system", "system") + messages
+    tools = _list_in(row, "tools")
     return Conversation(messages, record.place, tools or None, record)
 
 
 def _messages_of(row: Record, columns: Columns, is_input: bool) -> list[JsonObject]:
     for name in [columns.messages] if columns.messages else _LISTS_OF_TURNS:
-        if not is_empty(turns := look_up(row, name)):
+        if not _is_missing(turns := look_up(row, name)):
             return as_messages(_parsed(turns, list, row.place, name), row.place)
 
-    question, answer = columns.input or "prompt", columns.target or "completion"
+    question = columns.input or "prompt"
+    answer = columns.target or "completion"
     if not columns.input and look_up(row, "instruction") is not None:
-        question, answer = "instruction", columns.target or "output"
+        question = "instruction"
+        answer = columns.target or "output"
     elif is_input and look_up(row, question) is None:
         question = "text"
     if look_up(row, question) is None or (not is_input and look_up(row, answer, missing=...) is ...):
@@ -83,9 +82,8 @@ def _messages_of(row: Record, columns: Columns, is_input: bool) -> list[JsonObje
 
 def _alpaca_turns(row: Record, instruction: list[JsonObject]) -> list[JsonObject]:
     """The input follows the instruction after a blank line. `history` holds earlier [question, answer] pairs."""
-    history = look_up(row, "history")
     turns = []
-    for pair in [] if is_empty(history) else _parsed(history, list, row.place, "history"):
+    for pair in _list_in(row, "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise DataError(f"{row.place}: 'history' should hold [question, answer] pairs.")
         turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
@@ -98,9 +96,21 @@ def _turns(row: Record, column: str, role: str) -> list[JsonObject]:
     value = look_up(row, column)
     if isinstance(value, list):
         return as_messages(value, row.place)
-    if is_empty(value) or value != value:  # pandas writes NaN for a missing one
+    if _is_missing(value):
         return []
     return [{"role": role, "content": text_of(row.with_values({column: value}), column)}]
+
+
+def _list_in(row: Record, column: str) -> list[Json]:
+    """Empty if the row has none."""
+    value = look_up(row, column)
+    if _is_missing(value):
+        return []
+    return _parsed(value, list, row.place, column)
+
+
+def _is_missing(value: Json) -> bool:
+    return is_empty(value) or value != value  # pandas writes NaN
 
 
 def _parsed(value: Json, kind: type, place: str, name: str) -> Json:
@@ -177,9 +187,11 @@ def sample_chat(folder: Path) -> None:
             if not name.islower() or name.startswith("_") or len(sentence) > 60 or sentence in seen:
                 continue
             seen.add(sentence)
-            turns = [f"Name this function: {sentence}", f"Call it `{name}`.", "And its area?", f"It is about {area}."]
             messages = [
-                {"role": role, "content": turn} for role, turn in zip(["user", "assistant"] * 2, turns, strict=True)
+                {"role": "user", "content": f"Name this function: {sentence}"},
+                {"role": "assistant", "content": f"Call it `{name}`."},
+                {"role": "user", "content": "And its area?"},
+                {"role": "assistant", "content": f"It is about {area}."},
             ]
             rows[split_of(sentence)].append(json.dumps({"messages": messages}) + "\n")
     for split, lines in rows.items():
