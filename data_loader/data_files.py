@@ -199,9 +199,9 @@ def _looks_like_totals(record: Record) -> bool:
     return len(record) > 1 and any(str(value).lower() in _TOTALS for value in record.values())
 
 
-def warn_about_unused_checksums(files: DataFiles) -> None:
+def warn_about_unused_checksums(files: DataFiles, other_names: Sequence[str] = ()) -> None:
     """A checksum under a misspelt name would pass in silence."""
-    names = []
+    names = list(other_names)
     for patterns in files.patterns.values():
         if isinstance(patterns, str):
             names.append(patterns)

@@ -97,6 +97,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         is_encoder_decoder: Callable[[], bool | None] | None = None,
         **options: Json,
     ) -> None:
+        self.other_files = [label_names_file] if label_names_file else []
         super().__init__(**options)
         self.text_columns = [text_column]
         if pair_column:

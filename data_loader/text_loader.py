@@ -49,6 +49,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
     takes_group_column = False  # true for a subclass that gives its training set `group_keys`
     key_columns: Sequence[str] = ()  # those that a training set's `text_keys` are made from
     shown_columns: Sequence[Column | None] = ()  # those that `readable` shows. Predictions get a copy of the others.
+    other_files: Sequence[str] = ()  # those that it reads beside data_files, which may have checksums too
     verbatim_columns: Sequence[str] = ()  # those of the inputs that are neither trimmed nor normalised
 
     def __init__(
@@ -91,7 +92,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         patterns = self.files.patterns
         if training:
             self.files.add_inner_splits()
-            warn_about_unused_checksums(self.files)
+            warn_about_unused_checksums(self.files, self.other_files)
             warn_about_missing_test_files(self.files)
             wanted = ["train", "valid"]
         else:
