@@ -46,7 +46,6 @@ class Adapter:
         from transformers.pytorch_utils import Conv1D
 
         self.transformer = transformer
-        self.part = part
         head = _head_parameters(transformer)
         new = [transformer.get_parameter(name) for name in getattr(transformer, "new_parameters", ())]
         tables = vocabulary_tables(transformer)

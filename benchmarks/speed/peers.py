@@ -36,22 +36,27 @@ def _parts(job: JsonObject, grouped: bool) -> tuple[transformers.PreTrainedModel
     return model, collator, [*range(first), *(first + index for index in order)]
 
 
+def training_arguments(job: JsonObject, optimizer: dict[str, float]) -> JsonObject:
+    """For Trainer and for TRL's subclass of it."""
+    return {
+        "output_dir": job["folder"],
+        "per_device_train_batch_size": job["batch_size"],
+        "num_train_epochs": 1,
+        "learning_rate": optimizer["lr"],
+        "weight_decay": optimizer["weight_decay"],
+        "use_cpu": job["device"] == "cpu",
+        "bf16": job["precision"] == "bf16",
+        "fp16": job["precision"] == "fp16",
+        "train_sampling_strategy": "sequential",
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+
+
 def run_trainer(job: JsonObject, optimizer: dict[str, float], grouped: bool) -> dict[str, float]:
     require("accelerate", "benchmark", "The benchmark")
     model, collator, order = _parts(job, grouped)
-    arguments = transformers.TrainingArguments(
-        job["folder"],
-        per_device_train_batch_size=job["batch_size"],
-        num_train_epochs=1,
-        learning_rate=optimizer["lr"],
-        weight_decay=optimizer["weight_decay"],
-        use_cpu=job["device"] == "cpu",
-        bf16=job["precision"] == "bf16",
-        fp16=job["precision"] == "fp16",
-        train_sampling_strategy="sequential",
-        disable_tqdm=True,
-        report_to="none",
-    )
+    arguments = transformers.TrainingArguments(**training_arguments(job, optimizer))
     trainer = transformers.Trainer(model, arguments, collator, [job["rows"][index] for index in order])
     return time_steps(trainer.train, job["steps"], torch.device(job["device"]))
 

@@ -5,6 +5,7 @@ import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
+from benchmarks.speed.peers import training_arguments
 from utils.errors import require
 from utils.types import JsonObject
 
@@ -19,7 +20,7 @@ def run(job: JsonObject, optimizer: dict[str, float], variant: str) -> dict[str,
     steps = job["steps"]
     warm_up, timed = job["rows"][: WARM_UP * batch_size], job["rows"][WARM_UP * batch_size :]
 
-    settings: JsonObject = {"per_device_train_batch_size": batch_size}
+    settings = training_arguments(job, optimizer)
     if variant != "trl":
         settings["gradient_checkpointing"] = False
     if variant == "trl_grouped":
@@ -36,19 +37,7 @@ def run(job: JsonObject, optimizer: dict[str, float], variant: str) -> dict[str,
         settings |= {"per_device_train_batch_size": 1, "padding_free": True, "max_length": None}
         settings["dataset_kwargs"] = {"skip_prepare_dataset": True}
 
-    arguments = trl.SFTConfig(
-        job["folder"],
-        num_train_epochs=1,
-        learning_rate=optimizer["lr"],
-        weight_decay=optimizer["weight_decay"],
-        use_cpu=job["device"] == "cpu",
-        bf16=job["precision"] == "bf16",
-        fp16=job["precision"] == "fp16",
-        train_sampling_strategy="sequential",
-        disable_tqdm=True,
-        report_to="none",
-        **settings,
-    )
+    arguments = trl.SFTConfig(**settings)
     adapter = None
     if lora := job["lora"]:
         adapter = require("peft", "lora", "The benchmark").LoraConfig(

@@ -73,6 +73,7 @@ class ChatLoader(TextLoader[Input, list[str | None]]):
             raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for a question and a reply.")
         self.max_length = max_length
         self.max_reply = min(MAX_REPLY, max_length // 4)
+        self.max_prompt = max_length - self.max_reply
         self.columns = Columns(messages_column, input_column, target_column)
         self.key_columns = ["messages"]
 
@@ -168,9 +169,7 @@ class ChatLoader(TextLoader[Input, list[str | None]]):
         cut = 0
         for example, count in zip(examples, turns, strict=True):
             if count:  # or the assistant's only turn opens the conversation
-                example.prompt, was_cut = self.format.prompt(
-                    example.conversation, count, self.max_length - self.max_reply
-                )
+                example.prompt, was_cut = self.format.prompt(example.conversation, count, self.max_prompt)
                 example.question = example.conversation.messages[count - 1]["content"]
                 cut += was_cut
         if cut:
@@ -209,7 +208,7 @@ class ChatLoader(TextLoader[Input, list[str | None]]):
 
     def describe(self) -> JsonObject:
         return {
-            "lengths": [self.max_length - self.max_reply, self.max_reply],
+            "lengths": [self.max_prompt, self.max_reply],
             "end_token": self.format.end,
             "output_format": {"lead": self.format.lead, "learnt_tokens": sorted(self.learnt_tokens)},
         }
@@ -272,9 +271,7 @@ class ChatLoader(TextLoader[Input, list[str | None]]):
         """For predict.py at a terminal."""
 
         def prompt_for(messages: list[JsonObject]) -> Tensor:
-            ids, _ = self.format.prompt(
-                Conversation(messages, "input"), len(messages), self.max_length - self.max_reply
-            )
+            ids, _ = self.format.prompt(Conversation(messages, "input"), len(messages), self.max_prompt)
             return torch.tensor([ids], device=device)
 
         converse(lambda messages, write: model.stream(prompt_for(messages), write))  # type: ignore[operator]
