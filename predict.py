@@ -136,6 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines, .csv, .tsv, .parquet or .xlsx here")
     parser.add_argument("--data", metavar="FILE", help="a file of inputs, or - for the standard input")
     parser.add_argument("--top-k", type=int, metavar="K", help="give only the K likeliest labels or tokens")
+    parser.add_argument("--num-return-sequences", type=int, metavar="K", help="give K beams or samples for each input")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_intermixed_args(argv)
     if not args.texts and not args.data and is_piped():
@@ -145,6 +146,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("give either texts or --data FILE")
     if args.top_k is not None:
         args.set = [*(args.set or []), f"data_loader.args.top_k={args.top_k}"]
+    if args.num_return_sequences is not None:
+        args.set = [*(args.set or []), f"model.args.generation.num_return_sequences={args.num_return_sequences}"]
     if args.output:
         output = local_path(args.output)
         if args.data and output.resolve() == local_path(args.data).resolve():

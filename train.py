@@ -12,6 +12,7 @@ import model as module_model
 from export import push_to_hub
 from parse_config import ConfigParser
 from trainer import Trainer
+from trainer.distillation import Distillation
 from utils.config.command_line import Option
 from utils.config.lookup import Definition
 from utils.errors import ConfigError, run_script
@@ -53,6 +54,10 @@ def build_trainer(config: ConfigParser) -> Trainer:
     test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
     model = config.init_obj("model", module_model)
     optimizer = config.init_obj("optimizer", torch.optim, model)
+    distillation = None
+    if config.settings.teacher:
+        distillation = Distillation(config, data_loader, module_data, module_model, device)
+        data_loader = distillation.loader  # with the rows that the teacher adds
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
 
     trainer = Trainer(
@@ -66,6 +71,7 @@ def build_trainer(config: ConfigParser) -> Trainer:
         valid_data_loader=valid_data_loader,
         test_data_loader=test_data_loader,
         lr_scheduler=lr_scheduler,
+        distillation=distillation,
     )
     trainer.test_metrics = test_metrics  # only to try them out, long before test.py
     return trainer

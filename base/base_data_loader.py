@@ -227,10 +227,14 @@ class BaseDataLoader(Generic[Input, Output]):
             return [self.load(task.batch, task.epoch)]
         return self.micro_batches(task.batch, task.epoch, task.rank, task.world_size)
 
+    def _shards(self, batch: np.ndarray, processes: int) -> list[list[np.ndarray]]:
+        """The indices of each process's micro-batches."""
+        size, tokens = self.micro_limits
+        return batching.shard_batch(batch, self.lengths, processes, size, tokens, self.micro_padding)
+
     def micro_batches(self, batch: np.ndarray, epoch: int, rank: int, processes: int) -> list[MicroBatch]:
         """One process's part of a step's batch."""
-        size, tokens = self.micro_limits
-        shards = batching.shard_batch(batch, self.lengths, processes, size, tokens, self.micro_padding)
+        shards = self._shards(batch, processes)
         micro_batches = [self.load(indices, epoch) for indices in shards[rank]]
 
         # Every process must take part in the step's last backward pass, and under FSDP in every one.
@@ -329,6 +333,22 @@ class BaseDataLoader(Generic[Input, Output]):
     def usage(self, model: nn.Module) -> str:
         """For the model card: Python code that loads the exported model NAME, and defines `predict`."""
         return ""
+
+    # Hooks for trainer.teacher: see docs/distillation.md.
+
+    takes_pseudo_targets = False  # whether it has `with_targets`
+
+    def for_unlabelled(self) -> Self:
+        """A loader over data_files.unlabelled. Any targets will do, so long as they mark what is predicted."""
+        raise ConfigError(f"data_loader.data_files.unlabelled: {type(self).__name__} has no for_unlabelled method.")
+
+    def inputs_at(self, index: int) -> Sequence[Input | str]:
+        """What `for_inputs` takes to make that example's input again: one thing, or two texts. Empty if unknown."""
+        return ()
+
+    def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
+        """A loader with an example to train on for each input. `source` is what warnings call them."""
+        raise NotImplementedError
 
 
 @dataclass

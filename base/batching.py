@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Generic, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +10,19 @@ from torch import nn
 
 from utils.errors import ConfigError
 from utils.tensors import map_tensors, to_device
+from utils.types import Nested
 
 POOL = 50  # batches sorted together: enough to remove most padding, and few enough to stay random
 
 
 Data = TypeVar("Data")
 Target = TypeVar("Target")
+
+
+class Unlabelled(NamedTuple):
+    """The target of rows that learn from a teacher alone. The config's loss passes them over."""
+
+    placeholder: Nested  # in the form of a target, to tell which positions are predicted
 
 
 @dataclass

@@ -26,6 +26,7 @@ class UnsavedStateCheck:
         self.attributes = attributes
         self.parts = parts
         self.ignored = {*attributes, "_unsaved_state", "writer", "progress", "eval_loaders", "test_metrics"}
+        self.ignored.add("distillation")
         self.at_start: dict[str, str] = {}
 
     def start(self) -> None:

@@ -370,6 +370,13 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         no_targets = np.zeros(len(records), dtype=np.float32)  # Apple's GPUs have no float64
         return self.for_evaluation(self._dataset(records, no_targets, "input"))
 
+    def inputs_at(self, index: int) -> Sequence[Record | str]:
+        """What `for_inputs` makes that example from, in a loader with another tokenizer and other column names."""
+        record = self.dataset.records[index]
+        if self.extra_inputs:
+            return [record.with_values({name: record[name] for name in names_of(self.input_columns())})]
+        return self._texts(record)
+
     def _records_from_texts(self, texts: Sequence[str]) -> Sequence[Record]:
         if self.extra_inputs:
             raise DataError(

@@ -118,6 +118,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         self.shown_columns = [text_column]
         self.files.name_columns(text_column=text_column)
         self.max_length = max_length
+        self.pack = pack
         self.top_k = top_k
         if self.fold:
             raise ConfigError("data_loader.args.folds needs rows that are held in memory, and a corpus is streamed.")
@@ -138,9 +139,9 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         if max_length <= sum(map(len, self.frame)):
             raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
 
-        datasets = {split: self._corpus(split, pack) for split in self.splits}
+        datasets = {split: self._corpus(split) for split in self.splits}
         if "valid" in datasets:
-            _warn_about_shared_texts(datasets["valid"].rows, datasets["train"].rows)
+            _warn_about_shared_texts(datasets["valid"].rows, datasets["train"].rows, "train")
         self.document_split = None  # or a spawned worker would be sent its hashes
         self.start(datasets, self.collate)
 
@@ -194,7 +195,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
 
     def _source(self, split: str) -> str:
         """The split whose files hold the documents of `split`."""
-        if self.hold_out:
+        if self.hold_out and split != "unlabelled":
             return "train"
         return split
 
@@ -266,7 +267,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
             if ids:
                 yield [*ids, separator]
 
-    def _corpus(self, split: str, pack: bool) -> MaskedCorpus:
+    def _corpus(self, split: str) -> MaskedCorpus:
         rows = cached_rows(self._cache_key(split), self.tokenizer, lambda: self._token_rows(split), split)
         if len(rows) == 0:
             message = f"The {split} data has no tokens."
@@ -276,12 +277,20 @@ class MaskedLMLoader(TextLoader[str, Nested]):
                 message = f"The training data no longer has any of the documents that this run held out. {WAY_OUT}"
             raise DataError(message)
 
-        corpus = MaskedCorpus(rows, self.frame, self.max_length, pack, self.masker)
+        corpus = MaskedCorpus(rows, self.frame, self.max_length, self.pack, self.masker)
         corpus.keeps_end = self.tokenizer.truncation_side == "left"
         tokens = len(rows.tokens) - len(rows)  # without the separators
         setting = f"max_length ({self.max_length})"
         warn_about_tokens(split, len(rows), corpus.cut, tokens, rows.info["unknown"], setting)
         return corpus
+
+    def for_unlabelled(self) -> Self:
+        """For a teacher: a second corpus, whose masked tokens are learnt from its predictions alone."""
+        corpus = self._corpus("unlabelled")
+        if isinstance(self.valid_dataset, MaskedCorpus):
+            _warn_about_shared_texts(self.valid_dataset.rows, corpus.rows, "unlabelled")
+        self.splits.append("unlabelled")
+        return self.for_evaluation(corpus)
 
     def collate(self, examples: list[Example]) -> tuple[dict[str, Tensor], Tensor]:
         inputs, labels = zip(*examples, strict=True)
@@ -405,10 +414,10 @@ def predict(text):
 """
 
 
-def _warn_about_shared_texts(valid: TokenRows, train: TokenRows) -> None:
-    shared = count_shared(valid, train)
+def _warn_about_shared_texts(valid: TokenRows, trained_on: TokenRows, split: str) -> None:
+    shared = count_shared(valid, trained_on)
     if shared:
-        log.warning("%d of %d valid texts also occur in train.", shared, len(valid))
+        log.warning("%d of %d valid texts also occur in %s.", shared, len(valid), split)
 
 
 def _is_id_list(value: Json, vocab_size: int) -> bool:

@@ -218,6 +218,14 @@ class TextLoader(BaseDataLoader[Input, Output]):
     def fingerprints(self) -> dict[str, dict[str, str]]:
         return {split: self.files.digests(split) for split in self.splits if split in self.files.patterns}
 
+    def for_unlabelled(self) -> Self:
+        """For a teacher: a loader over data_files.unlabelled, which is read as predict.py reads its --data."""
+        inputs = [item for path in self.files.paths("unlabelled") for item in self.read_inputs(str(path))]
+        if not inputs:
+            raise DataError("data_loader.data_files.unlabelled has no rows.")
+        self.splits.append("unlabelled")
+        return self.for_inputs(inputs)
+
     def pad(self, rows: Sequence[_Numbers], value: float, limit: int, left: bool = False) -> Tensor:
         """To a multiple of `pad_multiple`, but never past `limit`, which may be all that the model has room for."""
         longest = max(map(len, rows))

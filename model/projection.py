@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from torch import Tensor, nn
 
 from utils.pretrained import PretrainedModel
-from utils.tensors import on_host, to_device
+from utils.tensors import take
 
 if TYPE_CHECKING:
     from transformers.utils import ModelOutput
@@ -94,10 +94,3 @@ def _narrow(output: _Output, positions: Tensor | None) -> "_Output | None":
     first_key = next(iter(output.keys()))
     output[first_key] = narrowed
     return output
-
-
-def take(values: Tensor, positions: Tensor) -> Tensor:
-    """`values[positions]`, with the indices found on the host: on a GPU, their number would have to be waited for."""
-    indices = on_host(positions).flatten().nonzero().squeeze(1)
-    indices = to_device(indices, values.device)
-    return values.flatten(0, 1).index_select(0, indices)

@@ -10,6 +10,7 @@ from base import BaseModel
 from model.adapters import Adapter, freeze
 from model.fast_layers import speed_up
 from model.half_weights import allow_half_weights
+from model.keep_layers import keep_layers
 from model.loading import AutoClass, load_base, load_pretrained
 from model.stored_config import checked_stored_config, limited_modules
 from utils.base_weights import BaseWeights
@@ -19,7 +20,7 @@ from utils.config.trained_part import TrainedPart
 from utils.errors import CheckpointError, ConfigError, RunError, UserError, listing, one_line, shorten, suggest
 from utils.log import log
 from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, without_unsafe
-from utils.types import JsonObject
+from utils.types import Json, JsonObject
 
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers")
 
@@ -61,6 +62,13 @@ class TransformerModel(BaseModel):
     def card_metadata(self) -> JsonObject:
         return {"library_name": "transformers"}
 
+    def with_layers(self, chosen: Json) -> tuple[JsonObject, dict[str, torch.Tensor]]:
+        """For model.args.keep_layers: the description of this model with only those layers, and weights for it."""
+        description = self.describe()
+        config, weights = keep_layers(self.transformer, description["stored_config"], chosen)
+        state = self.state_dict() | {f"transformer.{name}": tensor for name, tensor in weights.items()}
+        return description | {"stored_config": config}, state
+
     def train_part(self, part: TrainedPart) -> None:
         """Apply model.args.lora, freeze and dtype, in place of any earlier ones. It follows the constructor."""
         if self.trained_part:
@@ -93,7 +101,7 @@ class TransformerModel(BaseModel):
         if not self.adapter:
             raise UserError("--adapter is for a run with model.args.lora.")
         if not base:
-            raise UserError("--adapter needs a base to name, and this run started from --init. Export it merged.")
+            raise UserError("--adapter needs a base to name, and --init or keep_layers leaves none. Export it merged.")
         unchanged = base.unchanged(self, self.state_dict())
         names = [name for name, _ in self.transformer.named_parameters()]
         self.adapter.export(folder, base, changed=[name for name in names if f"transformer.{name}" not in unchanged])
@@ -129,7 +137,9 @@ def make_config(
         with from_hub(name, "model.args.name") as source:
             config = AutoConfig.from_pretrained(**source)
         if architecture:
-            config = _construct(type(config), config.to_dict() | _checked(architecture, config))
+            changes = _checked(architecture, config)
+            _mention_dropped_layers(name, config, changes)
+            config = _construct(type(config), config.to_dict() | changes)
     else:
         fields = dict(architecture or {})
         default = _config_class(fields)()
@@ -142,6 +152,16 @@ def make_config(
         config.pad_token_id = tokenizer.pad_token_id
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return config
+
+
+def _mention_dropped_layers(name: str, config: PretrainedConfig, changes: JsonObject) -> None:
+    for field, count in changes.items():
+        before = getattr(config, field, None)
+        if _LAYER_COUNT.fullmatch(field) and isinstance(count, int) and isinstance(before, int) and 0 < count < before:
+            log.warning(
+                f"model.args.architecture.{field} keeps the first {count} of the {before} layers of {name}. "
+                "To choose which, use model.args.keep_layers."
+            )
 
 
 def _make_room(config: PretrainedConfig, tokenizer: Tokenizer, is_pretrained: bool) -> None:

@@ -111,7 +111,8 @@ def _check_added_terms(
             counts.append(loss_fn.counts(batch))
         totals = add_by_name(sums)
         total_counts = counts_of_terms(totals, add_by_name(counts))
-        return {name: total / (total_counts[name] or 1) for name, total in totals.items()}
+        over_rows = totals.keys() - loss_fn.term_counts.keys()
+        return {name: total / (total_counts[name] or 1) for name, total in totals.items() if name in over_rows}
 
     # With no dropout, but with the terms that are for training only.
     model.eval().training = True

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from base import BaseDataLoader
-from base.batching import MicroBatch
+from base.batching import MicroBatch, Unlabelled
 from base.contracts import CountedLoss, Loss, Losses, Stateful
 from base.parameters import TrainedParameters
 from base.rollback import BufferBackup
@@ -82,6 +82,8 @@ class LossFunction:
         self.declared: bool | None = getattr(criterion, "whole_batch", None)
         if self.declared is None and isinstance(criterion, CountedLoss):
             self.declared = False
+        # For a term that compute_loss adds, what it is a mean over in a micro-batch, if that is not its rows.
+        self.term_counts: dict[str, Callable[[MicroBatch], float]] = {}
         self._stand_in: LossCall | None = None
 
     @property
@@ -91,6 +93,8 @@ class LossFunction:
         return self.declared
 
     def __call__(self, output: Nested, target: Nested) -> Losses:
+        if isinstance(target, Unlabelled):
+            return {}
         return (self._stand_in or self.direct)(output, target)
 
     def direct(self, output: Nested, target: Nested) -> Losses:
@@ -99,8 +103,10 @@ class LossFunction:
     def counts(self, batch: MicroBatch) -> dict[str, float]:
         """What each term is a mean over in this micro-batch."""
         counts = {_ROWS: float(len(batch.indices))}
-        if not self.whole_batch:
+        if not self.whole_batch and not isinstance(batch.target, Unlabelled):
             counts |= loss_counts(self.criterion, batch.target)
+        for name, count in self.term_counts.items():
+            counts[name] = float(count(batch))
         return counts
 
     @contextlib.contextmanager

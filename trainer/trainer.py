@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from base import BaseTrainer
 from base.batching import MicroBatch
 from base.contracts import Batch, Loss, Losses, Metric
+from trainer.distillation import Distillation
 from trainer.dry_run import dry_run
 from trainer.evaluation import evaluate
 from trainer.losses import TrainingLoss
@@ -39,11 +40,15 @@ class Trainer(BaseTrainer):
         lr_scheduler: LRScheduler | None = None,
         scaler: torch.amp.GradScaler | None = None,
         test_data_loader: Iterable[Batch] | None = None,
+        distillation: Distillation | None = None,
     ) -> None:
         # This keeps the arguments as attributes, loads the first weights, and moves the model to self.device.
         super().__init__(model, criterion, metrics, optimizer, config, device, data_loader, lr_scheduler, scaler)
         self.set_eval_loaders(val=valid_data_loader, test=test_data_loader)
         self.loss_fn = TrainingLoss(criterion, self.parameters, self.data_loader, self.state)
+        self.distillation = distillation  # None without trainer.teacher
+        if distillation:
+            distillation.join(self, self.loss_fn)
         self.stateful["loss"] = self.loss_fn
 
         # Set up your own parts here. The model is the same in every process, and is sharded only under "fsdp".
@@ -85,6 +90,8 @@ class Trainer(BaseTrainer):
 
         Of the run's self.total_steps steps, self.state.step are done before this one.
         """
+        if self.distillation:
+            micro_batches = self.distillation.for_step(micro_batches, self.state.step)
         loss = self.backward(micro_batches)
 
         # From here on, every process has the same gradients.
@@ -142,6 +149,8 @@ class Trainer(BaseTrainer):
         """
         output = call(model, batch.data)  # model(**data), or model(data). A classifier gives logits [rows, classes].
         losses = self.loss_fn(output, batch.target)  # the config's loss, as {"loss": mean} or a mean for each term
+        if self.distillation and model.training:
+            losses = self.distillation.mix(losses, output, batch)
         return output, losses
 
     def validate(self) -> None:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from utils.errors import printable
@@ -93,6 +94,20 @@ def warn_once(message: str) -> None:
     if message not in handler.destination.warned:
         handler.destination.warned.add(message)
         log.warning("%s", message)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """For work whose messages would only mislead."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)
 
 
 def in_notebook() -> bool:

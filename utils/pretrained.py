@@ -142,6 +142,15 @@ def is_encoder_decoder(model_args: JsonObject) -> bool | None:
     return None
 
 
+def label_names_of(name: str) -> list[str]:
+    """What the named model calls the outputs of its head."""
+    from transformers import AutoConfig
+
+    with from_hub(name, "model.args.name") as source:
+        names = AutoConfig.from_pretrained(**source).id2label
+    return [str(names[index]) for index in sorted(names)]
+
+
 def load_tokenizer(name: str, path: str, **args: Json) -> Tokenizer:
     from transformers import AutoTokenizer
 

@@ -53,6 +53,13 @@ def on_host(tensor: Tensor) -> Tensor:
     return getattr(tensor, "original", tensor)
 
 
+def take(values: Tensor, positions: Tensor) -> Tensor:
+    """`values[positions]`, with the indices found on the host: on a GPU, their number would have to be waited for."""
+    indices = on_host(positions).flatten().nonzero().squeeze(1)
+    indices = to_device(indices, values.device)
+    return values.flatten(0, 1).index_select(0, indices)
+
+
 def full_precision(tensor: Tensor) -> Tensor:
     if tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.float()

@@ -14,7 +14,7 @@ from base.batching import MicroBatch
 from base.holding_out import Rows, text_key
 from data_loader.generation.chat_format import ChatFormat
 from data_loader.generation.conversations import Columns, Conversation, as_messages, conversation_of
-from data_loader.generation.loader import evenly_spaced
+from data_loader.generation.loader import Generated, evenly_spaced, prediction_fields
 from data_loader.generation.terminal import converse
 from data_loader.readers import Record
 from data_loader.readers.records import select
@@ -49,11 +49,12 @@ class _Examples(list[_Example]):
     lengths: np.ndarray  # the tokens that the model reads of each
 
 
-class ChatLoader(TextLoader[Input, list[str | None]]):
+class ChatLoader(TextLoader[Input, list[Generated]]):
     """A batch is as GenerationLoader's. The text metrics score the last of the assistant's turns."""
 
     dataset: _Examples
     takes_group_column = True
+    takes_pseudo_targets = True
     input_types = (str, list)  # of what predict takes: a question, or a list of messages
     shown_columns = ("text",)
 
@@ -267,6 +268,28 @@ class ChatLoader(TextLoader[Input, list[str | None]]):
         dataset.lengths = np.array([len(example.prompt or []) for example in examples])
         return self.for_evaluation(dataset)
 
+    def inputs_at(self, index: int) -> list[Conversation]:
+        """For a teacher: the example's turns before the reply to learn or to write."""
+        example = self.dataset[index]
+        conversation = example.conversation
+        turns = len(conversation.messages)
+        if example.reference is not None:
+            turns = conversation.last_reply() or turns
+        return [Conversation(conversation.messages[:turns], "input", conversation.tools)]
+
+    def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
+        """Each example is a prompt and then its reply, which alone is learnt."""
+        examples = []
+        for item, reply in zip(inputs, targets, strict=True):
+            conversation = _as_conversation(item, source)
+            prompt, _ = self.format.prompt(conversation, len(conversation.messages), self.max_prompt)
+            reply_ids = self.format.encode(self.format.lead + reply)
+            if len(reply_ids) < self.max_reply:  # or else the writing was cut short, which is no place to end
+                reply_ids.append(self.format.end)
+            ids = np.array(prompt + reply_ids, dtype=np.int32)[: self.max_length]
+            examples.append(_Example(conversation, ids, np.arange(len(ids)) >= len(prompt), reference=reply))
+        return self.for_evaluation(_as_dataset(examples))
+
     def converse(self, model: nn.Module, device: torch.device) -> None:
         """For predict.py at a terminal."""
 
@@ -276,14 +299,14 @@ class ChatLoader(TextLoader[Input, list[str | None]]):
 
         converse(lambda messages, write: model.stream(prompt_for(messages), write))  # type: ignore[operator]
 
-    def readable(self, output: list[str | None], batch: MicroBatch) -> list[JsonObject | None]:
+    def readable(self, output: list[Generated], batch: MicroBatch) -> list[JsonObject | None]:
         rows: list[JsonObject | None] = []
         for index, prediction in zip(batch.indices, output, strict=True):
             example = self.dataset[index]
             row: JsonObject = {"text": example.question}
             if example.reference is not None:
                 row["references"] = [example.reference]
-            rows.append(None if prediction is None else row | {"prediction": prediction})
+            rows.append(None if prediction is None else row | prediction_fields(prediction))
         return rows
 
     def usage(self, model: nn.Module) -> str:

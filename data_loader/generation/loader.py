@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import Self, TypeAlias, TypedDict
 
 import numpy as np
 import torch
@@ -27,6 +27,9 @@ from utils.pretrained import Tokenizer, special_tokens, unknown_token_id
 from utils.tensors import IGNORE
 from utils.types import Json, JsonObject
 
+# An example's text, or several with num_return_sequences. None where it had no prompt.
+Generated: TypeAlias = str | list[str] | None
+
 
 @dataclass
 class _Example:
@@ -47,7 +50,7 @@ class _Target(TypedDict):
     references: list[list[str]]  # for the metrics on generated text
 
 
-class GenerationLoader(TextLoader[str, list[str | None]]):
+class GenerationLoader(TextLoader[str, list[Generated]]):
     """A batch is (what TextGenerator takes, {"labels": [batch, length], "references": lists of strings}).
 
     With no `input_column`, it trains a plain language model on the texts in `target_column`.
@@ -76,6 +79,7 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         super().__init__(**options)
         self.input_column = input_column
         self.target_column = target_column
+        self.takes_pseudo_targets = bool(input_column)
         if not target_column:
             raise ConfigError("data_loader.args.target_column must name a column.")
         self.key_columns = names_of([input_column or target_column])
@@ -300,6 +304,24 @@ class GenerationLoader(TextLoader[str, list[str | None]]):
         examples = self._examples(pairs, "input", generate_limit=None)
         return self.for_evaluation(examples)
 
+    def inputs_at(self, index: int) -> list[str]:
+        """For a plain language model, its whole text."""
+        pair = self.dataset[index].pair
+        if self.input_column:
+            return [pair.text]
+        return [" ".join([pair.text, *pair.references]).strip()]
+
+    def for_unlabelled(self) -> Self:
+        inputs = super().for_unlabelled()
+        if self.input_column:
+            return inputs
+        texts = [example.pair.text for example in inputs.dataset]
+        return self.with_targets([""] * len(texts), texts, "unlabelled")
+
+    def with_targets(self, inputs: Sequence[str], targets: Sequence[str], source: str) -> Self:
+        pairs = [Pair(text, [target], source) for text, target in zip(inputs, targets, strict=True)]
+        return self.for_evaluation(self._examples(pairs, source, generate_limit=0))
+
     def usage(self, model: nn.Module) -> str:
         # `generate` returns the decoder's start token, or else the prompt, ahead of the new tokens.
         if self.encoder_decoder:
@@ -342,9 +364,8 @@ def predict(text):  # trained on prompts of up to {self.format.max_input} tokens
         return "\n    ".join([*lines, f"return {text}"])
 
     def readable(
-        self, output: list[str | None], batch: MicroBatch[dict[str, Tensor], _Target]
+        self, output: list[Generated], batch: MicroBatch[dict[str, Tensor], _Target]
     ) -> list[JsonObject | None]:
-        """`output` is each example's generated text, or None where it had no prompt."""
         rows: list[JsonObject | None] = []
         for index, prediction in zip(batch.indices, output, strict=True):
             if prediction is None:
@@ -354,9 +375,14 @@ def predict(text):  # trained on prompts of up to {self.format.max_input} tokens
             row: JsonObject = {"text": pair.text}
             if pair.references:
                 row["references"] = pair.references
-            row["prediction"] = prediction
-            rows.append(row)
+            rows.append(row | prediction_fields(prediction))
         return rows
+
+
+def prediction_fields(generated: str | list[str]) -> JsonObject:
+    if isinstance(generated, str):
+        return {"prediction": generated}
+    return {"prediction": generated[0], "predictions": generated}
 
 
 def _tokenizer_texts(pairs: dict[str, list[Pair]], task_prompt: str) -> list[str]:

@@ -215,6 +215,20 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         labels = [[0] * len(sentence) for sentence in sentences]  # any will do to mark where the words are
         return self.for_evaluation(self._dataset(sentences, labels, "input"))
 
+    def for_unlabelled(self) -> Self:
+        """A window to an example, as in training."""
+        texts = super().for_unlabelled()
+        windows: list[list[Window]] = []
+        sentences = []
+        for sentence, example in zip(texts.dataset.sentences, texts.dataset.examples, strict=True):
+            windows += [[window] for window in example]
+            sentences += [sentence] * len(example)
+        return self.for_evaluation(TaggingDataset(windows, sentences))
+
+    def inputs_at(self, index: int) -> list[str]:
+        """The words of an example to evaluate on, or of an unlabelled one."""
+        return [" ".join(self.dataset.sentences[index].words)]
+
     def readable(self, output: Nested, batch: MicroBatch[_Tensors, _Tensors]) -> list[JsonObject]:
         sentences = [self.dataset.sentences[index] for index in batch.indices]
         is_word = batch.target["gold"] != IGNORE

@@ -9,11 +9,10 @@ from torch import Tensor
 from model.generation import unpadded
 from model.generation.generator import TextGenerator
 from model.generation.log_probs import log_probs_in_chunks
-from model.projection import take
 from model.transformer import check_length
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer
-from utils.tensors import IGNORE, logits_of, on_host
+from utils.tensors import IGNORE, logits_of, on_host, take
 from utils.types import Json
 
 
@@ -75,7 +74,7 @@ class ChatModel(TextGenerator):
         reply = _Reply(lambda ids: self.output_format.text(self.tokenizer, ids, settings.eos_token_id), write)
         options: dict[str, object] = {"output_router_logits": False} if self.mixes_rows else {}
         if settings.num_beams == 1:  # the best beam is known only at the end
-            options["streamer"] = reply
+            options |= {"streamer": reply, "num_return_sequences": 1}
         reply.lead = self.output_format.lead.strip()
         output = self.transformer.generate(input_ids=prompt, attention_mask=prompt.new_ones(prompt.shape), **options)
         text = reply.decode(output[0, prompt.shape[1] :].tolist())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from model.generation.decoding import OutputFormat
+from model.generation.sampling import SeededSampler
 from model.projection import allow_narrowing, output_at
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.config.arguments import Amount, Count, Positive, Share, Signature
@@ -30,18 +31,33 @@ class _Decoding:
     top_p: Share = 1.0
     repetition_penalty: Amount = 1.0
     no_repeat_ngram_size: Count = 0
+    num_return_sequences: Positive = 1
 
-    def __post_init__(self) -> None:
-        """Refuse the settings that would have no effect, or that would fail only at the first validation."""
+    @classmethod
+    def of(cls, settings: JsonObject, path: str, max_target: int) -> "_Decoding":
+        """`path` is the config's key for `settings`."""
+        checked = Signature.of(cls).check(settings, path)
+        checked.setdefault("max_new_tokens", max_target)
+        decoding = cls(**checked)
+        if problem := decoding._problem():
+            raise ConfigError(f"{path}: {problem}.")
+        return decoding
+
+    def _problem(self) -> str | None:
+        """With the settings that would have no effect, or that would fail only at the first validation."""
         has_sampling_settings = self.temperature != 1 or self.top_k != 0 or self.top_p != 1
         if has_sampling_settings and not self.do_sample:
-            raise ConfigError("model.args.generation: temperature, top_k and top_p need do_sample to be true.")
+            return "temperature, top_k and top_p need do_sample to be true"
         if self.num_beams == 1 and self.length_penalty != 1:
-            raise ConfigError("model.args.generation: length_penalty needs num_beams above 1.")
+            return "length_penalty needs num_beams above 1"
         if self.min_new_tokens > self.max_new_tokens:
-            raise ConfigError(f"model.args.generation: min_new_tokens is above max_new_tokens, {self.max_new_tokens}.")
+            return f"min_new_tokens is above max_new_tokens, {self.max_new_tokens}"
         if not self.temperature or not self.repetition_penalty:
-            raise ConfigError("model.args.generation: temperature and repetition_penalty must be above 0.")
+            return "temperature and repetition_penalty must be above 0"
+        only_samples = self.do_sample and self.num_beams == 1
+        if self.num_return_sequences > self.num_beams and not only_samples:
+            return "num_return_sequences needs at least as many beams, or do_sample with num_beams 1"
+        return None
 
     def as_arguments(self) -> JsonObject:
         """For transformers' GenerationConfig."""
@@ -72,11 +88,10 @@ class TextGenerator(TransformerModel):
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
         super().__init__()
-        max_input = lengths[0]
-        max_target = lengths[1]
-        settings = Signature.of(_Decoding).check(generation or {}, "model.args.generation")
-        settings.setdefault("max_new_tokens", max_target)
-        decoding = _Decoding(**settings)
+        self.max_input = lengths[0]
+        self.max_target = lengths[1]
+        decoding = _Decoding.of(generation or {}, "model.args.generation", self.max_target)
+        self.decoding = decoding.as_arguments()
 
         config = make_config(name, architecture, stored_config, tokenizer)
         self.tokenizer = tokenizer
@@ -92,7 +107,7 @@ class TextGenerator(TransformerModel):
         if stored_config:  # the weights will come from the checkpoint
             name = None
         self.transformer = make_transformer(auto_class, config, name)
-        self._check_lengths(max_input, max(max_target, decoding.max_new_tokens))
+        self._check_lengths(self.max_input, max(self.max_target, decoding.max_new_tokens))
         allow_narrowing(self.transformer.get_decoder())
 
         # A chat model may stop at the end of its turn or at the end of the text.
@@ -102,7 +117,7 @@ class TextGenerator(TransformerModel):
         # A translation begins with its language's token.
         language = self.output_format.opening[:1] if getattr(tokenizer, "tgt_lang", None) else []
         self.transformer.generation_config = GenerationConfig(
-            **decoding.as_arguments(),
+            **self.decoding,
             eos_token_id=sorted(end_tokens),
             pad_token_id=tokenizer.pad_token_id,
             decoder_start_token_id=self._start_token(),
@@ -110,6 +125,13 @@ class TextGenerator(TransformerModel):
         )
         # The loss that balances a mixture's experts is over all the tokens of a pass, so a batch is best left uncut.
         self.mixes_rows = bool(getattr(config.get_text_config(), "output_router_logits", False))
+
+    def decode_with(self, settings: JsonObject, path: str) -> None:
+        """In place of model.args.generation. `path` is the config's key for `settings`."""
+        decoding = _Decoding.of(settings, path, self.max_target)
+        self._check_lengths(self.max_input, max(self.max_target, decoding.max_new_tokens))
+        self.decoding = decoding.as_arguments()
+        self.transformer.generation_config.update(**self.decoding)
 
     def _start_token(self) -> int | None:
         """What the decoder is first given in training. mBART takes it from the end of the target: its language."""
@@ -156,20 +178,30 @@ class TextGenerator(TransformerModel):
         shifted = torch.nn.functional.pad(targets[:, :-1], (1, 0), value=start)
         return shifted.masked_fill(shifted == IGNORE, self.transformer.config.pad_token_id)
 
-    def predict(self, data: dict[str, Tensor]) -> list[str | None]:
-        """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts."""
-        texts: list[str | None] = [None] * len(data["input_ids"])
+    def predict(self, data: dict[str, Tensor]) -> list[str | list[str] | None]:
+        """The text for each row that has a prompt, and None for the others. It reads nothing but the prompts.
+
+        With num_return_sequences, a row gets a list of texts.
+        """
+        texts: list[str | list[str] | None] = [None] * len(data["input_ids"])
         if "prompt_ids" not in data:
             return texts
 
+        count = self.transformer.generation_config.num_return_sequences or 1
         for group in self._groups(data["prompt_lengths"]):
             lengths = data["prompt_lengths"][group]
             ids = data["prompt_ids"][group, : lengths.max()]
             generated = self.generate(ids, lengths)
-            rows = group.nonzero().flatten().tolist()
-            for row, text in zip(rows, generated, strict=True):
-                texts[row] = text
+            for number, row in enumerate(group.nonzero().flatten().tolist()):
+                own = generated[number * count : (number + 1) * count]
+                texts[row] = own if count > 1 else own[0]
         return texts
+
+    def sample(self, data: dict[str, Tensor], seeds: list[int]) -> list[str]:
+        """A text for each row from the model's own distribution, whatever model.args.generation says."""
+        plain = _Decoding(self.max_target).as_arguments()
+        sampler = SeededSampler(seeds)
+        return self.generate(data["prompt_ids"], data["prompt_lengths"], **plain, logits_processor=[sampler])
 
     def _groups(self, prompt_lengths: Tensor) -> list[Tensor]:
         """The rows that can be generated together, each group as a mask [batch]."""
@@ -181,8 +213,8 @@ class TextGenerator(TransformerModel):
         distinct_lengths = prompt_lengths[has_prompt].unique()
         return [prompt_lengths == length for length in distinct_lengths]
 
-    def generate(self, ids: Tensor, lengths: Tensor) -> list[str]:
-        """ids [batch, length], padded on the right."""
+    def generate(self, ids: Tensor, lengths: Tensor, **options: object) -> list[str]:
+        """ids [batch, length], padded on the right. `options` are for transformers' `generate`."""
         width = ids.shape[1]
         columns = torch.arange(width, device=ids.device).expand_as(ids)
         if self.encoder_decoder:
@@ -197,7 +229,8 @@ class TextGenerator(TransformerModel):
             mask = source_columns >= 0
             first_new = width  # the output begins with the prompt
 
-        options = {"output_router_logits": False} if self.mixes_rows else {}  # whose loss fails on a cache
+        if self.mixes_rows:
+            options["output_router_logits"] = False  # whose loss fails on a cache
         output = self.transformer.generate(input_ids=ids, attention_mask=mask.long(), **options)
         end_tokens = self.transformer.generation_config.eos_token_id
         return [self.output_format.text(self.tokenizer, ids, end_tokens) for ids in output[:, first_new:].tolist()]

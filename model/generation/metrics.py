@@ -40,16 +40,23 @@ def _words_of_each(texts: Sequence[str]) -> list[list[str]]:
     return [_words(text) for text in texts]
 
 
+def _first(generated: str | list[str]) -> str:
+    """With num_return_sequences, the best beam or the first sample is scored."""
+    if isinstance(generated, str):
+        return generated
+    return generated[0]
+
+
 class _TextMetric:
     """A subclass defines `of`, which scores all the generated texts at once."""
 
     method = "predict"  # score what the model's `predict` returns, rather than its logits
 
-    def __call__(self, output: list[str | None], target: _Target) -> float:
+    def __call__(self, output: list[str | list[str] | None], target: _Target) -> float:
         rows = [row for row, text in enumerate(output) if text is not None]  # the others were not generated from
         if not rows:
             return float("nan")
-        score = self.of([output[row] or "" for row in rows], [target["references"][row] for row in rows])
+        score = self.of([_first(output[row] or "") for row in rows], [target["references"][row] for row in rows])
         if not isinstance(score, WeightedScore):
             return score
         scored = np.array(rows)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from model.fast_layers import ATTENTION
-from model.projection import take
 from utils.pretrained import PretrainedModel
-from utils.tensors import on_host, to_device
+from utils.tensors import on_host, take, to_device
 
 # In these, only attention mixes positions, and `logits_of` is all that follows the body. Each is tested.
 ARCHITECTURES = (

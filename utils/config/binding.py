@@ -49,8 +49,12 @@ class Binding:
         for_part = {}
         if hasattr(self.target, "train_part"):
             for_part = {key: hint for key, hint in PART_KEYS.items() if not self.takes(key)}
-        accepted = replace(self.signature, hints=self.signature.hints | for_part)
+        for_layers: dict[str, object] = {}
+        if hasattr(self.target, "with_layers") and not self.takes("keep_layers"):
+            for_layers = {"keep_layers": list[int] | JsonObject | None}
+        accepted = replace(self.signature, hints=self.signature.hints | for_part | for_layers)
         self.args = accepted.check(spec.get("args") or {}, f"{path}.args")
+        self.keep_layers = self.args.pop("keep_layers", None) if for_layers else None
         self.trained_part = TrainedPart.of({key: self.args.pop(key, None) for key in for_part})
 
     def takes(self, name: str) -> bool:

@@ -24,10 +24,10 @@ from utils.config.optimizer import GroupRules
 from utils.config.read import real_key
 from utils.config.schedulers import SchedulerBuilder
 from utils.config.schema import OptimizerSection, TrainerSettings, check_section
-from utils.config.trained_part import TrainedPart, new_part, stored_part
-from utils.config.weights import carry_over_weights, in_loader_order, match_structure
+from utils.config.trained_part import TrainedPart, model_args, new_part, stored_part
+from utils.config.weights import carry_over_weights, frozen_names, in_loader_order, load_weights, match_structure
 from utils.errors import ConfigError, listing, nearest
-from utils.log import log
+from utils.log import log, silenced
 from utils.pretrained import (
     TRAINED_TOKENIZERS,
     Tokenizer,
@@ -91,6 +91,10 @@ class Builder:
         """Start a new set of objects, which take nothing from the loader that was built before."""
         self._loader = None
         vars(self).pop("tokenizer", None)
+
+    def train_on(self, loader: Built) -> None:
+        """For a loader that wraps the one that was built. The scheduler counts this one's steps."""
+        self._loader = loader
 
     def _building(
         self,
@@ -319,6 +323,8 @@ class Builder:
             if has_checkpoint_size and not part.base:  # a base sets its own limit
                 limits.enter_context(AllocationLimit(self.origin))
             model = binding.build(args, self.model_arguments, {})
+        if binding.keep_layers is not None and not self.origin:
+            model = self._with_kept_layers(model, binding, args)
         if part:
             model.train_part(part)
 
@@ -329,15 +335,32 @@ class Builder:
             if stored and unused:
                 log.info("--init: the checkpoint's architecture replaces that of model.args (%s).", listing(unused))
             carry_over_weights(model, self.origin)
+            if binding.keep_layers not in (None, model_args(self.origin["config"]).get("keep_layers")):
+                model.train_part(part := TrainedPart())
+                model = self._with_kept_layers(model, binding, args)
             if part != binding.trained_part:
                 model.train_part(replace(binding.trained_part))
                 log.info("--init: model.args.lora, freeze or dtype has changed, so checkpoints hold the whole model.")
         return model
 
+    def _with_kept_layers(self, whole: Built, binding: Binding, args: tuple[object, ...]) -> Built:
+        """Built from its description, just as it will be from its checkpoints."""
+        description, weights = whole.with_layers(binding.keep_layers)
+        self.model_arguments |= description
+        with self._building(), silenced():
+            model = binding.build(args, self.model_arguments, {})
+        state = {name: weights.get(name, own) for name, own in model.state_dict().items()}
+        match_structure(model, {"state_dict": state, "frozen": frozen_names(whole)})
+        load_weights(model, {"state_dict": state})
+        return model
+
     def _part_as_built(self, binding: Binding) -> TrainedPart:
         """What is trained of the model. For --init it is as in that checkpoint, until the weights are in."""
         if not self.origin:
-            return new_part(binding.trained_part, binding.args.get("name"), getattr(self._loader, "tokenizer", None))
+            part = new_part(binding.trained_part, binding.args.get("name"), getattr(self._loader, "tokenizer", None))
+            if binding.keep_layers is not None:  # its layers have other names than the base's
+                part.base = None
+            return part
         part = stored_part(self.origin, self.config, is_for_init=not self.checkpoint)
         if part and not hasattr(binding.target, "train_part"):
             raise ConfigError(f"model.type: {binding.spec['type']} cannot take the weights of a lora or freeze run.")

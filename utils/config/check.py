@@ -39,10 +39,11 @@ _USUAL_TRAINER_NAMES = {
 _PLACES = _USUAL_NAMES | {key: f"trainer.{key}" for key in TrainerSettings.names()}
 
 _CHANGEABLE_ON_RESUME = re.compile(
-    r"trainer\.(?!monitor$).*|n_gpu|optimizer\.args\.lr|test_metrics|data_loader\.data_files.*"
+    r"trainer\.(?!monitor$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
+    r"|n_gpu|optimizer\.args\.lr|test_metrics|data_loader\.data_files.*"
     r"|data_loader\.args\.(data_dir|sha256.*|encoding|num_workers|eval_batch_size|eval_max_tokens)"
 )
-_FIXED_BY_WEIGHTS = re.compile(r"model\.(type|args\.(name|architecture.*))|tokenizer.*")
+_FIXED_BY_WEIGHTS = re.compile(r"model\.(type|args\.(name|architecture.*|keep_layers.*))|tokenizer.*")
 _PART_SETTINGS = re.compile(r"model\.args\.(lora.*|freeze|dtype)")
 
 

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal, Self
 
-from utils.config.arguments import Amount, Count, Positive, Signature, StepsOrShare, Within
+from utils.config.arguments import Amount, Count, Positive, Share, Signature, StepsOrShare, Within
 from utils.errors import ConfigError
 from utils.types import Json, JsonObject
 
-SPLITS = ("train", "valid", "test")
+SPLITS = ("train", "valid", "test", "unlabelled")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class TrainerSettings:
     eval_at_start: Literal["auto"] | bool = "auto"
     use_kernels: bool = False
     link_latest: bool = True
+    teacher: JsonObject | None = None
 
     @classmethod
     def names(cls) -> list[str]:
@@ -64,6 +65,7 @@ class TrainerSettings:
         check_section(self.wandb, WandbSection, "trainer.wandb")
         check_section(self.mlflow, MlflowSection, "trainer.mlflow")
         check_section(self.push_to_hub, PushSection, "trainer.push_to_hub")
+        _ = self.teacher_settings  # which checks them
         if self.cpu_offload and self.strategy != "fsdp":
             raise ConfigError('trainer.cpu_offload needs trainer.strategy "fsdp".')
         if not re.fullmatch(r"auto|off|(min|max) +\S+", self.monitor or "off"):
@@ -84,6 +86,12 @@ class TrainerSettings:
         if isinstance(self.push_to_hub, str):
             return PushSection(self.push_to_hub)
         return PushSection(self.push_to_hub["repo"], bool(self.push_to_hub.get("public")))
+
+    @property
+    def teacher_settings(self) -> "TeacherSection | None":
+        if self.teacher is None:
+            return None
+        return TeacherSection(**check_section(self.teacher, TeacherSection, "trainer.teacher"))
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """The run ends after `epochs` or `max_steps`, whichever comes first."""
@@ -114,6 +122,23 @@ class MlflowSection:
 class PushSection:
     repo: str
     public: bool = False
+
+
+@dataclass
+class TeacherSection:
+    checkpoint: str | None = None
+    name: str | None = None
+    weight: Share = 0.5
+    temperature: Annotated[float, Within("a number from 0.01 to 100", lambda x: 0.01 <= x <= 100)] = 2.0
+    label_names: list[str] | None = None
+    pseudo_targets: bool | JsonObject | None = None
+    joint: bool = False
+
+    def __post_init__(self) -> None:
+        if bool(self.checkpoint) == bool(self.name):
+            raise ConfigError("trainer.teacher needs either a checkpoint, or the name of a Hub model or a folder.")
+        if self.joint and not self.weight:
+            raise ConfigError("trainer.teacher.joint needs a weight above 0, as the teacher scores the samples.")
 
 
 @dataclass

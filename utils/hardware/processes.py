@@ -54,14 +54,14 @@ def _leave() -> None:
 
 
 def all_reduce_sum(values: dict[str, float]) -> dict[str, float]:
-    """Sum each value over the processes, which must all pass the same names."""
+    """Sum each value over the processes that have one of that name."""
     if world_size() == 1:
         return values
-    names = sorted(values)
-    tensor = torch.tensor([float(values[name]) for name in names], dtype=torch.float64)
-    dist.all_reduce(tensor)
-    totals = dict(zip(names, tensor.tolist(), strict=True))
-    return {name: totals[name] for name in values}
+    totals: dict[str, float] = {}
+    for own in all_gather({name: float(value) for name, value in values.items()}):
+        for name, value in own.items():
+            totals[name] = totals.get(name, 0.0) + value
+    return totals
 
 
 def all_reduce_max(*values: int) -> list[int]:

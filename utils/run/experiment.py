@@ -164,6 +164,8 @@ class Experiment(Builder):
             log.info("Changed since the checkpoint: %s.", listing(self.changes))
         if own_keys := [key for key in self["trainer"] if key not in TrainerSettings.names()]:
             log.info("These trainer settings have an effect only if your code reads them: %s.", listing(own_keys))
+        if ((self["data_loader"] or {}).get("data_files") or {}).get("unlabelled") and not self.settings.teacher:
+            log.warning("data_loader.data_files.unlabelled is not used, as there is no trainer.teacher.")
         log.info("Run folder: %s", self.save_dir)
 
     def _save_dir_of_resumed_run(self) -> Path | None:

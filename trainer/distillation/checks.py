@@ -1,0 +1,85 @@
+"""Whether a teacher fits its student."""
+
+import re
+
+import torch
+from torch import nn
+
+from base import BaseDataLoader
+from trainer.distillation.divergences import predicted_count, predicted_logits
+from trainer.distillation.teacher import LABEL_ARGUMENTS, Teacher
+from utils.config.builder import describe
+from utils.errors import ConfigError, is_out_of_memory, listing, one_line
+from utils.log import log, silenced
+from utils.seeding import preserve_generators
+from utils.tensors import call, tensors_in
+
+
+def label_columns(teacher: Teacher, loader: BaseDataLoader, given_names: list[str] | None) -> list[int] | None:
+    """For each of the student's labels, the teacher's output of that name. None where outputs have no names."""
+    description = describe(loader)
+    wanted = next((description[name] for name in LABEL_ARGUMENTS if name in description), None)
+    if not wanted or not teacher.label_names:
+        return None
+    names = given_names or [re.sub(r"^LABEL_(\d+)$", r"\1", name) for name in teacher.label_names]
+    if len(names) != len(teacher.label_names):
+        raise ConfigError(f"trainer.teacher.label_names has {len(names)} names for {len(teacher.label_names)} outputs.")
+    if len(names) == len(wanted) == 1:  # a number, which is called after its column
+        return [0]
+
+    columns = {name.casefold(): column for column, name in enumerate(names)}
+    columns |= {name: column for column, name in enumerate(teacher.label_names) if not given_names}
+    columns |= {name: column for column, name in enumerate(names)}
+    if missing := [name for name in wanted if name not in columns and name.casefold() not in columns]:
+        raise ConfigError(
+            f"trainer.teacher: it has no output for {listing(missing)}. Its labels are {listing(teacher.label_names)}. "
+            "If those are yours by other names, list yours in that order as trainer.teacher.label_names."
+        )
+    chosen = [columns.get(name, columns.get(name.casefold(), 0)) for name in wanted]
+    if unused := [name for column, name in enumerate(names) if column not in chosen]:
+        log.warning("The student lacks the teacher's labels %s, so those outputs are left out.", listing(unused))
+    return chosen
+
+
+def check_reads_same_tokens(teacher: Teacher, loader: BaseDataLoader) -> None:
+    """To be compared token by token, the teacher is given the student's batches."""
+    writes_text = loader.takes_pseudo_targets
+    remedy = "Give the student the teacher's tokenizer."
+    if writes_text:
+        remedy = "To learn from its texts alone, set trainer.teacher.weight to 0 and pseudo_targets to true."
+    if _vocabulary(teacher.loader) != _vocabulary(loader):
+        raise ConfigError(f"trainer.teacher: token-level distillation needs one vocabulary, and its differs. {remedy}")
+    if getattr(teacher.loader, "encoder_decoder", None) != getattr(loader, "encoder_decoder", None):
+        raise ConfigError(f"trainer.teacher: of it and the student, only one is an encoder-decoder. {remedy}")
+    if writes_text and _sample_prompt(teacher.loader) != _sample_prompt(loader):
+        log.warning(
+            "The teacher has another prompt or chat template than the student, but will be given the student's."
+        )
+
+
+def _vocabulary(loader: BaseDataLoader) -> dict[str, int] | None:
+    tokenizer = getattr(loader, "tokenizer", None)
+    if tokenizer is None:
+        return None
+    return tokenizer.get_vocab()
+
+
+def _sample_prompt(loader: BaseDataLoader) -> list[list[object]]:
+    with silenced():
+        prompts = loader.for_inputs(["a"])
+    return [tensor.tolist() for tensor in tensors_in(prompts.load(prompts.plan(0)[0], epoch=0).data)]
+
+
+def check_has_logits(teacher: nn.Module, student: nn.Module, loader: BaseDataLoader, device: torch.device) -> None:
+    """On one example: that the teacher gives a distribution for each thing that is predicted."""
+    batch = loader.load(loader.random_batch()[:1], epoch=1).to(device)
+    problem = f"trainer.teacher cannot teach a {type(student).__name__}: it needs logits for each row or labelled token"
+    try:
+        with torch.no_grad(), preserve_generators():
+            logits = predicted_logits(call(teacher, batch.data), batch)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise ConfigError(f"{problem}. {one_line(error)}") from None
+    if logits.ndim != 2 or len(logits) != predicted_count(batch) or logits.shape[1] < 2:
+        raise ConfigError(f"{problem}, and gave {list(logits.shape)} for one example.")

@@ -1,0 +1,141 @@
+"""Loading the teacher, and knowing it again when a run resumes."""
+
+import copy
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from base import BaseDataLoader
+from base.plain_loader import as_loader
+from utils.base_weights import checksum
+from utils.building import Building, building, check_may_load
+from utils.config.builder import Builder, describe
+from utils.config.lookup import Modules
+from utils.config.schema import TeacherSection
+from utils.config.weights import load_weights
+from utils.errors import CheckpointError, ConfigError, UserError
+from utils.isolation import isolated
+from utils.log import log, silenced
+from utils.pretrained import label_names_of
+from utils.run.experiment import Experiment
+from utils.run.folder import BEST, LATEST
+from utils.types import Config, JsonObject
+
+# Of model.args, those that are about the student's own weights.
+_STUDENT_ONLY = ("architecture", "keep_layers", "lora", "freeze", "dtype")
+LABEL_ARGUMENTS = ("label_names", "output_names")  # under which a model is told what its outputs stand for
+
+
+@dataclass
+class Teacher:
+    model: nn.Module  # frozen, in evaluation mode, and on `device`
+    loader: BaseDataLoader  # with the teacher's own tokenizer, and no rows
+    label_names: list[str] | None  # of its outputs, unless those are a vocabulary
+    identity: JsonObject  # which is all that the student's checkpoints keep of it
+    device: torch.device
+    precision: str
+
+
+def load_teacher(
+    config: Experiment,
+    settings: TeacherSection,
+    student_loader: BaseDataLoader,
+    loaders: Modules,
+    models: Modules,
+    device: torch.device,
+) -> Teacher:
+    key = "trainer.teacher.name" if settings.name else "trainer.teacher.checkpoint"
+    source = settings.name or settings.checkpoint or ""
+    with building(config.confinement or Building()):
+        check_may_load(source, key)
+    earlier = (config.checkpoint or {}).get("stateful", {}).get("teacher") or {}
+    if earlier.get("link") == source and not config.confinement:  # saved/best.pth is the student's own by now
+        source = earlier["source"]
+
+    identity: JsonObject = {"source": source}
+    try:
+        with isolated():
+            if settings.name:
+                builder, loader, model = _from_name(config, source, student_loader, loaders, models)
+            else:
+                builder, loader, model = _from_checkpoint(config, source, loaders, models)
+                identity = _place_of(builder, source)
+    except UserError as error:
+        raise type(error)(f"{key}: {str(error).removeprefix('model.args.name: ')}") from None
+    if type(loader) is not type(student_loader):
+        raise ConfigError(
+            f"{key}: the teacher reads with a {type(loader).__name__}, and the student with a "
+            f"{type(student_loader).__name__}. They must be of one recipe."
+        )
+
+    identity["checksum"] = _checksum_of(model)
+    if earlier.get("checksum") not in (None, identity["checksum"]):
+        raise CheckpointError(
+            f"{key}: the weights of {source} are not those of the teacher that this run began with, "
+            f"{earlier.get('source')}. Name a copy of that with --set {key}=PATH, or start a new run with --init."
+        )
+    size = sum(parameter.numel() for parameter in model.parameters())
+    log.info(f"The teacher is {identity['source']}, with {size:,} parameters.")
+
+    names = next((builder.model_arguments[name] for name in LABEL_ARGUMENTS if name in builder.model_arguments), None)
+    model.requires_grad_(False).to(device).eval()
+    return Teacher(model, loader, names, identity, device, config.settings.precision)
+
+
+def _from_checkpoint(
+    config: Experiment, path: str, loaders: Modules, models: Modules
+) -> tuple[Experiment, BaseDataLoader, nn.Module]:
+    """As predict.py would load it."""
+    experiment = Experiment(None, path, training=False, extra=config.extra)
+    assert experiment.checkpoint
+    loader = as_loader(experiment.init_input_loader(loaders), experiment["seed"])
+    model = experiment.init_obj("model", models)
+    load_weights(model, experiment.checkpoint)
+    return experiment, loader, model
+
+
+def _place_of(experiment: Experiment, path: str) -> JsonObject:
+    """saved/best.pth and saved/ckpt.pth go to each new run, so they stand for the file in the teacher's folder."""
+    folder = experiment.found.run_dir
+    assert experiment.checkpoint
+    if folder and Path(path).name == BEST:
+        return {"source": str(folder.best.resolve()), "link": path}
+    if folder and Path(path).name == LATEST:
+        return {"source": str(folder.checkpoint_path(experiment.checkpoint["step"]).resolve()), "link": path}
+    return {"source": path}
+
+
+def _from_name(
+    config: Experiment, name: str, student_loader: BaseDataLoader, loaders: Modules, models: Modules
+) -> tuple[Builder, BaseDataLoader, nn.Module]:
+    """The student's recipe, with the named model and its tokenizer."""
+    builder = Builder(_with_model(config.config, name), None, None, config.extra)
+    takes = builder.bind("model", models).takes
+    own_labels = {key: label_names_of(name) for key in LABEL_ARGUMENTS if takes(key)}
+
+    # With what the student's loader has learnt from the data, this one needs no files.
+    binding = builder.bind("data_loader", loaders)
+    known = {key: value for key, value in (describe(student_loader) | own_labels).items() if binding.takes(key)}
+    builder["data_loader"] = binding.spec | {"args": binding.args | known, "data_files": None}
+    with silenced():  # what it would say of a head is about training one
+        loader = builder.init_input_loader(loaders)
+        model = builder.init_obj("model", models, **own_labels)
+    if not getattr(model, "starts_trained", False):
+        raise ConfigError(f"{name} has no trained head for this task. Fine-tune it, and give that run as checkpoint.")
+    return builder, loader, model
+
+
+def _with_model(config: Config, name: str) -> Config:
+    changed = copy.deepcopy(config)
+    args = {key: value for key, value in (changed["model"].get("args") or {}).items() if key not in _STUDENT_ONLY}
+    changed["model"]["args"] = args | {"name": name}
+    changed["tokenizer"] = None
+    return changed
+
+
+def _checksum_of(model: nn.Module) -> str:
+    tensors = [value for value in model.state_dict().values() if isinstance(value, torch.Tensor)]
+    return hashlib.sha256(repr([checksum(tensor) for tensor in tensors]).encode()).hexdigest()
