@@ -8,6 +8,7 @@ import recipes
 import torch
 from recipes import classification, masked_lm
 from support import ROOT, finish, last
+from teachers import taught
 from test_masked_lm import ARCHITECTURES, SMALL
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -87,3 +88,10 @@ def test_the_gpu_check_passes_on_the_cpu(project):
     assert sum("resume is exact" in row for row in rows) == len(gpu_check.RECIPES)
     if not torch.cuda.is_available() and not torch.backends.mps.is_available():
         assert "There is no GPU" in finish(project.start("-m", "benchmarks.gpu_check"))
+
+
+@pytest.mark.parametrize("recipe", ["ranking", "infilling"])
+def test_a_recipe_with_no_logits_to_compare_refuses_a_teacher(project, recipe):
+    config = next(iter(recipes.configs_of(recipe, project.root).values()))
+    config["trainer"]["max_steps"] = 1
+    assert "trainer.teacher cannot teach" in project.refused(taught(config, checkpoint=project.train(config).folder))
