@@ -26,6 +26,7 @@ TOP += ["pyproject.toml", "constraints.txt", "Makefile", "slurm.sh", "LICENSE", 
 NOT_COPIED = [
     "tests/test_new_project.py",
     "tests/test_across_recipes.py",
+    "benchmarks/distillation.py",
     "benchmarks/speed/*",
     "benchmarks/gpu_check/*",
     "docs/speed.md",
