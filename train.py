@@ -5,6 +5,32 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from utils.config.command_line import Option, with_options
+
+# Flags of your own, each short for --set TARGET=VALUE.
+OPTIONS = [
+    Option(["--lr", "--learning_rate"], float, "optimizer.args.lr"),
+    Option(["--bs", "--batch_size"], int, "data_loader.args.batch_size"),
+]
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-c", "--config", help="a JSON config")
+    parser.add_argument("-r", "--resume", metavar="CKPT", help="a checkpoint or run folder to continue")
+    parser.add_argument("-d", "--device", metavar="0,1", help="the GPUs that may be used")
+    parser.add_argument("--data", metavar="FILE", help="train on this one file, holding out a tenth")
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override, such as trainer.epochs=3")
+    parser.add_argument("--run-id", metavar="ID", help="name the run folder; an unfinished run there continues")
+    parser.add_argument("--init", metavar="CKPT", help="start a new run from this checkpoint's weights")
+    parser.add_argument("--debug", action="store_true", help="run every stage on a few batches")
+    return parser
+
+
+if __name__ == "__main__":  # --help and a wrong flag are answered here, as the imports below take seconds
+    with_options(make_parser(), OPTIONS).parse_args()
+
+# ruff: noqa: E402
 import torch
 
 import data_loader as module_data
@@ -13,7 +39,6 @@ from export import push_to_hub
 from parse_config import ConfigParser
 from trainer import Trainer
 from trainer.distillation import Distillation
-from utils.config.command_line import Option
 from utils.config.lookup import Definition
 from utils.errors import ConfigError, run_script
 from utils.hardware.devices import prepare_device
@@ -22,12 +47,6 @@ from utils.isolation import isolated
 from utils.log import log
 from utils.publish.hub import check_can_push
 from utils.run.result import TrainResult, read_result
-
-# Flags of your own, each short for --set TARGET=VALUE.
-OPTIONS = [
-    Option(["--lr", "--learning_rate"], float, "optimizer.args.lr"),
-    Option(["--bs", "--batch_size"], int, "data_loader.args.batch_size"),
-]
 
 
 def build_trainer(config: ConfigParser) -> Trainer:
@@ -105,16 +124,7 @@ def train(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-c", "--config", help="a JSON config")
-    parser.add_argument("-r", "--resume", metavar="CKPT", help="a checkpoint or run folder to continue")
-    parser.add_argument("-d", "--device", metavar="0,1", help="the GPUs that may be used")
-    parser.add_argument("--data", metavar="FILE", help="train on this one file, holding out a tenth")
-    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override, such as trainer.epochs=3")
-    parser.add_argument("--run-id", metavar="ID", help="name the run folder; an unfinished run there continues")
-    parser.add_argument("--init", metavar="CKPT", help="start a new run from this checkpoint's weights")
-    parser.add_argument("--debug", action="store_true", help="run every stage on a few batches")
-    with ConfigParser.from_args(parser, OPTIONS, argv) as config:
+    with ConfigParser.from_args(make_parser(), OPTIONS, argv) as config:
         tune_process(config["n_gpu"])  # for speed: mainly its memory allocator
         train(config)
 

@@ -73,7 +73,8 @@ class Adapter:
                 "model.args.lora.targets: this model's embeddings and its head are one table, which an export could "
                 "not keep apart. Leave both out."
             )
-        speed_up_lora(transformer)
+        if getattr(transformer, "is_sped_up", False):
+            speed_up_lora(transformer)
         for parameter in [*head.values(), *new]:
             parameter.requires_grad_(True)
 

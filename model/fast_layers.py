@@ -1,6 +1,6 @@
 """Faster stand-ins for a few layers of a transformers model. Weights, their names and the mathematics stay the same.
 
-They change only the model that is given to `speed_up`. Delete its call in model/transformer.py to do without them.
+They change only the model that is given to `speed_up`. trainer.fast_paths turns them off.
 """
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
+from model.packing import AttentionLayout
 from utils.types import Json
 
 ATTENTION = "firelighter_sdpa"  # the name under which transformers knows `_attention`
@@ -28,6 +29,7 @@ def speed_up(transformer: nn.Module) -> None:
     faster = {nn.Dropout: _Dropout, nn.Embedding: _Embedding, NewGELUActivation: _TanhGELU}
     for module in transformer.modules():
         module.__class__ = faster.get(type(module), type(module))
+    vars(transformer)["is_sped_up"] = True
 
 
 def speed_up_lora(transformer: nn.Module) -> None:
@@ -85,16 +87,18 @@ def _attention(
 
     if lengths := options.pop("sequence_lengths", None):
         return _attention_by_sequence(module, query, key, value, lengths, **options), None
-    if attention_mask is not None:
-        has_plain_mask = attention_mask.dtype == torch.bool
-    elif options.get("is_causal") is not None:
-        has_plain_mask = not options["is_causal"]
-    else:
-        has_plain_mask = not getattr(module, "is_causal", True)
+    if layout := options.pop("layout", None):
+        return _attention_by_layout(module, query, key, value, layout, **options), None
+    has_plain_mask = attention_mask is None or attention_mask.dtype == torch.bool
     has_extras = key.shape[1] != query.shape[1] or options.get("softcap") or options.get("s_aux") is not None
     if has_extras or not (options.get("dropout") and has_plain_mask and _eager_on_cpu(query)):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if attention_mask is None and is_causal and query.shape[2] > 1:
+        attention_mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
     scaling = options.get("scaling") or query.shape[-1] ** -0.5
     scores = (query * scaling) @ key.transpose(2, 3)
     if options.get("position_bias") is not None:
@@ -103,6 +107,25 @@ def _attention(
         scores = scores.masked_fill_(~attention_mask, torch.finfo(scores.dtype).min)
     weights = dropout(scores.softmax(-1), options["dropout"])
     return (weights @ value).transpose(1, 2).contiguous(), None
+
+
+def _attention_by_layout(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, **options: Json
+) -> Tensor:
+    """For the real tokens of a batch, from model/padding_free.py. Each is [rows, heads, columns, head width]."""
+    rows, heads, columns, width = query.shape
+    query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    if keys_values := options.pop("keys_values", None):
+        key, value = (states.reshape(-1, heads, width) for states in keys_values)
+    output, _ = _attention(
+        module,
+        layout.queries.pad(query).transpose(1, 2),
+        layout.keys.pad(key).transpose(1, 2),
+        layout.keys.pad(value).transpose(1, 2),
+        layout.mask,
+        **options | {"is_causal": layout.is_causal},
+    )
+    return layout.queries.unpad(output).view(rows, columns, heads, width)
 
 
 def _attention_by_sequence(

@@ -5,6 +5,7 @@ import inspect
 import torch
 from torch import Tensor, nn
 
+from model.padding_free import sequence_logits
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.errors import ConfigError, UserError, listing
 from utils.log import log
@@ -55,7 +56,7 @@ class TextClassifier(TransformerModel):
                 )
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
-        return self.transformer(**inputs).logits
+        return sequence_logits(self.transformer, **inputs)
 
     def adapt_weights(self) -> None:
         """A head trained on the same labels in another order is reordered, so that each output keeps its meaning.

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from torch import Tensor, nn
 
+from model.padding_free import padding_free_output
+from utils.building import uses_fast_paths
 from utils.pretrained import PretrainedModel
 from utils.tensors import take
 
@@ -28,6 +30,8 @@ _LIKE_BERT = ("BertModel", "RobertaModel", "XLMRobertaModel", "ElectraModel")
 
 def allow_narrowing(body: PretrainedModel) -> None:
     """Call once, on the module whose first output is the hidden states that the head reads."""
+    if not uses_fast_paths():
+        return
     body.register_forward_hook(_after_body)
     if not _is_like_bert(body):
         return
@@ -46,6 +50,10 @@ def logits_at(transformer: PretrainedModel, positions: Tensor, **inputs: object)
 
 def output_at(transformer: PretrainedModel, positions: Tensor, **inputs: object) -> "ModelOutput":
     """The transformer's whole output, with such logits."""
+    output = padding_free_output(transformer, positions, inputs)
+    if output is not None:
+        output.logits = output.logits.flatten(0, 1)
+        return output
     if _is_like_bert(transformer.base_model):
         inputs["narrow_to"] = positions
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from utils.building import uses_fast_paths
 from utils.config.arguments import Share
 from utils.errors import ConfigError
 from utils.tensors import IGNORE, labels_of, logits_of, on_host, to_device
@@ -60,7 +61,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _AutogradContext, grad_loss: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():
-            raise RuntimeError("For second derivatives, use F.cross_entropy in model/token_scores.py.")
+            raise RuntimeError("For second derivatives, set trainer.fast_paths to false, which uses F.cross_entropy.")
         log_probs, label_column = ctx.saved_tensors
         # The gradient is grad_loss * (softmax - one_hot(labels)), computed in place.
         grad_logits = log_probs.exp_().mul_(grad_loss)
@@ -71,8 +72,11 @@ class _SummedCrossEntropy(torch.autograd.Function):
 class TokenCrossEntropy:
     """Gives a sum and a count, so that the mean is over all of a step's tokens however the batch is split."""
 
+    _is_fast = True
+
     def __init__(self, label_smoothing: Share | None = 0.0) -> None:
         self.label_smoothing = label_smoothing or 0.0
+        self._is_fast = uses_fast_paths()
 
     def count(self, target: Target) -> dict[str, int]:
         return {"tokens": len(_chosen_labels(target))}
@@ -84,7 +88,7 @@ class TokenCrossEntropy:
             return {"tokens": -log_probs.sum()}
         logits = logits_of(output)
         labels = _chosen_labels(target)
-        if self.label_smoothing:
+        if self.label_smoothing or not self._is_fast:
             loss = F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=self.label_smoothing)
         else:
             loss = _SummedCrossEntropy.apply(logits, labels)

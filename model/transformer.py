@@ -12,9 +12,10 @@ from model.fast_layers import speed_up
 from model.half_weights import allow_half_weights
 from model.keep_layers import keep_layers
 from model.loading import AutoClass, load_base, load_pretrained
+from model.padding_free import allow_padding_free
 from model.stored_config import checked_stored_config, limited_modules
 from utils.base_weights import BaseWeights
-from utils.building import base_weights
+from utils.building import base_weights, uses_fast_paths
 from utils.config.arguments import conform
 from utils.config.trained_part import TrainedPart
 from utils.errors import CheckpointError, ConfigError, RunError, UserError, listing, one_line, shorten, suggest
@@ -253,7 +254,9 @@ def make_transformer(auto_class: AutoClass, config: PretrainedConfig, name: str 
         model = load_pretrained(auto_class, config, name)
     else:
         model = _random(auto_class, config)
-    speed_up(model)
+    if uses_fast_paths():
+        speed_up(model)
+        allow_padding_free(model)
     return model
 
 

@@ -7,7 +7,7 @@ from test_speed import stock
 
 from model.projection import allow_narrowing, logits_at
 from model.token_scores import TokenCrossEntropy
-from utils.tensors import IGNORE, to_device
+from utils.tensors import IGNORE, on_host, to_device
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -32,3 +32,11 @@ def test_choosing_positions_reads_nothing_back_from_the_device():
     assert logits.shape == (3, 50)
     with pytest.raises((NotImplementedError, RuntimeError)):
         ids[positions]
+
+
+def test_the_host_s_copy_is_not_used_once_the_moved_one_has_changed():
+    mask = torch.ones(3)
+    moved = to_device(mask, torch.device("meta"))
+    assert on_host(moved) is mask
+    moved[0] = 0
+    assert on_host(moved) is moved

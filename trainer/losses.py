@@ -23,7 +23,7 @@ from utils.config.optimizer import module_of
 from utils.errors import ConfigError, listing
 from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
 from utils.log import log
-from utils.run.state import RunState, StepLoss, add_by_name
+from utils.run.state import DeviceLoss, RunState, StepLoss, add_by_name
 from utils.seeding import derive_seed, preserve_generators, seed_everything
 from utils.tensors import count_rows, map_tensors, on_host
 from utils.types import Nested, State
@@ -76,6 +76,7 @@ class LossFunction:
 
     def __init__(self, criterion: Loss) -> None:
         self.criterion = criterion
+        self.device = torch.device("cpu")  # on which a step's loss is added up
         self.module = module_of(criterion)
         # None, until a check has shown whether the loss is a mean over rows.
         self.detected: bool | None = None
@@ -199,6 +200,7 @@ class LossTotal:
     """Adds up one step's loss, a micro-batch at a time."""
 
     def __init__(self, loss_fn: LossFunction, micro_batches: list[MicroBatch]) -> None:
+        self.device = loss_fn.device
         self.tokens = sum(batch.tokens for batch in micro_batches)
         self.counts_by_batch = {id(batch): loss_fn.counts(batch) for batch in micro_batches}
         weighted = [
@@ -218,12 +220,17 @@ class LossTotal:
         return share
 
     def over_processes(self) -> StepLoss:
-        own_sums = {name: float(total) for name, total in add_by_name(self.sums).items()}
-        # They are gathered by name, as a term may occur in some processes only.
-        everyone = all_gather((own_sums, self.tokens))
-        sums = add_by_name(sums for sums, _ in everyone)
+        own_sums = add_by_name(self.sums)
+        everyone = all_gather((list(own_sums), self.tokens))
+        # A term may occur in some processes only.
+        names = list(dict.fromkeys(name for own_names, _ in everyone for name in own_names))
         tokens = sum(tokens for _, tokens in everyone)
-        return StepLoss(sums, counts_of_terms(sums, self.counts), tokens)
+        sums = torch.zeros(len(names), device=self.device)
+        for name, total in own_sums.items():
+            sums[names.index(name)] += total
+        if world_size() > 1:
+            torch.distributed.all_reduce(sums)
+        return DeviceLoss(names, sums, counts_of_terms(names, self.counts), tokens)
 
 
 class TrainingLoss(LossFunction):

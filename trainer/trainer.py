@@ -21,7 +21,7 @@ from trainer.losses import TrainingLoss
 from utils.hardware.gradients import clip_gradients
 from utils.hardware.processes import world_size
 from utils.run.experiment import Experiment
-from utils.run.state import StepLoss
+from utils.run.state import StepLoss, read_together
 from utils.tensors import call
 from utils.types import Nested
 
@@ -98,7 +98,8 @@ class Trainer(BaseTrainer):
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         # self.parameters iterates over the model's, and any others that an optimizer holds.
-        grad_norm = float(clip_gradients(self.parameters, self.settings.max_grad_norm))
+        norm = clip_gradients(self.parameters, self.settings.max_grad_norm)
+        grad_norm = read_together(norm, loss)  # the step's one wait for a GPU
         log: dict[str, SupportsFloat] = {
             "loss": loss,
             "lr": float(self.optimizer.param_groups[0]["lr"]),

@@ -26,6 +26,8 @@ class Building:
     is_for_inference: bool = False
     # The pretrained model that a checkpoint will name, or names, in place of holding its frozen weights.
     base: BaseWeights | None = None
+    # trainer.fast_paths.
+    fast_paths: bool = True
 
 
 _NOTHING = Building()
@@ -59,6 +61,10 @@ def keeps_columns() -> bool:
 
 def is_for_inference() -> bool:
     return _current.get().is_for_inference
+
+
+def uses_fast_paths() -> bool:
+    return _current.get().fast_paths
 
 
 def check_may_load(name: str, path: str) -> None:

@@ -41,8 +41,8 @@ def tensors_in(value: object) -> list[Tensor]:
 def to_device(value: T, device: torch.device) -> T:
     def move(tensor: Tensor) -> Tensor:
         moved = tensor.to(device, non_blocking=device.type == "cuda")
-        if moved is not tensor:
-            moved.original = tensor  # type: ignore[attr-defined]
+        if moved is not tensor and not moved.is_inference():
+            vars(moved).update(original=tensor, version_when_moved=moved._version)
         return moved
 
     return map_tensors(move, value)
@@ -50,7 +50,14 @@ def to_device(value: T, device: torch.device) -> T:
 
 def on_host(tensor: Tensor) -> Tensor:
     """A batch's tensor as it was before `to_device`, where that is known. Reading it does not wait for the GPU."""
-    return getattr(tensor, "original", tensor)
+    if hasattr(tensor, "original") and vars(tensor)["version_when_moved"] == tensor._version:  # not changed in place
+        return tensor.original
+    return tensor
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """Like `on_host`, but where the original is not known, as under DataParallel, it waits for a copy."""
+    return on_host(tensor).cpu()
 
 
 def take(values: Tensor, positions: Tensor) -> Tensor:

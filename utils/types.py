@@ -1,9 +1,10 @@
 """The shapes of the data that passes between the parts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Union
 
-from torch import Tensor
+if TYPE_CHECKING:  # so that train.py --help need not import torch
+    from torch import Tensor
 
 # Raw JSON from a config or a data file, before it has been checked.
 Json: TypeAlias = Any
@@ -14,7 +15,7 @@ Config: TypeAlias = JsonObject
 Built: TypeAlias = Json
 
 # A batch's data or target, or a model's output. Lists may hold other things too, such as strings.
-Nested: TypeAlias = Tensor | Mapping[str, "Nested"] | Sequence[object]
+Nested: TypeAlias = Union["Tensor", Mapping[str, "Nested"], Sequence[object]]
 
 # What a `state_dict` method gives: JSON data with tensors in it.
 State: TypeAlias = dict[str, Json]
@@ -27,7 +28,7 @@ class Checkpoint(TypedDict, total=False):
     step: int
     epoch: int
     config: Config
-    state_dict: dict[str, Tensor]
+    state_dict: dict[str, "Tensor"]
     model: JsonObject
     data_loader: JsonObject
     tokenizer: dict[str, str] | None

@@ -10,6 +10,7 @@ from model.generation import unpadded
 from model.generation.generator import TextGenerator
 from model.generation.log_probs import log_probs_in_chunks
 from model.transformer import check_length
+from utils.building import uses_fast_paths
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE, logits_of, on_host, take
@@ -31,6 +32,7 @@ class ChatModel(TextGenerator):
         if isinstance(listed, list):
             settings.eos_token_id = sorted({*settings.eos_token_id, *listed})
         self.return_logits = return_logits
+        self.has_fast_paths = uses_fast_paths()
         self.skips_padding = skip_padding and unpadded.can_skip_padding(self.transformer)
 
     def _check_lengths(self, max_input: int, max_output: int) -> None:
@@ -46,7 +48,7 @@ class ChatModel(TextGenerator):
         """
         is_learnt = on_host(targets) != IGNORE
         labels = take(targets, is_learnt)
-        if not unpadded.is_known(self.transformer):
+        if not (self.has_fast_paths and unpadded.is_known(self.transformer)):
             output = super().forward(input_ids, attention_mask, targets)
             if self.return_logits or self.mixes_rows:
                 return output

@@ -18,6 +18,7 @@ from model.infilling.decoding import Fillings, fill_canvases
 from model.infilling.encoder import InfillingArchitecture, InfillingEncoder
 from utils.config.arguments import Count, Positive, Signature
 from utils.pretrained import Tokenizer
+from utils.tensors import host_copy, to_device
 from utils.types import JsonObject
 
 TERMS = ("location", "word", "blank")  # the log-probabilities of an action's gap, word and split
@@ -128,22 +129,20 @@ class InfillingModel(BaseModel):
 
     def action_log_probs(self, tokens: Tensor, known: Tensor, missing: Tensor, wanted: Tensor) -> Tensor:
         """[batch, 3]: each of TERMS, summed over the actions that write the `wanted` ones of the missing tokens."""
+        # All that depends on the tokens alone is found on the host. On a GPU, each size would have to be waited for.
+        tokens, known, missing, wanted = map(host_copy, (tokens, known, missing, wanted))
         canvas = CanvasBatch.from_sentences(tokens, known, missing)
-        states = self.gap_states(canvas)
 
         # One entry for each action.
         row, position = wanted.nonzero(as_tuple=True)
         word = tokens[row, position]
         gap = known.cumsum(1)[row, position]
-        location_term = self.gap_log_probs(states, canvas)[row, gap]
 
         # Projecting onto the vocabulary is the costly part, so it is done once for each gap in use.
-        flat_gap = row * states.shape[1] + gap
+        flat_gap = row * canvas.gaps.shape[1] + gap
         used_gaps, index_in_used = flat_gap.unique(return_inverse=True)
-        states = states.flatten(0, 1).index_select(0, used_gaps)
         is_last_gap = canvas.gap_numbers == canvas.counts[:, None]
         in_last_gap = is_last_gap.flatten()[used_gaps]
-        word_term = self.word_logits(states, in_last_gap).log_softmax(1)[index_in_used, word]
 
         # The true split: how many of the gap's other missing tokens lie on either side of the word.
         owed = canvas.gaps[row, gap]
@@ -152,6 +151,16 @@ class InfillingModel(BaseModel):
         right = missing_through_gap - missing_through_word
         left = owed - 1 - right
         split = self.split_of(left, right)
+
+        device = self.never.device
+        canvas = canvas.to(device)
+        row, gap, word, owed, split = to_device((row, gap, word, owed, split), device)
+        used_gaps, index_in_used, in_last_gap = to_device((used_gaps, index_in_used, in_last_gap), device)
+
+        states = self.gap_states(canvas)
+        location_term = self.gap_log_probs(states, canvas)[row, gap]
+        states = states.flatten(0, 1).index_select(0, used_gaps)
+        word_term = self.word_logits(states, in_last_gap).log_softmax(1)[index_in_used, word]
         split_log_probs = self.split_log_probs(states.index_select(0, index_in_used), word, owed)
         blank_term = split_log_probs.gather(1, split[:, None])[:, 0]
 
@@ -181,7 +190,8 @@ class InfillingModel(BaseModel):
         `order` [batch, length] gives the step at which each token is written. `progress` [batch], from 0 up to 1,
         picks the step. Any missing word is as likely as any other to come next, so all of them are scored.
         """
-        positions = torch.arange(tokens.shape[1] + 1, device=tokens.device)
+        tokens, lengths, order, progress = map(host_copy, (tokens, lengths, order, progress))
+        positions = torch.arange(tokens.shape[1] + 1)
         tokens = self._with_stop(tokens, lengths, self.vocab_size)
         order = self._with_stop(order, lengths, positions)
         steps = self._count_steps(lengths)[:, None]
@@ -194,13 +204,16 @@ class InfillingModel(BaseModel):
 
         # The mean over the wanted actions, times the number of steps that this one stands for.
         sums = self.action_log_probs(tokens, known, missing, wanted)
-        terms = sums * steps / wanted.sum(1, keepdim=True)
+        steps, actions = to_device((steps, wanted.sum(1, keepdim=True)), sums.device)
+        terms = sums * steps / actions
         return dict(zip(TERMS, terms.unbind(1), strict=True))
 
     def order_log_probs(self, tokens: Tensor, lengths: Tensor, orders: Tensor) -> Tensor:
         """[batch, orders]: the log-probability of writing each sentence in each of `orders` [batch, orders, length]."""
         batch, n_orders, width = orders.shape
-        positions = torch.arange(width + 1, device=tokens.device)
+        device = tokens.device
+        tokens, lengths, orders = map(host_copy, (tokens, lengths, orders))
+        positions = torch.arange(width + 1)
         tokens = self._with_stop(tokens, lengths, self.vocab_size)
 
         # From here on, `lengths`, `orders` and `steps` have an entry for each order of each sentence.
@@ -211,7 +224,7 @@ class InfillingModel(BaseModel):
         # Every step of every order is a row. Sorted by step, rows of a similar size go through together.
         rows = (positions[:, None] < steps).nonzero()
         rows_per_pass = max(self.mc_tokens // width, 1)
-        totals = torch.zeros(batch * n_orders, device=tokens.device)
+        totals = torch.zeros(batch * n_orders, device=device)
         for chunk in rows.split(rows_per_pass):
             step = chunk[:, :1]
             order_index = chunk[:, 1]
@@ -221,7 +234,7 @@ class InfillingModel(BaseModel):
             known = order < step
             missing = (step <= order) & (order < steps[order_index, None])
             terms = self.action_log_probs(sentences, known, missing, wanted=order == step)
-            totals.index_add_(0, order_index, terms.sum(1))
+            totals.index_add_(0, to_device(order_index, device), terms.sum(1))
         return totals.view(batch, n_orders)
 
     def log_likelihood(self, data: dict[str, Tensor]) -> Tensor:
@@ -244,7 +257,7 @@ class InfillingModel(BaseModel):
             rng = np.random.default_rng(seeds[row])
             sort_keys = rng.random((self.n_mc, length))
             orders[row, :, :length] = sort_keys.argsort(1)
-        return torch.from_numpy(orders).to(tokens.device)
+        return torch.from_numpy(orders)
 
     def predict(self, data: dict[str, Tensor]) -> Fillings:
         """For each row, the text in each gap between its given tokens: at the "start", the "end" and the "steps"."""

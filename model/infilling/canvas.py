@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from utils.tensors import host_copy, to_device
+
 OPTIONAL = -1  # a gap that is owed nothing but may take more. Only the Insertion Transformer has these.
 
 
@@ -88,6 +90,12 @@ class CanvasBatch:
             torch.as_tensor(counts, device=device),
             torch.as_tensor(gaps, device=device),
         )
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*to_device((self.words, self.counts, self.gaps), device))
+
+    def on_host(self) -> Self:
+        return type(self)(*map(host_copy, (self.words, self.counts, self.gaps)))
 
     @property
     def gap_numbers(self) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from model.infilling.base import InfillingModel
 from model.infilling.canvas import OPTIONAL, CanvasBatch, compact_rows
+from utils.tensors import to_device
 from utils.types import Json
 
 _BLM_SPLITS = 4  # two bits: a new blank on the left, and one on the right
@@ -37,6 +38,8 @@ class BLM(InfillingModel):
 
     def gap_states(self, canvas: CanvasBatch) -> Tensor:
         """The encoder reads the words and the blanks. The state of any other gap is never used."""
+        device = canvas.gaps.device
+        canvas = canvas.on_host()
         blank_kinds = canvas.gaps.clamp(1, self.marks.num_embeddings) - 1
         blank_ids = self.vocab_size + blank_kinds
         word_ids = F.pad(canvas.words, (0, 1))
@@ -47,11 +50,11 @@ class BLM(InfillingModel):
         ids = _alternate(blank_ids, word_ids)
         present = _alternate(is_blank, is_word)
         ids, lengths = compact_rows(ids, present)
-        states = self.encode(ids, lengths)
+        states = self.encode(*to_device((ids, lengths), device))
 
         # The gaps were in the even columns. Find where each has moved to.
         gap_positions = (present.cumsum(1)[:, ::2] - 1).clamp(min=0)
-        index = gap_positions[..., None].expand(-1, -1, states.shape[2])
+        index = to_device(gap_positions, device)[..., None].expand(-1, -1, states.shape[2])
         return states.gather(1, index)
 
     def gap_log_probs(self, states: Tensor, canvas: CanvasBatch) -> Tensor:

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from model.projection import allow_narrowing, logits_at
+from model.padding_free import sequence_logits, sequence_logits_and_states
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.pretrained import PretrainedModel, Tokenizer
 from utils.publish.sections import Curves, Section
@@ -69,14 +69,16 @@ class CrossEncoder(TransformerModel):
         """position [rows], the others [rows, length] -> relevance and examination [rows], tokens [masked, words]."""
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
-        encoded = self.transformer(**inputs, output_hidden_states=masked is not None)
-        output = {"relevance": encoded.logits[:, 0].float()}
+        if masked is None or self.token_head is None:
+            output = {"relevance": sequence_logits(self.transformer, **inputs)[:, 0].float()}
+        else:
+            logits, states = sequence_logits_and_states(self.transformer, masked, **inputs)
+            output = {"relevance": logits[:, 0].float()}
+            output["tokens"] = self.token_head(inputs_embeds=states[None]).logits[0]
 
         if position is not None and self.learns_examination:
             position = position.clamp(max=len(self.examination))  # one deeper than any in training counts as the last
             output["examination"] = self.examination[position - 1]
-        if masked is not None and self.token_head is not None:
-            output["tokens"] = logits_at(self.token_head, masked, inputs_embeds=encoded.hidden_states[-1])
         return output
 
     def report(self) -> list[Section]:
@@ -103,7 +105,6 @@ def _token_head(transformer: PretrainedModel, name: str | None) -> nn.Module:
         output_layer.weight = transformer.get_input_embeddings().weight
 
     setattr(head, head.base_model_prefix, _NoBody())
-    allow_narrowing(head.base_model)
     return head
 
 

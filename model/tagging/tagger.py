@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from model.padding_free import token_logits
 from model.transformer import TransformerModel, check_length, make_config, make_transformer
 from utils.errors import listing
 from utils.log import log
@@ -50,12 +51,12 @@ class TokenTagger(TransformerModel):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """Each [windows, length] -> logits [windows, length, outputs]."""
         if self.training:
-            return self.transformer(input_ids=input_ids, attention_mask=attention_mask).logits
+            return token_logits(self.transformer, input_ids=input_ids, attention_mask=attention_mask)
 
         windows_per_pass = max(1, TOKENS_PER_PASS // input_ids.shape[1])
         parts = []
         for ids, mask in zip(input_ids.split(windows_per_pass), attention_mask.split(windows_per_pass), strict=True):
-            parts.append(self.transformer(input_ids=ids, attention_mask=mask).logits)
+            parts.append(token_logits(self.transformer, input_ids=ids, attention_mask=mask))
         return torch.cat(parts)
 
     def card_metadata(self) -> JsonObject:

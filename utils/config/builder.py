@@ -107,7 +107,7 @@ class Builder:
         may_read_data = may_read_data or context.may_read_data
         checkpoint = with_changed_settings(self.checkpoint, self.config, loader_class)
         context = replace(context, checkpoint=checkpoint, may_read_data=may_read_data, keeps_columns=not self.training)
-        context = replace(context, is_for_inference=is_for_inference, base=base)
+        context = replace(context, is_for_inference=is_for_inference, base=base, fast_paths=self.settings.fast_paths)
         if not self.checkpoint:
             context = replace(context, parent=self.origin)
         return building(context)

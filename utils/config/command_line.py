@@ -18,14 +18,18 @@ class Option(NamedTuple):
     target: str
 
 
+def with_options(parser: argparse.ArgumentParser, options: Sequence[Option]) -> argparse.ArgumentParser:
+    for option in options:
+        parser.add_argument(*option.flags, type=option.type, help=f"set {option.target}")
+    return parser
+
+
 def parse_arguments(
     parser: argparse.ArgumentParser | argparse.Namespace, options: Sequence[Option], argv: Sequence[str] | None
 ) -> JsonObject:
     """The flags by name. A script need not have them all."""
     if isinstance(parser, argparse.ArgumentParser):
-        for option in options:
-            parser.add_argument(*option.flags, type=option.type, help=f"set {option.target}")
-        parser = parser.parse_args(argv)
+        parser = with_options(parser, options).parse_args(argv)
     args = vars(parser)
     if not args.get("config") and not args.get("resume"):
         raise UserError("Give a config with -c, or a checkpoint or run folder with -r.")

@@ -28,6 +28,7 @@ class TrainerSettings:
     cpu_offload: bool = False
     gradient_checkpointing: bool = False
     compile: bool = False
+    fast_paths: bool = True
     eval_every: StepsOrShare | None = None
     save_every: StepsOrShare | None = None
     save_period: Count | None = 1

@@ -30,12 +30,15 @@ class Progress:
         self.step = step
         self.total = total
         self.started = time.monotonic()
+        self.stepping_since = self.started
         # Of the steps alone, leaving out validation and saving.
         self.tokens = 0.0
         self.seconds = 0.0
         self.bar = progress_bar("", total, "step", initial=step, smoothing=0.05)
 
     def advance(self, epoch: int, loss: float, tokens: float, seconds: float) -> None:
+        if self.step == self.first_step:  # the checks and the validation before it say nothing of the time left
+            self.stepping_since = time.monotonic() - seconds
         self.step += 1
         self.tokens += tokens
         self.seconds += seconds
@@ -45,7 +48,7 @@ class Progress:
 
     def line(self, epoch: int, values: dict[str, float]) -> None:
         """Where there is a bar, the line goes to train.log alone."""
-        elapsed = max(time.monotonic() - self.started, 1e-9)
+        elapsed = max(time.monotonic() - self.stepping_since, 1e-9)
         speed = (self.step - self.first_step) / elapsed
         left = "?"
         if speed:

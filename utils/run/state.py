@@ -1,11 +1,13 @@
 """Where a run stands, and the training loss that it has yet to report."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import SupportsFloat, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from utils.compat import keeps_old_names
@@ -55,6 +57,32 @@ class StepLoss:
             return float("nan")
         # A term with nothing to count is left out of the mean, but its NaN would still reach the gradient.
         return loss_means(self.sums, self.counts)["loss"] + 0 * sum(self.sums.values())
+
+
+class DeviceLoss(StepLoss):
+    """One whose sums stay on the device until they are needed, since each read from a GPU waits for it."""
+
+    def __init__(self, names: list[str], sums: Tensor, counts: dict[str, float], tokens: float) -> None:
+        self.counts = counts
+        self.tokens = tokens
+        self._names = names
+        self._sums = sums
+
+    @functools.cached_property
+    def sums(self) -> dict[str, float]:  # type: ignore[override]
+        return dict(zip(self._names, self._sums.tolist(), strict=True))
+
+    def read_with(self, value: Tensor) -> float:
+        both = torch.cat([self._sums, value.detach().to(self._sums).reshape(1)]).cpu()
+        self._sums = both[:-1]
+        return float(both[-1])
+
+
+def read_together(value: Tensor, loss: SupportsFloat) -> float:
+    """float(value). The loss comes from the device with it, so that the step waits only once."""
+    if isinstance(loss, DeviceLoss):
+        return loss.read_with(value)
+    return float(value)
 
 
 @keeps_old_names

@@ -1,0 +1,175 @@
+"""The pass with no padding must give the outputs and gradients of transformers' own, or leave the work to it."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from model import fast_layers, padding_free
+from model.padding_free import sequence_logits, sequence_logits_and_states, token_logits
+from model.projection import allow_narrowing, logits_at
+from model.transformer import make_transformer
+from utils.building import Building, building
+
+PAD = 1
+SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": PAD}
+OWN_SIZES = {
+    "distilbert": {"hidden_dim": 32},
+    "electra": {"intermediate_size": 32, "embedding_size": 8},
+    "gpt2": {"bos_token_id": 2, "eos_token_id": 2},
+    "t5": {"d_ff": 32, "d_kv": 4, "num_decoder_layers": 2, "initializer_factor": 1.0},
+    "mt5": {"d_ff": 32, "d_kv": 4, "num_decoder_layers": 2},
+}
+HEADS = [(kind, head) for kind in padding_free._ENCODERS for head in ("SequenceClassification", "MaskedLM")]
+HEADS += [("bert", "TokenClassification"), ("distilbert", "TokenClassification"), ("gpt2", "TokenClassification")]
+HEADS += [("gpt2", "CausalLM"), *((kind, "Seq2SeqLM") for kind in padding_free._T5)]
+
+
+def pair(kind, head, **fields):
+    """The stock model, and ours with the same weights."""
+    auto = getattr(transformers, f"AutoModelFor{head}")
+    fields = SIZES | {"initializer_range": 0.3} | OWN_SIZES.get(kind, {"intermediate_size": 32}) | fields
+    config = transformers.AutoConfig.for_model(kind, **fields)
+    torch.manual_seed(0)
+    stock = auto.from_config(copy.deepcopy(config))
+    fast = make_transformer(auto, config, None)
+    fast.load_state_dict(stock.state_dict())
+    if head.endswith("LM"):
+        allow_narrowing(fast.decoder if head == "Seq2SeqLM" else fast.base_model)
+    return stock.eval(), fast.eval()
+
+
+def batch(kind, lengths=(7, 4, 2), left=False):
+    """The inputs, and the positions that are predicted."""
+    generator = torch.Generator().manual_seed(0)
+    is_real = torch.arange(7) < torch.tensor(lengths)[:, None]
+    is_real = is_real.flip(1) if left else is_real
+    inputs = {"input_ids": torch.randint(2, 50, (3, 7), generator=generator).where(is_real, PAD)}
+    inputs["attention_mask"] = is_real.long()
+    if kind in padding_free._T5:
+        inputs["decoder_input_ids"] = torch.randint(2, 50, (3, 5), generator=generator)
+        return inputs, torch.arange(5) < torch.tensor([[2], [5], [1]])
+    if kind in ("bert", "electra"):
+        inputs["token_type_ids"] = torch.randint(2, (3, 7), generator=generator)
+    positions = is_real & (torch.rand(3, 7, generator=generator) < 0.6)
+    positions[1] = False  # a row with nothing to predict
+    return inputs, positions
+
+
+def ours(model, head, inputs, positions):
+    if head == "SequenceClassification":
+        return sequence_logits(model, **inputs)
+    if head == "TokenClassification":
+        return token_logits(model, **inputs)[inputs["attention_mask"].bool()]
+    return logits_at(model, positions, **inputs, **({} if head == "MaskedLM" else {"use_cache": False}))
+
+
+def theirs(model, head, inputs, positions):
+    logits = model(**inputs).logits
+    if head == "SequenceClassification":
+        return logits
+    return logits[inputs["attention_mask"].bool() if head == "TokenClassification" else positions]
+
+
+def with_gradients(model, *outputs):
+    sum(output.sin().sum() for output in outputs).backward()
+    return outputs, {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def assert_alike(stock, fast, head, inputs, positions):
+    """Returns the shapes of the ids that our model looked up."""
+    shapes = []
+    lookup = fast_layers._Embedding.forward
+    with pytest.MonkeyPatch.context() as patch:
+
+        def watched(self, ids):
+            if self.num_embeddings == SIZES["vocab_size"]:
+                shapes.append(tuple(ids.shape))
+            return lookup(self, ids)
+
+        watched.__module__ = fast_layers.__name__
+        patch.setattr(fast_layers._Embedding, "forward", watched)
+        found = with_gradients(fast, ours(fast, head, inputs, positions))
+    expected = with_gradients(stock, theirs(stock, head, inputs, positions))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    return shapes
+
+
+@pytest.mark.parametrize("lengths", [(7, 4, 2), (7, 7, 7)])
+@pytest.mark.parametrize(("kind", "head"), HEADS)
+def test_real_tokens_alone_give_the_stock_outputs_and_gradients(kind, head, lengths):
+    shapes = assert_alike(*pair(kind, head), head, *batch(kind, lengths))
+    assert shapes[0] == (sum(lengths), 1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("gpt2", "CausalLM"), ("t5", "Seq2SeqLM")])
+def test_and_so_they_do_in_training(kind, head, checkpointing, monkeypatch):
+    """Dropout stays on, so that its code paths run, but is made to keep everything."""
+    stock, fast = pair(kind, head)
+    monkeypatch.setattr(fast_layers, "dropout", lambda values, p: values)
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, *_, **__: values)
+    if checkpointing:
+        fast.gradient_checkpointing_enable({"use_reentrant": False})
+    assert assert_alike(stock, fast.train(), head, *batch(kind))[0] == (13, 1)
+
+
+@pytest.mark.parametrize(("kind", "head"), [*HEADS[:2], ("roberta", "MaskedLM"), *HEADS[-3:-1]])
+def test_padding_on_the_left(kind, head):
+    assert_alike(*pair(kind, head), head, *batch(kind, left=True))
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "albert"])
+def test_a_classifier_s_states_at_chosen_positions(kind):
+    stock, fast = pair(kind, "SequenceClassification")
+    inputs, positions = batch(kind)
+    positions[0, 0] = True
+    output = stock(**inputs, output_hidden_states=True)
+    torch.testing.assert_close(
+        with_gradients(fast, *sequence_logits_and_states(fast, positions, **inputs)),
+        with_gradients(stock, output.logits, output.hidden_states[-1][positions]),
+        rtol=1e-3,
+        atol=1e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [("albert", {}), ("gpt2", {}), ("bert", {"is_decoder": True}), ("bert", {"chunk_size_feed_forward": 1})],
+)
+def test_what_is_not_known_takes_the_stock_pass(kind, fields):
+    head = "SequenceClassification"
+    assert assert_alike(*pair(kind, head, **fields), head, *batch(kind)) == [(3, 7)]
+
+
+class MeanOverLength(torch.nn.Module):
+    def forward(self, hidden):
+        return hidden - hidden.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("edit", ["hook", "layer"])
+def test_a_user_s_own_code_gets_the_batch_in_its_own_shape(edit):
+    models = pair("bert", "SequenceClassification")
+    for model in models:
+        if edit == "hook":
+            model.bert.embeddings.register_forward_hook(lambda module, args, output: MeanOverLength()(output))
+        else:
+            model.bert.embeddings.dropout = MeanOverLength()
+    assert assert_alike(*models, "SequenceClassification", *batch("bert")) == [(3, 7)]
+
+
+def test_a_copy_is_as_fast_and_another_model_is_untouched():
+    stock, fast = pair("bert", "SequenceClassification")
+    assert assert_alike(stock, copy.deepcopy(fast), "SequenceClassification", *batch("bert")) == [(13, 1)]
+    assert not any(module._forward_pre_hooks for module in stock.modules())
+
+
+@pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("gpt2", "CausalLM"), ("t5", "Seq2SeqLM")])
+def test_one_switch_leaves_the_stock_model(kind, head):
+    with building(Building(fast_paths=False)):
+        stock, plain = pair(kind, head)
+    assert [type(module) for module in plain.modules()] == [type(module) for module in stock.modules()]
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in plain.modules())
+    assert plain.config._attn_implementation == stock.config._attn_implementation
+    assert_alike(stock, plain, head, *batch(kind))
