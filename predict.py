@@ -21,6 +21,7 @@ from utils.errors import DataError, UserError, run_script, shorten
 from utils.files import to_json
 from utils.hardware.devices import kernel_settings, prepare_device
 from utils.hardware.processes import is_main
+from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log
 from utils.publish.outputs import check_is_none_of, check_spares_run
@@ -39,7 +40,7 @@ class Predictor:
         self.left_fp16 = config.left_fp16
         self.device, _ = prepare_device(config["n_gpu"])
         self.loader = as_loader(config.init_input_loader(module_data), config["seed"])
-        self.loader.micro_limits = config.micro_limits
+        self.loader.micro_limits = config.micro_limits_on(self.device.type)
         self.model = config.init_obj("model", module_model)
         load_weights(self.model, config.checkpoint)
         calibrate(self.model, load_calibration(config.found))
@@ -157,6 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
     with isolated(), ConfigParser.from_args(args, training=False) as config:
+        tune_process(config["n_gpu"])  # for speed: mainly its memory allocator
         predict(config, args)
 
 

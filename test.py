@@ -27,6 +27,7 @@ from utils.errors import UserError, run_script
 from utils.files import to_json
 from utils.hardware.devices import kernel_settings, prepare_device
 from utils.hardware.processes import is_main, run_on_rank_zero
+from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log
 from utils.publish.model_card import file_names, what_was_tested
@@ -76,7 +77,6 @@ def validation_loader(config: ConfigParser) -> BaseDataLoader | None:
     if loader is None:
         return None
     loader = as_loader(loader, config["seed"]).for_evaluation()
-    loader.micro_limits = config.micro_limits
     warn_about_changed_data(loader, config.checkpoint, "Only rows that the run held out are scored.")
     return loader
 
@@ -104,7 +104,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     args = argparse.Namespace(**DEFAULTS | vars(args))
     device, _ = prepare_device(config["n_gpu"])
     loader, data_name = choose_data(config, args.data)
-    loader.micro_limits = config.micro_limits
+    loader.micro_limits = config.micro_limits_on(device.type)
     folder = local_path(args.output or config.test_dir)
     check_results_folder(folder, config, loader, args.data)
     loss_fn = build_loss(config)
@@ -159,6 +159,7 @@ def choose_calibration(
         loader = validation_loader(config)
         if loader is None:
             raise UserError("--fit needs validation data, and this run has none.")
+        loader.micro_limits = config.micro_limits_on(device.type)
         calibration = fit_and_calibrate(model, loader, device, precision, fit)
         calibration.fitted_on = rows_digest(loader, config.config, is_validation=True)
     run_on_rank_zero(lambda: save_calibration(config.found, calibration))
@@ -189,6 +190,7 @@ def validation_predictions(config: ConfigParser) -> list[JsonObject]:
     device, _ = prepare_device(config["n_gpu"])
     loader = validation_loader(config)
     assert loader is not None and config.checkpoint
+    loader.micro_limits = config.micro_limits_on(device.type)
     model = config.init_obj("model", module_model)
     load_weights(model, config.checkpoint)
     precision = scoring_autocast(model.to(device), loader, device, config.settings.precision, config.left_fp16)
@@ -259,6 +261,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.output and local_path(args.output).is_file():
         parser.error(f"-o takes a folder, and {args.output} is a file")
     with isolated(), ConfigParser.from_args(args, training=False) as config:
+        tune_process(config["n_gpu"])  # for speed: mainly its memory allocator
         test(config, args)
 
 

@@ -116,7 +116,8 @@ class BaseTrainer:
             self._saved = self.state.step, self.state.validated
         if self.state.left_fp16 and self.may_leave_fp16:
             self.use_float32()
-        if config.micro_limits == self.settings.micro_limits:  # which are new, if the run had lowered the old ones
+        limits = self.settings.micro_limits_on(self.device.type)
+        if config.micro_limits_on(self.device.type) == limits:  # which are new, if the run had lowered the old ones
             self.state.micro_limits = None
         self.parallel = parallel_class(self.settings.strategy)(model, optimizer, self.device, gpus, self.settings)
         if not self.own_loop:
@@ -164,7 +165,7 @@ class BaseTrainer:
             loader.limit_training_rows()
 
     def _fit_to_hardware(self) -> None:
-        limits = self.settings.micro_limits
+        limits = self.settings.micro_limits_on(self.device.type)
         if self.state.micro_limits:
             limits = self.state.micro_limits[0], self.state.micro_limits[1]
         for loader in (self.data_loader, *self.eval_loaders.values()):
@@ -214,6 +215,8 @@ class BaseTrainer:
     def check_setup(self) -> None:
         if changed := differences(self._built_with, self.config.config):
             raise ConfigError(f"{listing(changed)} changed after the trainer was built. Build it again.")
+        if self.settings.teacher and "teacher" not in self.stateful:
+            raise ConfigError("trainer.teacher needs Trainer(..., distillation=Distillation(...)), as in train.py.")
         run_on_rank_zero(self._claim_folder)
         self.monitor = Monitor(self.settings.monitor, self.score_names)
         self.monitor.score_for(self.schedule.plateau_mode)  # which refuses a mode that it cannot serve

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
 
 from model.packing import AttentionLayout
+from model.vocabulary_layers import Embedding, Head, eager_on_cpu
 from utils.types import Json
 
 ATTENTION = "firelighter_sdpa"  # the name under which transformers knows `_attention`
@@ -26,9 +26,12 @@ def speed_up(transformer: nn.Module) -> None:
     if getattr(config, "_attn_implementation", None) == "sdpa" and not getattr(config, "sub_configs", None):
         transformer.set_attn_implementation(ATTENTION)  # type: ignore[operator]
 
-    faster = {nn.Dropout: _Dropout, nn.Embedding: _Embedding, NewGELUActivation: _TanhGELU}
+    faster = {nn.Dropout: _Dropout, nn.Embedding: Embedding, NewGELUActivation: _TanhGELU}
     for module in transformer.modules():
         module.__class__ = faster.get(type(module), type(module))
+    head = getattr(transformer, "get_output_embeddings", lambda: None)()
+    if type(head) is nn.Linear:
+        head.__class__ = Head
     vars(transformer)["is_sped_up"] = True
 
 
@@ -55,14 +58,10 @@ def speed_up_lora(transformer: nn.Module) -> None:
             module.__class__ = FusedLinear
 
 
-def _eager_on_cpu(tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
 def dropout(values: Tensor, p: float) -> Tensor:
     """On a CPU, torch draws 64 random bits for each element, on one thread. 16 give the rate to within 1e-5."""
     threshold = round(p * 2**16)
-    if not _eager_on_cpu(values) or not 0 < threshold < 2**16:
+    if not eager_on_cpu(values) or not 0 < threshold < 2**16:
         return F.dropout(values, p)
     seed = int(torch.randint(2**62, ()))  # from torch, whose generator gradient checkpointing rewinds
     raw = np.random.SFC64(seed).random_raw(values.numel() // 4 + 1)
@@ -91,7 +90,7 @@ def _attention(
         return _attention_by_layout(module, query, key, value, layout, **options), None
     has_plain_mask = attention_mask is None or attention_mask.dtype == torch.bool
     has_extras = key.shape[1] != query.shape[1] or options.get("softcap") or options.get("s_aux") is not None
-    if has_extras or not (options.get("dropout") and has_plain_mask and _eager_on_cpu(query)):
+    if has_extras or not (options.get("dropout") and has_plain_mask and eager_on_cpu(query)):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
     is_causal = options.get("is_causal")
@@ -148,50 +147,3 @@ class _TanhGELU(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input, approximate="tanh")
-
-
-class _Embedding(nn.Embedding):
-    """Adds the rows in use to the gradient of a tied head or an earlier micro-batch, and not a whole table of zeros.
-
-    The sparse form never shows: `weight.grad`, hooks and torch.autograd.grad all get a dense gradient.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        has_options = self.sparse or self.max_norm or self.scale_grad_by_freq
-        if has_options or not (_eager_on_cpu(weight) and weight.is_leaf and weight.requires_grad):
-            return super().forward(input)
-        # Hooked on first use, as copying or sharding a model makes new parameters.
-        if _densify not in (weight._post_accumulate_grad_hooks or {}).values():
-            weight.register_post_accumulate_grad_hook(_densify)
-        return _Lookup.apply(weight, input, self.padding_idx)
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: FunctionCtx, weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
-        ctx.save_for_backward(ids)
-        vars(ctx).update(weight=weight, padding_idx=-1 if padding_idx is None else padding_idx)
-        return F.embedding(ids, weight)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (ids,) = ctx.saved_tensors  # type: ignore[attr-defined]
-        weight, padding_idx = vars(ctx)["weight"], vars(ctx)["padding_idx"]
-        sparse = _goes_only_to_grad(weight)
-        return torch.ops.aten.embedding_backward(gradient, ids, len(weight), padding_idx, False, sparse), None, None
-
-
-def _goes_only_to_grad(weight: Tensor) -> bool:
-    """During a backward pass: whether nothing will see the gradient before it is added to `weight.grad`."""
-    if weight._backward_hooks or torch.is_grad_enabled():
-        return False
-    try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
-    except RuntimeError:  # which is how torch says that this is torch.autograd.grad
-        return False
-
-
-def _densify(weight: Tensor) -> None:
-    if weight.grad is not None and weight.grad.is_sparse:
-        weight.grad = weight.grad.to_dense()

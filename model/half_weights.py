@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model.vocabulary_layers import Head
 from utils.errors import ConfigError
 from utils.pretrained import PretrainedModel
 
@@ -31,7 +32,7 @@ def allow_half_weights(transformer: PretrainedModel, with_vocabulary: bool) -> s
         weight = module._parameters.get("weight")
         if weight is None or weight.requires_grad or weight in kept or float32_only & set(name.split(".")):
             continue
-        if type(module) is nn.Linear:
+        if type(module) in (nn.Linear, Head):
             module.__class__ = _Linear
         elif type(module).__name__ == "Conv1D":
             module.__class__ = _transposed_class()

@@ -22,7 +22,10 @@ _T5 = ("t5", "mt5")
 _LAYERS = dict.fromkeys(_ENCODERS, "encoder.layer") | {"distilbert": "transformer.layer", "gpt2": "h"}
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "decoder_input_ids", "use_cache", "output_hidden_states"}
 # The code that is known to take any shape of input.
-_KNOWN_CODE = ("torch.", "transformers.", "peft.", "model.fast_layers", "model.half_weights", "model.projection")
+_KNOWN_CODE = (
+    *("torch.", "transformers.", "peft."),
+    *("model.fast_layers", "model.half_weights", "model.projection", "model.vocabulary_layers"),
+)
 
 Arguments = tuple[tuple[Built, ...], dict[str, Built]]
 
@@ -92,7 +95,9 @@ def padding_free_output(transformer: PretrainedModel, wanted: Tensor, inputs: Ma
     """
     if torch.compiler.is_compiling() or not _is_known(transformer, inputs) or not wanted.any():
         return None
-    is_real = host_copy(inputs["attention_mask"]).bool()
+    is_real = torch.ones(inputs["input_ids"].shape, dtype=torch.bool)
+    if "attention_mask" in inputs:
+        is_real = host_copy(inputs["attention_mask"]).bool()
     wanted = host_copy(wanted)
     if not is_real.any(1).all():
         return None
@@ -103,7 +108,9 @@ def padding_free_output(transformer: PretrainedModel, wanted: Tensor, inputs: Ma
 
 def _is_known(transformer: PretrainedModel, inputs: Mapping[str, Built]) -> bool:
     config = transformer.config
-    if not {"input_ids", "attention_mask"} <= inputs.keys() <= _INPUTS or inputs["attention_mask"].ndim != 2:
+    if "input_ids" not in inputs or not inputs.keys() <= _INPUTS:
+        return False
+    if "attention_mask" in inputs and getattr(inputs["attention_mask"], "ndim", None) != 2:
         return False
     if config.chunk_size_feed_forward:
         return False

@@ -30,6 +30,7 @@ import predict
 import test
 import train
 from base import BaseTrainer
+from trainer import Trainer
 from utils.errors import run_script
 from utils.hardware import processes
 
@@ -54,6 +55,13 @@ def watched_step(self):
     start_step(self)
 
 
+def counted_step(self, micro_batches, train_step=Trainer.train_step):
+    before = stand_in.Remote.reads
+    log = train_step(self, micro_batches)
+    print(f"{self.config['name']} read from the device {stand_in.Remote.reads - before} times in a step.")
+    return log
+
+
 if __name__ == "__main__":
     toys.install()
     huggingface_hub.constants.HF_HUB_OFFLINE |= "OFFLINE" in os.environ
@@ -62,6 +70,7 @@ if __name__ == "__main__":
     edited = contextlib.ExitStack()
     for name, *args in json.loads(sys.argv[1]):
         if name == "stand-in":
+            Trainer.train_step = counted_step
             edited.enter_context(stand_in.install(train, test, predict))
             continue
         if name in ("with", "with-toy"):

@@ -17,12 +17,15 @@ aten = torch.ops.aten
 CROSSING = {aten.copy_, aten._has_compatible_shallow_copy_type}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
+READING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
+
 
 class Remote(torch.Tensor):
     """Looks as if it were on the device. `local` has its values."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
     computed = 0  # how many there have been, to show that a test has used the device
+    reads = 0  # by the host, each of which would wait for a GPU
 
     def __new__(cls, local):
         if local.dtype == torch.float64:
@@ -44,6 +47,7 @@ class Remote(torch.Tensor):
         return self.local.data_ptr()
 
     def tolist(self):
+        Remote.reads += 1
         return self.local.tolist()
 
 
@@ -63,11 +67,17 @@ def compute(operation, args, kwargs):
     if remote and not may_mix and any(value.ndim and not isinstance(value, Remote) for value in operands):
         raise RuntimeError(f"{operation} got tensors on two devices.")
 
+    has_mask_index = family is aten.index and any(value.dtype == torch.bool for value in remote.values())
+    goes_to_host = (destination is not None and not is_ours(destination)) or (
+        family is aten.copy_ and id(args[0]) not in map(id, remote.values())
+    )
+    Remote.reads += family in READING or has_mask_index or goes_to_host
+
     args, kwargs = pytree.tree_map_only(Remote, lambda value: value.local, (args, kwargs))
     if destination is not None:
         kwargs["device"] = torch.device("cpu")
     result = operation(*args, **kwargs)
-    if (destination is not None and not is_ours(destination)) or (family is aten.copy_ and id(args[0]) not in remote):
+    if goes_to_host:
         return result
     if not operation._schema.is_mutable:
         remote = {}

@@ -7,8 +7,8 @@ import pytest
 import recipes
 import torch
 from recipes import classification, masked_lm
-from support import ROOT, finish, last
-from teachers import taught
+from support import ROOT, assert_same_run, finish, last
+from teachers import SGD, built, taught
 from test_masked_lm import ARCHITECTURES, SMALL
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -95,3 +95,19 @@ def test_a_recipe_with_no_logits_to_compare_refuses_a_teacher(project, recipe):
     config = next(iter(recipes.configs_of(recipe, project.root).values()))
     config["trainer"]["max_steps"] = 1
     assert "trainer.teacher cannot teach" in project.refused(taught(config, checkpoint=project.train(config).folder))
+
+
+@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.quick_cases(2)
+def test_a_run_is_the_same_without_the_fast_paths(project, recipe):
+    for config in recipes.configs_of(recipe, project.root).values():
+        config = merge(config, SGD | {"trainer": {"max_steps": 3, "monitor": "min val_loss"}})
+        plain = project.train(config, "--set", "trainer.fast_paths=false").folder
+        assert_same_run(project.train(config).folder, plain, 1e-5)
+
+
+def test_auto_micro_batches_follow_the_device(project):
+    config = recipes.configs_of("classification", project.root)["classification"]
+    with built(project, merge(config, {"trainer": {"micro_batch_tokens": "auto"}})) as trainer:
+        assert trainer.data_loader.micro_limits == (None, 192)
+        assert trainer.config.micro_limits_on("cuda") == (None, 2048)

@@ -14,7 +14,9 @@ from teachers import assert_resumes_and_cuts, assert_same_gradients, assert_same
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 import predict
+import train
 from model.model import TextClassifier
+from trainer import Trainer
 from utils.config.read import merge
 
 # Another width, another tokenizer, dropout, and the labels in another order.
@@ -89,6 +91,19 @@ def test_it_resumes_and_does_not_depend_on_the_hardware(project, topics, teacher
     reference = assert_resumes_and_cuts(project, config)
     assert last(reference)["step"] == 19
     assert_same_in_two_processes(project, config, reference, strategies)
+
+
+def test_unlabelled_rows_go_with_one_file_and_with_workers(project, topics, teacher, unlabelled):
+    config = taught(tiny(topics), checkpoint=teacher)
+    flags = ["--data", topics / "train.csv", "--set", f"data_loader.data_files.unlabelled={unlabelled}"]
+    result = project.train(config, *flags)
+    assert "unlabelled examples join" in result.err
+    assert_same_run(project.train(config, *flags, "--set", "data_loader.args.num_workers=2").folder, result.folder)
+
+
+def test_a_script_that_leaves_out_the_teacher_is_told(project, topics, teacher, monkeypatch):
+    monkeypatch.setattr(train, "Trainer", lambda *args, distillation, **kwargs: Trainer(*args, **kwargs))
+    assert "distillation=" in project.refused(taught(tiny(topics), checkpoint=teacher))
 
 
 def test_the_student_stands_alone(project, topics, teacher):

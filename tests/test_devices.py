@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 
 import pytest
@@ -42,7 +43,10 @@ def test_a_recipe_trains_resumes_tests_predicts_and_exports_on_a_device(project,
         jobs += [["test", "-r", folder], ["predict", "-r", folder, "-o", folder / "new.jsonl", *texts]]
         jobs += [["export", "-r", folder, "-o", folder / "exported"]]
         expected[folder] = reference
-    assert "made on the stand-in device" in finish(project.launch(*jobs, env={"OFFLINE": "1"}))
+    output = finish(project.launch(*jobs, env={"OFFLINE": "1"}))
+    assert "made on the stand-in device" in output
+    reads = set(re.findall(r"(\S+) read from the device (\d+) times", output))
+    assert reads == {(folder.parent.name, "1") for folder in expected}
     for folder, reference in expected.items():
         assert_same_run(folder, reference, 1e-5)
         scores = json.loads(project.run("test", "-r", reference).out)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from model import fast_layers, padding_free
+from model import fast_layers, padding_free, vocabulary_layers
 from model.padding_free import sequence_logits, sequence_logits_and_states, token_logits
 from model.projection import allow_narrowing, logits_at
 from model.transformer import make_transformer
@@ -80,7 +80,7 @@ def with_gradients(model, *outputs):
 def assert_alike(stock, fast, head, inputs, positions):
     """Returns the shapes of the ids that our model looked up."""
     shapes = []
-    lookup = fast_layers._Embedding.forward
+    lookup = vocabulary_layers.Embedding.forward
     with pytest.MonkeyPatch.context() as patch:
 
         def watched(self, ids):
@@ -89,7 +89,7 @@ def assert_alike(stock, fast, head, inputs, positions):
             return lookup(self, ids)
 
         watched.__module__ = fast_layers.__name__
-        patch.setattr(fast_layers._Embedding, "forward", watched)
+        patch.setattr(vocabulary_layers.Embedding, "forward", watched)
         found = with_gradients(fast, ours(fast, head, inputs, positions))
     expected = with_gradients(stock, theirs(stock, head, inputs, positions))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
@@ -101,6 +101,13 @@ def assert_alike(stock, fast, head, inputs, positions):
 def test_real_tokens_alone_give_the_stock_outputs_and_gradients(kind, head, lengths):
     shapes = assert_alike(*pair(kind, head), head, *batch(kind, lengths))
     assert shapes[0] == (sum(lengths), 1)
+
+
+@pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("gpt2", "CausalLM"), ("t5", "Seq2SeqLM")])
+def test_with_no_mask_every_token_is_real(kind, head):
+    inputs, positions = batch(kind, (7, 7, 7))
+    del inputs["attention_mask"]
+    assert assert_alike(*pair(kind, head), head, inputs, positions)[0] == (21, 1)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -3,18 +3,20 @@
 import copy
 import itertools
 import pickle
+import re
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import assert_same_run, token_config
+from support import assert_same_run, finish, token_config
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+import train
 from base import BaseDataLoader
 from base.batching import cost_of_a_pass, shard_batch
-from model import fast_layers
+from model import fast_layers, vocabulary_layers
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {
@@ -161,3 +163,43 @@ def test_an_embedding_s_gradient_is_dense_wherever_it_can_be_seen(monkeypatch):
     table.register_hook(seen.append)
     model(**inputs("bert")).logits.sum().backward()
     assert [value.is_sparse for value in seen if torch.is_tensor(value)] == [False]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_head_gives_the_stock_logits_and_adds_up_their_gradients(kind, monkeypatch):
+    monkeypatch.setattr(vocabulary_layers, "SLICE", 16)  # so that there are several, and a short one
+    plain, fast = stock(kind).eval(), stock(kind).eval()
+    fast_layers.speed_up(fast)
+    assert type(fast.get_output_embeddings()) is vocabulary_layers.Head
+    results = []
+    for model in (plain, fast):
+        weight, hooked = model.get_output_embeddings().weight, []
+        weight.register_post_accumulate_grad_hook(
+            lambda weight, hooked=hooked: hooked.append(weight.grad.to_dense() + 0)
+        )
+        logits = [model(**inputs(kind, seed)).logits for seed in range(4)]
+        direct = torch.autograd.grad(logits[0].sin().sum(), weight)
+        assert weight.grad is None
+        logits[1].sin().sum().backward()
+        (logits[2].sin().sum() + logits[3].cos().sum()).backward()
+        results.append([logits, direct, hooked, [parameter.grad for parameter in model.parameters()]])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_head_has_second_derivatives():
+    head = vocabulary_layers.Head(3, 5, dtype=torch.float64)
+    hidden = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda hidden, *_: head(hidden).sin(), (hidden, head.weight, head.bias))
+
+
+def test_help_is_given_before_torch_is_imported(project):
+    output = finish(project.start("-X", "importtime", "train.py", "--help", cold=True))
+    assert "--run-id" in output
+    assert re.search(r"\| +argparse$", output, re.MULTILINE)
+    assert not re.search(r"\| +(torch|numpy|transformers)$", output, re.MULTILINE)
+
+
+@pytest.mark.parametrize("key", ["optimiser", "trainer.epocs"])
+def test_a_misspelt_key_is_found_before_anything_is_built(project, monkeypatch, key):
+    monkeypatch.setattr(train, "build_trainer", lambda config: pytest.fail("it went on to build"))
+    assert key in project.refused(token_config(), "--set", f"{key}=1")

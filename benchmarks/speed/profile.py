@@ -46,7 +46,11 @@ def profile(settings: JsonObject, steps: int, operators: bool) -> str:
         ]
         for stage, owner, name in stages:
             stack.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))
-        profiler = stack.enter_context(torch.profiler.profile()) if operators else None
+        profiler = None
+        if operators:  # of the timed steps alone
+            schedule = torch.profiler.schedule(wait=WARM_UP - 1, warmup=1, active=steps)
+            profiler = stack.enter_context(torch.profiler.profile(schedule=schedule))
+            stack.enter_context(trainer.optimizer.register_step_post_hook(lambda *_: profiler.step()))
         total = time_steps(trainer.train, steps, trainer.device)["seconds"]
     shares = {**spent, "loading and bookkeeping": total - sum(spent.values())}
     text = f"{1000 * total / steps:.0f} ms a step: " + ", ".join(f"{k} {v / total:.1%}" for k, v in shares.items())

@@ -74,4 +74,5 @@ RENAMED_MEMBERS = {
 # By class, another whose methods it gets.
 OLD_METHODS = {
     "BaseTrainer": "utils.compat.trainers:OldBaseTrainer",
+    "TrainerSettings": "utils.compat.settings:OldTrainerSettings",
 }

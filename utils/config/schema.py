@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal, Self
 
+from utils.compat import keeps_old_names
 from utils.config.arguments import Amount, Count, Positive, Share, Signature, StepsOrShare, Within
 from utils.errors import ConfigError
 from utils.types import Json, JsonObject
@@ -11,6 +12,7 @@ from utils.types import Json, JsonObject
 SPLITS = ("train", "valid", "test", "unlabelled")
 
 
+@keeps_old_names
 @dataclass(frozen=True)
 class TrainerSettings:
     """The project's keys in the `trainer` section. Read keys of your own from config["trainer"]."""
@@ -18,7 +20,7 @@ class TrainerSettings:
     epochs: Positive | None = None
     max_steps: Positive | None = None
     micro_batch_size: Positive | None = None
-    micro_batch_tokens: Positive | None = None
+    micro_batch_tokens: Literal["auto"] | Positive | None = None
     micro_batch_padding: Literal["auto"] | Count | None = "auto"
     max_grad_norm: Amount | None = None
     deterministic: bool = False
@@ -75,9 +77,12 @@ class TrainerSettings:
                 f"Got {self.monitor!r}."
             )
 
-    @property
-    def micro_limits(self) -> tuple[int | None, int | None]:
-        return self.micro_batch_size, self.micro_batch_tokens
+    def micro_limits_on(self, device_type: str) -> tuple[int | None, int | None]:
+        """The most examples and tokens in a micro-batch."""
+        tokens = self.micro_batch_tokens
+        if tokens == "auto":  # about the fewest that keep such a device busy
+            tokens = 192 if device_type == "cpu" else 2048
+        return self.micro_batch_size, tokens
 
     @property
     def push(self) -> "PushSection | None":

@@ -1,4 +1,4 @@
-"""Changes to the whole process that cannot be undone. train.py makes them, and train() does not."""
+"""Changes to the whole process that cannot be undone. The scripts make them, and train() and load() do not."""
 
 import ctypes
 import os

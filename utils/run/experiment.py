@@ -186,14 +186,14 @@ class Experiment(Builder):
             return dataclasses.replace(settings, save_dir=str(self._save_dir))
         return settings
 
-    @property
-    def micro_limits(self) -> tuple[int | None, int | None]:
+    def micro_limits_on(self, device_type: str) -> tuple[int | None, int | None]:
         """The config's, unless the checkpoint's run had to lower those for memory."""
+        limits = self.settings.micro_limits_on(device_type)
         if self.checkpoint and (lowered := self.checkpoint.get("progress", {}).get("micro_limits")):
             saved = TrainerSettings.from_section(check_config(self.checkpoint["config"])["trainer"])
-            if saved.micro_limits == self.settings.micro_limits:
+            if saved.micro_limits_on(device_type) == limits:
                 return lowered[0], lowered[-1]
-        return self.settings.micro_limits
+        return limits
 
     @property
     def left_fp16(self) -> bool:
