@@ -27,6 +27,7 @@ NOT_COPIED = [
     "tests/test_new_project.py",
     "tests/test_across_recipes.py",
     "benchmarks/distillation.py",
+    "benchmarks/pretraining.py",
     "benchmarks/speed/*",
     "benchmarks/gpu_check/*",
     "docs/speed.md",
@@ -59,7 +60,7 @@ RECIPES = {
     "generation": Recipe("configs/seq2seq.json", _GENERATION, _TEXT_METRICS),
     "chat": Recipe("configs/chat.json", _GENERATION, _TEXT_METRICS),
     "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
-    "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield*" + _CACHE + _TOKENS),
+    "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield* benchmarks/seeds.py" + _CACHE + _TOKENS),
     "tagging": Recipe("configs/tagging.json", "*tagging* configs/wnut17.json", "seqeval"),
 }
 

@@ -51,8 +51,9 @@ from utils.run.result import TrainResult, read_result
 
 def build_trainer(config: ConfigParser) -> Trainer:
     """Each init_obj builds the class that the config names under that key, with its args."""
+    optimizers = [torch.optim, module_model]
     schedulers = [module_model, torch.optim.lr_scheduler]
-    config.check_types(data_loader=module_data, model=module_model, optimizer=torch.optim, lr_scheduler=schedulers)
+    config.check_types(data_loader=module_data, model=module_model, optimizer=optimizers, lr_scheduler=schedulers)
     device, _ = prepare_device(config["n_gpu"])
 
     # The loader comes first, as the rest are given what it learns from the data, such as the label names.
@@ -72,7 +73,7 @@ def build_trainer(config: ConfigParser) -> Trainer:
     metrics = config.init_metrics(module_model)
     test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
     model = config.init_obj("model", module_model)
-    optimizer = config.init_obj("optimizer", torch.optim, model)
+    optimizer = config.init_obj("optimizer", optimizers, model)
     distillation = None
     if config.settings.teacher:
         distillation = Distillation(config, data_loader, module_data, module_model, device)

@@ -79,7 +79,7 @@ def banking77(data: Path, output: Path) -> Study:
     student = {"model.args.keep_layers": [0], "optimizer.args.lr": 1e-3, "trainer.epochs": 30}
     teacher = {"checkpoint": str(output / "banking77/teacher")}
     unlabelled = {"data_loader.data_files.unlabelled": "unlabelled.csv", "trainer.epochs": 6}
-    runs = {
+    runs: dict[str, JsonObject] = {
         "teacher": {"trainer.epochs": 15},
         "alone": student,
         "soft_labels": student | {"trainer.teacher": teacher},

@@ -1,1 +1,1 @@
-"""Models, losses, metrics and schedules. A config can name anything defined in a file in this folder."""
+"""Models, losses, metrics, optimizers and schedules. A config can name anything defined in a file in this folder."""

@@ -1,8 +1,16 @@
 """Code and a config written for victoresque/pytorch-template, in a copy of the project, as real processes."""
 
+import argparse
+import contextlib
 import json
+import os
+import pickle
+import re
 import shutil
+from collections import OrderedDict
+from pathlib import Path
 
+import numpy as np
 import torch
 import toys
 from support import ROOT, last, load, logged
@@ -110,3 +118,24 @@ def test_a_trainer_with_its_own_epoch_loop(project):
     folder = run(run(None, 3), 4)
     assert logged(folder, "score") == {1: 3, 2: 1, 3: 2, 4: 4}
     assert (load(folder / "model_best.pth")["epoch"], last(folder)["epoch"]) == (2, 4)
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("code was run",)
+
+
+def test_the_manual_gets_the_weights_out_of_its_checkpoint_and_runs_none_of_its_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.DataParallel(torch.nn.Linear(2, 3))
+    config = argparse.Namespace(config=OrderedDict(name="a"), save_dir=tmp_path)
+    old = {"arch": "Linear", "state_dict": model.state_dict(), "monitor_best": np.float64(0.5), "config": config}
+    torch.save(old, "model_best.pth")
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/moving.md").read_text(), re.DOTALL)
+    exec(code, {})
+    torch.testing.assert_close(torch.load("weights.pth"), dict(model.module.state_dict()))
+
+    torch.save(old | {"config": RunsCode()}, "model_best.pth")
+    with contextlib.suppress(pickle.UnpicklingError):
+        exec(code, {})
+    assert not Path("code was run").exists()

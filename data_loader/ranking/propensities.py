@@ -12,19 +12,44 @@ from utils.log import log
 
 
 def read_propensities(path: Path) -> dict[int, float]:
+    column = _value_column(path)
+    is_estimate = column != "propensity"
     table: dict[int, float] = {}
-    for record in read_records(path, columns=["position", "propensity"]):
+    for record in read_records(path, columns=["position", column]):
         position = whole_number(record, "position", 1, MAX_RESULTS)
         if position in table:
             raise DataError(f"{record.place}: position {position} is listed twice.")
-        table[position] = _propensity_of(record)
+        if is_estimate and record[column] in (None, "", 0, "0", "0.0"):
+            table[position] = 0.0
+        else:
+            table[position] = _propensity_of(record, column)
+    _fill_in_zeros(table, path)
     if max(table.values()) > 1:  # not an error, as a learnt curve is relative to position 1
         log.warning("%s has propensities above 1. They should be probabilities, not percentages or weights.", path)
     return table
 
 
-def _propensity_of(record: Record) -> float:
-    text = str(record["propensity"])
+def _value_column(path: Path) -> str:
+    """Hager et al.'s files have one column beside the position, which is named after its estimator."""
+    names = [name.casefold() for name in next(read_records(path))]
+    if len(names) == 2 and names[0] == "position":
+        return names[1]
+    return "propensity"
+
+
+def _fill_in_zeros(table: dict[int, float], path: Path) -> None:
+    """An estimator gives 0, or nothing, at a position with too few clicks. A click there would weigh infinitely."""
+    missing = [position for position, value in table.items() if not value]
+    if len(missing) == len(table):
+        raise DataError(f"{path} has no propensity above 0.")
+    if missing:
+        smallest = min(filter(None, table.values()))
+        table.update(dict.fromkeys(missing, smallest))
+        log.warning("%s has no estimate at positions %s, which get its smallest, %.3g.", path, missing, smallest)
+
+
+def _propensity_of(record: Record, column: str) -> float:
+    text = str(record[column])
     try:
         value = float(text.replace(",", "."))  # a spreadsheet may write a decimal comma
     except ValueError:

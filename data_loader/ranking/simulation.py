@@ -28,8 +28,11 @@ class ClickSimulator:
     def propensities(self) -> dict[int, float]:
         return {position: position**-self.eta for position in range(1, self.top + 1)}
 
-    def simulate(self, judged: Sequence[list[Result]], showings: range) -> Iterator[Result]:
-        """Each query once for each number in `showings`. Other numbers give other clicks from the same ranker."""
+    def simulate(self, judged: Sequence[list[Result]], showings: range, keep_order: bool = False) -> Iterator[Result]:
+        """Each query once for each number in `showings`. Other numbers give other clicks from the same ranker.
+
+        With `keep_order`, the logging ranking is the order of `judged`.
+        """
         best_grade = max(result.grade or 0 for results in judged for result in results)
         examination = np.array(list(self.propensities().values()))
         for results in judged:
@@ -39,6 +42,8 @@ class ClickSimulator:
             attractiveness = self._attractiveness(grades, best_grade)
             ranker_rng = generator(self.seed, "ranker", query_id, query)
             ranker_scores = ranker_rng.normal(grades, self.ranking_noise)
+            if keep_order:
+                ranker_scores = -np.arange(len(results), dtype=float)
 
             for showing in showings:
                 rng = generator(self.seed, "showing", showing, query_id, query)

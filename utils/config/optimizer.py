@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from utils.config.arguments import Signature
 from utils.errors import ConfigError, listing
+from utils.log import log
 from utils.types import JsonObject
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
@@ -39,6 +40,7 @@ class GroupRules:
         if "weight_decay" in spec and supported and not in_args:
             self.weight_decay = spec["weight_decay"] or 0.0
 
+        self.has_muon = "muon" in signature.hints  # a group's switch between Muon and AdamW
         self.rules = []
         for index, entry in enumerate(spec.get("groups") or []):
             settings = dict(entry)
@@ -64,10 +66,13 @@ class GroupRules:
         """The groups for some of `model`'s parameters."""
         norms = [module for module in model.modules() if isinstance(module, _NORMS)]
         norm_weights = {parameter for module in norms for parameter in module.parameters()}
-        groups: dict[tuple[int, bool], JsonObject] = {}
+        hidden = _hidden_weights(model)
+        groups: dict[tuple[int, bool, bool], JsonObject] = {}
         for name, parameter in parameters:
             is_bias_or_norm = parameter.ndim < 2 or parameter in norm_weights
-            key = self._rule_for(name), is_bias_or_norm and self.weight_decay is not None
+            skips_decay = is_bias_or_norm and self.weight_decay is not None
+            skips_muon = self.has_muon and (is_bias_or_norm or parameter not in hidden)
+            key = self._rule_for(name), skips_decay, skips_muon
             if key not in groups:
                 groups[key] = {"params": [], **self._settings(*key)}
             groups[key]["params"].append(parameter)
@@ -81,8 +86,10 @@ class GroupRules:
                 return index
         return -1
 
-    def _settings(self, rule: int, skips_decay: bool) -> JsonObject:
+    def _settings(self, rule: int, skips_decay: bool, skips_muon: bool) -> JsonObject:
         settings: JsonObject = {}
+        if skips_muon:
+            settings["muon"] = False
         if skips_decay:
             settings["weight_decay"] = 0.0
         elif self.weight_decay is not None:
@@ -95,7 +102,22 @@ class GroupRules:
         """The parameters of `loss` join later, but a rule may be meant for them."""
         self.check_all_match(model, loss)
         trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-        return self.groups(model, trainable)
+        groups = self.groups(model, trainable)
+        if self.has_muon and not any(group.get("muon", True) for group in groups):
+            log.warning(
+                f"{self.path}: no matrix is in an nn.ModuleList of layers, so AdamW trains them all. "
+                f'Choose some for Muon in {self.path}.groups, with "muon": true.'
+            )
+        return groups
+
+
+def _hidden_weights(model: nn.Module) -> set[Tensor]:
+    """Those inside the model's list of layers, which leaves out its embeddings and its heads."""
+    weights: set[Tensor] = set()
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList):
+            weights.update(module.parameters())
+    return weights - {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
 
 
 def module_of(loss: object) -> nn.Module:

@@ -157,7 +157,7 @@ class FullySharded(Parallel):
 
 def _check_can_shard(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     remedy = 'Set trainer.strategy to "zero"'
-    if type(optimizer).__name__ in ("Adafactor", "Muon"):
+    if type(optimizer).__name__ in ("Adafactor", "Muon", "MuonAdamW"):
         problem = f"{type(optimizer).__name__} works on whole matrices, which fsdp cuts up"
         raise ConfigError(f"optimizer.type: {problem}. {remedy}, or use AdamW.")
     if scalars := [name for name, parameter in model.named_parameters() if parameter.ndim == 0]:

@@ -1,0 +1,120 @@
+"""Optimizers beside torch's. A config names them as it does those."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim._muon import muon as torch_muon
+from torch.optim.adamw import adamw
+
+from utils.config.arguments import Amount, Share
+from utils.types import JsonObject
+
+# Those of torch.optim.Muon, which are from Jordan et al., "Muon: An optimizer for hidden layers in neural networks".
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_EPS = 1e-7
+
+
+class MuonAdamW(Optimizer):
+    """Muon for the matrices of the groups in which `muon` is true, and AdamW for every other parameter.
+
+    Built from a config, those are the matrices inside the model's layers. Their updates are scaled to the usual size of
+    AdamW's, so that one learning rate and one weight decay suit both.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[JsonObject],
+        lr: Amount = 1e-3,
+        weight_decay: Amount = 0.0,
+        momentum: Share = 0.95,  # Muon's
+        betas: tuple[Share, Share] = (0.9, 0.98),  # AdamW's, as is eps
+        eps: Amount = 1e-8,
+        muon: bool = True,
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
+        super().__init__(params, defaults | {"muon": muon})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        if closure:
+            raise ValueError("MuonAdamW takes no closure.")
+        for group in self.param_groups:
+            others = []
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                if group["muon"] and parameter.ndim == 2:
+                    self._muon_step(parameter, parameter.grad, group)
+                else:
+                    others.append(parameter)
+            self._adamw_step(others, group)
+
+    def _muon_step(self, matrix: Tensor, gradient: Tensor, group: JsonObject) -> None:
+        state = self.state[matrix]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(matrix)
+        if _has_fast_bfloat16(matrix.device):
+            torch_muon(
+                [matrix],
+                [gradient],
+                [state["momentum_buffer"]],
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                momentum=group["momentum"],
+                nesterov=True,
+                ns_coefficients=_COEFFICIENTS,
+                ns_steps=_ITERATIONS,
+                eps=_EPS,
+                adjust_lr_fn="match_rms_adamw",
+                has_complex=False,
+            )
+            return
+
+        # The same in float32, as torch's always iterates in bfloat16.
+        average = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
+        direction = _orthogonalised(gradient.lerp(average, group["momentum"]))
+        scale = 0.2 * max(matrix.shape) ** 0.5
+        matrix.mul_(1 - group["lr"] * group["weight_decay"])
+        matrix.add_(direction, alpha=-group["lr"] * scale)
+
+    def _adamw_step(self, parameters: list[Tensor], group: JsonObject) -> None:
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state["step"] = torch.tensor(0.0)
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
+        adamw(
+            parameters,
+            [parameter.grad for parameter in parameters if parameter.grad is not None],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def _has_fast_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values brought near to 1 by a Newton-Schulz iteration."""
+    if len(matrix) > matrix.shape[1]:  # so that the Gram matrix is the smaller one
+        return _orthogonalised(matrix.T).T
+    linear, cubic, quintic = _COEFFICIENTS
+    matrix = matrix / matrix.norm().clamp(min=_EPS)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = linear * matrix + (cubic * gram + quintic * gram @ gram) @ matrix
+    return matrix
