@@ -137,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines, .csv, .tsv, .parquet or .xlsx here")
     parser.add_argument("--data", metavar="FILE", help="a file of inputs, or - for the standard input")
     parser.add_argument("--top-k", type=int, metavar="K", help="give only the K likeliest labels or tokens")
-    parser.add_argument("--num-return-sequences", type=int, metavar="K", help="give K beams or samples for each input")
+    parser.add_argument("--num-return-sequences", type=int, metavar="K", help="of a generator's beams or samples")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_intermixed_args(argv)
     if not args.texts and not args.data and is_piped():

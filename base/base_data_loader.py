@@ -346,6 +346,10 @@ class BaseDataLoader(Generic[Input, Output]):
         """What `for_inputs` takes to make that example's input again: one thing, or two texts. Empty if unknown."""
         return ()
 
+    def opening_at(self, index: int) -> Sequence[object]:
+        """An unlabelled row that has this in common with a validation or test example is left out."""
+        return self.inputs_at(index)
+
     def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
         """A loader with an example to train on for each input. `source` is what warnings call them."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model.known_code import mark_as_built
 from model.packing import AttentionLayout
 from model.vocabulary_layers import Embedding, Head, eager_on_cpu
 from utils.types import Json
@@ -15,13 +16,24 @@ from utils.types import Json
 ATTENTION = "firelighter_sdpa"  # the name under which transformers knows `_attention`
 
 
-def speed_up(transformer: nn.Module) -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.activations import NewGELUActivation
-    from transformers.masking_utils import sdpa_mask
+class _Registration:
+    """Makes ATTENTION known to transformers. A model holds one, so that it does so again wherever it is unpickled."""
 
-    AttentionInterface.register(ATTENTION, _attention)
-    AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+    def __init__(self) -> None:
+        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers.masking_utils import sdpa_mask
+
+        AttentionInterface.register(ATTENTION, _attention)
+        AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registration, ()
+
+
+def speed_up(transformer: nn.Module) -> None:
+    from transformers.activations import NewGELUActivation
+
+    vars(transformer)["is_sped_up"] = _Registration()
     config = getattr(transformer, "config", None)
     if getattr(config, "_attn_implementation", None) == "sdpa" and not getattr(config, "sub_configs", None):
         transformer.set_attn_implementation(ATTENTION)  # type: ignore[operator]
@@ -32,7 +44,7 @@ def speed_up(transformer: nn.Module) -> None:
     head = getattr(transformer, "get_output_embeddings", lambda: None)()
     if type(head) is nn.Linear:
         head.__class__ = Head
-    vars(transformer)["is_sped_up"] = True
+    mark_as_built(transformer)
 
 
 def speed_up_lora(transformer: nn.Module) -> None:
@@ -90,7 +102,8 @@ def _attention(
         return _attention_by_layout(module, query, key, value, layout, **options), None
     has_plain_mask = attention_mask is None or attention_mask.dtype == torch.bool
     has_extras = key.shape[1] != query.shape[1] or options.get("softcap") or options.get("s_aux") is not None
-    if has_extras or not (options.get("dropout") and has_plain_mask and eager_on_cpu(query)):
+    is_cpu_float32 = eager_on_cpu(query) and query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if has_extras or not (options.get("dropout") and has_plain_mask and is_cpu_float32):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
     is_causal = options.get("is_causal")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from utils.config.arguments import Count, conform
 from utils.errors import ConfigError, listing, suggest
+from utils.log import log
 from utils.pretrained import PretrainedModel
 from utils.types import Json, JsonObject
 
@@ -89,4 +90,7 @@ def _renumber(state: dict[str, Tensor], prefix: str, layers: list[int]) -> None:
     for place, layer in enumerate(layers):
         for name, tensor in original.items():
             if name.startswith(f"{prefix}.{layer}."):
-                state[name.replace(f"{prefix}.{layer}.", f"{prefix}.{place}.", 1)] = tensor
+                new_name = name.replace(f"{prefix}.{layer}.", f"{prefix}.{place}.", 1)
+                state[new_name] = tensor
+                if new_name not in original and layer != 0:
+                    log.warning(f"{_PATH}: {name} is lost, as this architecture's layer {place} has no such part.")

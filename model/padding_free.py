@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from model.fast_layers import ATTENTION
+from model.known_code import has_only_known_code
 from model.packing import AttentionLayout, Packing
 from utils.pretrained import PretrainedModel
 from utils.tensors import host_copy, on_host, take, to_device
@@ -21,11 +22,6 @@ _ENCODERS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembe
 _T5 = ("t5", "mt5")
 _LAYERS = dict.fromkeys(_ENCODERS, "encoder.layer") | {"distilbert": "transformer.layer", "gpt2": "h"}
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "decoder_input_ids", "use_cache", "output_hidden_states"}
-# The code that is known to take any shape of input.
-_KNOWN_CODE = (
-    *("torch.", "transformers.", "peft."),
-    *("model.fast_layers", "model.half_weights", "model.projection", "model.vocabulary_layers"),
-)
 
 Arguments = tuple[tuple[Built, ...], dict[str, Built]]
 
@@ -44,7 +40,7 @@ def allow_padding_free(transformer: PretrainedModel) -> None:
 
 def sequence_logits(transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
     """[batch, labels], of an AutoModelForSequenceClassification."""
-    if _reads_first_position(transformer) and "input_ids" in inputs:
+    if _reads_first_position(transformer) and inputs.get("input_ids") is not None:
         output = padding_free_output(transformer, _first_positions(inputs["input_ids"]), inputs)
         if output is not None:
             return output.logits
@@ -93,7 +89,8 @@ def padding_free_output(transformer: PretrainedModel, wanted: Tensor, inputs: Ma
 
     `wanted` is bool [batch, length]. None means that this needs the stock pass.
     """
-    if torch.compiler.is_compiling() or not _is_known(transformer, inputs) or not wanted.any():
+    inputs = {name: value for name, value in inputs.items() if value is not None}
+    if torch.compiler.is_compiling() or not _takes(inputs) or not _is_known(transformer) or not wanted.any():
         return None
     is_real = torch.ones(inputs["input_ids"].shape, dtype=torch.bool)
     if "attention_mask" in inputs:
@@ -106,30 +103,34 @@ def padding_free_output(transformer: PretrainedModel, wanted: Tensor, inputs: Ma
     return _one_stack_pass(transformer, is_real, wanted, inputs)
 
 
-def _is_known(transformer: PretrainedModel, inputs: Mapping[str, Built]) -> bool:
-    config = transformer.config
+def _takes(inputs: Mapping[str, Built]) -> bool:
     if "input_ids" not in inputs or not inputs.keys() <= _INPUTS:
         return False
-    if "attention_mask" in inputs and getattr(inputs["attention_mask"], "ndim", None) != 2:
+    per_token = inputs.keys() & {"attention_mask", "token_type_ids"}
+    return all(inputs[name].shape == inputs["input_ids"].shape for name in per_token)
+
+
+def _is_known(transformer: PretrainedModel) -> bool:
+    config = transformer.config
+    if config.model_type not in (*_LAYERS, *_T5) or config._attn_implementation != ATTENTION:
         return False
-    if config.chunk_size_feed_forward:
+    if config.chunk_size_feed_forward or getattr(config, "is_causal", None) is not None:
         return False
     if getattr(config, "is_decoder", False) or getattr(config, "add_cross_attention", False):
         return False
-    hooks: list[object] = []
-    for module in transformer.modules():
-        hooks += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        hooks += [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
-        if not _is_known_code(module.forward):  # a layer of the user's own would expect [batch, length, width]
-            return False
-        if "config" in vars(module) and module.config._attn_implementation != ATTENTION:
-            return False
-    has_our_hooks = _before_last_layer in hooks or _before_t5_attention in hooks
-    return has_our_hooks and all(map(_is_known_code, hooks))
+    if config.model_type in _T5:
+        stacks = transformer.get_encoder(), transformer.get_decoder()
+        has_our_attention = all(stack.config._attn_implementation == ATTENTION for stack in stacks)
+        return has_our_attention and has_only_known_code(transformer)
+    return _can_narrow_last_layer(transformer) and has_only_known_code(transformer)
 
 
-def _is_known_code(function: object) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith((*_KNOWN_CODE, __name__))
+def _can_narrow_last_layer(transformer: PretrainedModel) -> bool:
+    for layer in transformer.base_model.get_submodule(_LAYERS[transformer.config.model_type])[-1:]:
+        checkpointing = getattr(layer, "_gradient_checkpointing_func", None)
+        is_reentrant = getattr(checkpointing, "keywords", {}).get("use_reentrant")  # which takes no tensor by keyword
+        return _before_last_layer in layer._forward_pre_hooks.values() and not is_reentrant
+    return False
 
 
 def _is_padded_on_right(is_real: Tensor) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from torch import Tensor, nn
 
+from model.known_code import has_only_known_code
 from model.padding_free import padding_free_output
 from utils.building import uses_fast_paths
 from utils.pretrained import PretrainedModel
@@ -50,9 +51,14 @@ def logits_at(transformer: PretrainedModel, positions: Tensor, **inputs: object)
 
 def output_at(transformer: PretrainedModel, positions: Tensor, **inputs: object) -> "ModelOutput":
     """The transformer's whole output, with such logits."""
-    output = padding_free_output(transformer, positions, inputs)
+    wants_states = inputs.get("output_hidden_states")
+    output = None if wants_states else padding_free_output(transformer, positions, inputs)
     if output is not None:
         output.logits = output.logits.flatten(0, 1)
+        return output
+    if wants_states or not has_only_known_code(transformer):
+        output = transformer(**inputs)
+        output.logits = take(output.logits, positions)
         return output
     if _is_like_bert(transformer.base_model):
         inputs["narrow_to"] = positions

@@ -60,8 +60,9 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _AutogradContext, grad_loss: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("For second derivatives, set trainer.fast_paths to false, which uses F.cross_entropy.")
+        if torch.is_grad_enabled() or vars(ctx).get("has_run"):
+            raise RuntimeError("For second derivatives or a second backward pass, set trainer.fast_paths to false.")
+        vars(ctx)["has_run"] = True
         log_probs, label_column = ctx.saved_tensors
         # The gradient is grad_loss * (softmax - one_hot(labels)), computed in place.
         grad_logits = log_probs.exp_().mul_(grad_loss)

@@ -12,7 +12,8 @@ SLICE = 512  # of the head's outputs at a time. On AMD processors, MKL takes up 
 
 
 def eager_on_cpu(tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return tensor.device.type == "cpu" and not is_traced
 
 
 class Embedding(nn.Embedding):
@@ -97,7 +98,10 @@ def _weight_gradient(weight: Tensor, gradient: Tensor, hidden: Tensor) -> Tensor
 
 def _goes_only_to_grad(weight: Tensor) -> bool:
     """During a backward pass: whether nothing will see the gradient before it is added to `weight.grad`."""
-    if weight._backward_hooks or torch.is_grad_enabled():
+    first_hook = next(iter((weight._post_accumulate_grad_hooks or {}).values()), _densify)
+    if weight._backward_hooks or first_hook is not _densify or torch.is_grad_enabled():
+        return False
+    if weight.dtype == torch.float16:  # in which torch cannot add sparse tensors
         return False
     try:
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)

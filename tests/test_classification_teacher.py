@@ -18,6 +18,7 @@ import train
 from model.model import TextClassifier
 from trainer import Trainer
 from utils.config.read import merge
+from utils.errors import ConfigError
 
 # Another width, another tokenizer, dropout, and the labels in another order.
 OTHER = {
@@ -224,3 +225,34 @@ def test_keep_layers_takes_those_layers_of_a_named_model_or_of_init(project, top
         assert "model.args.keep_layers" in project.refused(config, "--set", f"model.args.keep_layers={wrong}")
     config["model"]["args"] = {"name": str(exported), "architecture": {"num_hidden_layers": 1}}
     assert "keeps the first 1 of the 4 layers" in project.train(config).err
+
+
+def test_a_teacher_that_trained_on_the_validation_rows_is_mentioned(project, topics):
+    config = tiny(topics, data_loader={"data_files": {"valid": None}, "args": {"validation_split": 0.2}})
+    config["trainer"]["max_steps"] = 1
+    student = taught(config, checkpoint=project.train(config).folder)
+    assert "may have trained on" not in project.train(student).err
+    assert "may have trained on" in project.train(student, "--set", "data_loader.args.split_seed=1").err
+
+
+def test_what_would_go_wrong_in_silence_is_refused(project, topics, teacher, unlabelled):
+    config = taught(tiny(topics), unlabelled, checkpoint=teacher)
+    assert "keep its inputs out" in project.refused(config, "--set", "data_loader.data_files.test=missing.csv")
+
+    def weighted(output, target):
+        return F.cross_entropy(output, target, weight=torch.tensor([1.0, 5.0, 9.0]))
+
+    with pytest.raises(ConfigError, match="not a mean over rows, cannot go with"):
+        train.train(
+            merge(config, {"trainer": {"save_dir": str(project.saved)}}) | {"loss": "weighted"}, extra=[weighted]
+        )
+
+    exported = project.export(teacher)[0]
+    config = taught(tiny(topics), name=exported)
+    folder = project.train_until(2, config).folder
+    described = json.loads((exported / "config.json").read_text())
+    reordered = {"id2label": dict(zip("012", reversed(described["id2label"].values()), strict=True))}
+    (exported / "config.json").write_text(json.dumps(described | reordered))
+    assert "weights or labels" in project.refused("-r", folder)
+    (exported / "config.json").write_text(json.dumps(described | {"problem_type": "multi_label_classification"}))
+    assert "not the student's task" in project.refused(config)

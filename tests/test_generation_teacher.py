@@ -20,6 +20,7 @@ from model.generation.generator import TextGenerator
 from model.generation.sampling import SeededSampler
 from trainer.distillation import outputs
 from utils.config.read import merge
+from utils.types import Unfinished
 
 SHORT = {"args": {"max_target_length": 10}}
 SAMPLES = {"do_sample": True, "num_return_sequences": 2, "temperature": 2}
@@ -200,3 +201,39 @@ def test_a_plain_language_model_learns_unlabelled_text_from_the_teacher(project,
     teacher = project.train(config).folder
     assert list(logged(project.train(taught(config, unlabelled, checkpoint=teacher)).folder, "val_loss")) == [8]
     assert "from an input" in project.refused(taught(config, checkpoint=teacher, pseudo_targets=True))
+
+
+@pytest.mark.parametrize("kind", ["t5", "gpt2", "chat"])
+def test_a_text_that_the_teacher_did_not_finish_gets_no_end_token(project, kind):
+    config = config_of(project, kind)
+    config["trainer"]["max_steps"] = 1
+    cut_short = {"min_new_tokens": 4, "max_new_tokens": 4}
+    with built(project, taught(config, checkpoint=project.train(config).folder, pseudo_targets=cut_short)) as trainer:
+        loader = trainer.data_loader
+        ends = torch.tensor(trainer.model.transformer.generation_config.eos_token_id)
+        inputs = trainer.distillation.added_inputs
+        for text, has_end in [("bark and purr", True), (Unfinished("bark and purr"), False)]:
+            labels = loader.with_targets(inputs[:1], [text], "test").load(np.array([0]), 1).target["labels"]
+            assert torch.isin(labels, ends).any() == has_end
+        (version,) = loader.versions
+        written = version.load(np.arange(version.n_samples), 1).target["references"]
+        assert all(isinstance(text, Unfinished) for (text,) in written)
+
+
+def test_a_conversation_that_opens_like_a_held_out_one_is_left_out(project):
+    config = config_of(project, "chat")
+    config["trainer"]["max_steps"] = 1
+    rows = map(json.loads, (project.root / "chats/valid.jsonl").read_text().splitlines())
+    openings = [row["messages"][: [turn["role"] for turn in row["messages"]].index("user") + 1] for row in rows]
+    path = project.root / "openings.jsonl"
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in openings))
+    assert "every row is" in project.refused(taught(config, path, checkpoint=project.train(config).folder))
+
+
+def test_a_teacher_with_too_few_positions_is_refused_before_training(project):
+    config = config_of(project, "gpt2")
+    config["trainer"]["max_steps"] = 1
+    short = {"max_input_length": 4, "max_target_length": 4}
+    changes = {"model": {"args": {"architecture": {"n_positions": 8}}}, "data_loader": {"args": short}}
+    teacher = project.train(merge(config, changes)).folder
+    assert "enough positions" in project.refused(taught(config, checkpoint=teacher))

@@ -1,6 +1,7 @@
 """The pass with no padding must give the outputs and gradients of transformers' own, or leave the work to it."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 
 from model import fast_layers, padding_free, vocabulary_layers
 from model.padding_free import sequence_logits, sequence_logits_and_states, token_logits
-from model.projection import allow_narrowing, logits_at
+from model.projection import allow_narrowing, logits_at, output_at
 from model.transformer import make_transformer
 from utils.building import Building, building
 
@@ -155,15 +156,54 @@ class MeanOverLength(torch.nn.Module):
         return hidden - hidden.mean(1, keepdim=True)
 
 
-@pytest.mark.parametrize("edit", ["hook", "layer"])
-def test_a_user_s_own_code_gets_the_batch_in_its_own_shape(edit):
-    models = pair("bert", "SequenceClassification")
+def add_hook(body, layers):
+    layers[-1].register_forward_hook(lambda module, args, output: MeanOverLength()(output))
+
+
+def add_layer(body, layers):
+    body.get_submodule("drop" if hasattr(body, "drop") else "embeddings.dropout").__class__ = MeanOverLength
+
+
+def add_torch_layer(body, layers):
+    last = layers[-1].mlp if hasattr(layers[-1], "mlp") else layers[-1].output
+    last.dropout = torch.nn.Softmax(dim=1)
+
+
+def wrap_forward(body, layers):
+    forward = layers[0].forward
+    layers[0].forward = functools.wraps(forward)(lambda *args, **kwargs: MeanOverLength()(forward(*args, **kwargs)))
+
+
+def repeat_layer(body, layers):
+    layers.append(copy.deepcopy(layers[-1]))
+
+
+@pytest.mark.parametrize("edit", [add_hook, add_layer, add_torch_layer, wrap_forward, repeat_layer])
+@pytest.mark.parametrize(("kind", "head"), [*HEADS[:2], ("gpt2", "CausalLM")])
+def test_a_user_s_own_code_gets_the_batch_in_its_own_shape(kind, head, edit):
+    models = pair(kind, head, use_cache=False)
     for model in models:
-        if edit == "hook":
-            model.bert.embeddings.register_forward_hook(lambda module, args, output: MeanOverLength()(output))
-        else:
-            model.bert.embeddings.dropout = MeanOverLength()
-    assert assert_alike(*models, "SequenceClassification", *batch("bert")) == [(3, 7)]
+        edit(model.base_model, model.base_model.get_submodule(padding_free._LAYERS[kind]))
+    assert assert_alike(*models, head, *batch(kind)) == [(3, 7)]
+
+
+def test_inputs_may_be_none_or_broadcast_and_states_may_be_asked_for():
+    inputs, positions = batch("bert")
+    head = "SequenceClassification"
+    assert assert_alike(*pair("bert", head), head, inputs | {"token_type_ids": None}, positions) == [(13, 1)]
+    assert_alike(*pair("bert", head), head, inputs | {"token_type_ids": inputs["token_type_ids"][:1]}, positions)
+    assert_alike(*pair("bert", head), head, {"input_ids": None, "inputs_embeds": torch.randn(3, 7, 16)}, positions)
+    stock, fast = pair("bert", "MaskedLM")
+    states = output_at(fast, positions, **inputs, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(states, stock(**inputs, output_hidden_states=True).hidden_states)
+
+
+def test_a_gpt2_that_looks_ahead_and_reentrant_checkpointing_take_the_stock_pass():
+    head = "TokenClassification"
+    assert assert_alike(*pair("gpt2", head, is_causal=False), head, *batch("gpt2")) == [(3, 7)]
+    stock, fast = pair("bert", head, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    fast.gradient_checkpointing_enable({"use_reentrant": True})
+    assert assert_alike(stock, fast.train(), head, *batch("bert")) == [(3, 7)]
 
 
 def test_a_copy_is_as_fast_and_another_model_is_untouched():

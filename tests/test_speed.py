@@ -174,9 +174,8 @@ def test_the_head_gives_the_stock_logits_and_adds_up_their_gradients(kind, monke
     results = []
     for model in (plain, fast):
         weight, hooked = model.get_output_embeddings().weight, []
-        weight.register_post_accumulate_grad_hook(
-            lambda weight, hooked=hooked: hooked.append(weight.grad.to_dense() + 0)
-        )
+        model(**inputs(kind))  # a hook from before the first pass would turn the fast gradient off
+        weight.register_post_accumulate_grad_hook(lambda weight, hooked=hooked: hooked.append(weight.grad + 0))
         logits = [model(**inputs(kind, seed)).logits for seed in range(4)]
         direct = torch.autograd.grad(logits[0].sin().sum(), weight)
         assert weight.grad is None
@@ -203,3 +202,18 @@ def test_help_is_given_before_torch_is_imported(project):
 def test_a_misspelt_key_is_found_before_anything_is_built(project, monkeypatch, key):
     monkeypatch.setattr(train, "build_trainer", lambda config: pytest.fail("it went on to build"))
     assert key in project.refused(token_config(), "--set", f"{key}=1")
+
+
+def test_a_hook_that_was_there_first_gets_a_dense_gradient():
+    table, seen = vocabulary_layers.Embedding(5, 3), []
+    table.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.is_sparse))
+    table(torch.tensor([1, 2])).sum().backward()
+    assert seen == [False]
+
+
+def test_a_model_can_be_unpickled_where_none_was_built(monkeypatch):
+    fast_layers.speed_up(model := stock("bert").eval())
+    pickled = pickle.dumps(model)
+    expected = model(**inputs("bert")).logits
+    monkeypatch.delitem(transformers.AttentionInterface._global_mapping, fast_layers.ATTENTION)
+    torch.testing.assert_close(pickle.loads(pickled)(**inputs("bert")).logits, expected)

@@ -151,6 +151,14 @@ def label_names_of(name: str) -> list[str]:
     return [str(names[index]) for index in sorted(names)]
 
 
+def problem_type_of(name: str) -> str | None:
+    """What the named classifier was trained for, if it says."""
+    from transformers import AutoConfig
+
+    with from_hub(name, "model.args.name") as source:
+        return getattr(AutoConfig.from_pretrained(**source), "problem_type", None)
+
+
 def load_tokenizer(name: str, path: str, **args: Json) -> Tokenizer:
     from transformers import AutoTokenizer
 

@@ -21,6 +21,10 @@ Nested: TypeAlias = Union["Tensor", Mapping[str, "Nested"], Sequence[object]]
 State: TypeAlias = dict[str, Json]
 
 
+class Unfinished(str):
+    """A generated text that ran into its length limit. As a target, it gets no end token."""
+
+
 class Checkpoint(TypedDict, total=False):
     """The contents of a checkpoint file. docs/checkpoints.md explains each key."""
 

@@ -28,7 +28,7 @@ from utils.errors import ConfigError, DataError, listing
 from utils.log import log
 from utils.pretrained import Tokenizer, special_tokens
 from utils.tensors import IGNORE, on_host, split_by_rows
-from utils.types import Json, JsonObject, Nested
+from utils.types import Json, JsonObject, Nested, Unfinished
 
 MAX_REPLY = 256  # tokens, unless model.args.generation says otherwise
 
@@ -273,9 +273,17 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         example = self.dataset[index]
         conversation = example.conversation
         turns = len(conversation.messages)
+        if conversation.last_reply() == 0 and turns == 1:
+            raise DataError(f"{conversation.place}: the teacher or the student would have nothing to reply to.")
         if example.reference is not None:
             turns = conversation.last_reply() or turns
         return [Conversation(conversation.messages[:turns], "input", conversation.tools)]
+
+    def opening_at(self, index: int) -> Sequence[object]:
+        """Every reply is scored, so conversations that begin alike count as the same."""
+        messages = self.dataset[index].conversation.messages
+        first_question = next((number for number, message in enumerate(messages) if message["role"] == "user"), 0)
+        return [message["content"] for message in messages[: first_question + 1]]
 
     def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
         """Each example is a prompt and then its reply, which alone is learnt."""
@@ -284,7 +292,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
             conversation = _as_conversation(item, source)
             prompt, _ = self.format.prompt(conversation, len(conversation.messages), self.max_prompt)
             reply_ids = self.format.encode(self.format.lead + reply)
-            if len(reply_ids) < self.max_reply:  # or else the writing was cut short, which is no place to end
+            if not (reply_ids and isinstance(reply, Unfinished)):
                 reply_ids.append(self.format.end)
             ids = np.array(prompt + reply_ids, dtype=np.int32)[: self.max_length]
             examples.append(_Example(conversation, ids, np.arange(len(ids)) >= len(prompt), reference=reply))

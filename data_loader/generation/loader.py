@@ -25,7 +25,7 @@ from utils.errors import ConfigError
 from utils.log import log
 from utils.pretrained import Tokenizer, special_tokens, unknown_token_id
 from utils.tensors import IGNORE
-from utils.types import Json, JsonObject
+from utils.types import Json, JsonObject, Unfinished
 
 # An example's text, or several with num_return_sequences. None where it had no prompt.
 Generated: TypeAlias = str | list[str] | None
@@ -204,6 +204,8 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
                     target, target_was_cut = self.format.target(reference, continues=has_input)
                 if target_was_cut:
                     cut_targets += 1
+                elif isinstance(reference, Unfinished):
+                    target = target[: -len(self.format.target_closing)] or target
                 if self.format.rows_with_stops > stops_before:
                     with_stops.append(pair.place)
                 if source == "train":

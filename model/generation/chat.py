@@ -9,6 +9,7 @@ from torch import Tensor
 from model.generation import unpadded
 from model.generation.generator import TextGenerator
 from model.generation.log_probs import log_probs_in_chunks
+from model.known_code import has_only_known_code
 from model.transformer import check_length
 from utils.building import uses_fast_paths
 from utils.errors import ConfigError
@@ -48,7 +49,8 @@ class ChatModel(TextGenerator):
         """
         is_learnt = on_host(targets) != IGNORE
         labels = take(targets, is_learnt)
-        if not (self.has_fast_paths and unpadded.is_known(self.transformer)):
+        is_known = unpadded.is_known(self.transformer) and has_only_known_code(self.transformer)
+        if not (self.has_fast_paths and is_known):
             output = super().forward(input_ids, attention_mask, targets)
             if self.return_logits or self.mixes_rows:
                 return output

@@ -14,7 +14,7 @@ from utils.errors import ConfigError
 from utils.log import warn_once
 from utils.pretrained import PretrainedConfig, Tokenizer, end_token_id
 from utils.tensors import IGNORE, on_host
-from utils.types import JsonObject
+from utils.types import JsonObject, Unfinished
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Decoding:
             return "temperature and repetition_penalty must be above 0"
         only_samples = self.do_sample and self.num_beams == 1
         if self.num_return_sequences > self.num_beams and not only_samples:
-            return "num_return_sequences needs at least as many beams, or do_sample with num_beams 1"
+            return "num_return_sequences needs num_beams to be at least as many, or do_sample to be true with one beam"
         return None
 
     def as_arguments(self) -> JsonObject:
@@ -233,7 +233,11 @@ class TextGenerator(TransformerModel):
             options["output_router_logits"] = False  # whose loss fails on a cache
         output = self.transformer.generate(input_ids=ids, attention_mask=mask.long(), **options)
         end_tokens = self.transformer.generation_config.eos_token_id
-        return [self.output_format.text(self.tokenizer, ids, end_tokens) for ids in output[:, first_new:].tolist()]
+        texts = []
+        for new_ids in output[:, first_new:].tolist():
+            text = self.output_format.text(self.tokenizer, new_ids, end_tokens)
+            texts.append(Unfinished(text) if set(end_tokens).isdisjoint(new_ids) else text)
+        return texts
 
 
 def _check_is_causal(config: PretrainedConfig) -> None:

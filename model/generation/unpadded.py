@@ -17,7 +17,7 @@ ARCHITECTURES = (
 def is_known(transformer: PretrainedModel) -> bool:
     config = transformer.config
     mixes_rows = getattr(config, "output_router_logits", False)
-    looks_ahead = getattr(config, "use_bidirectional_attention", False)
+    looks_ahead = getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", None) is False
     return config.model_type in ARCHITECTURES and not mixes_rows and not looks_ahead
 
 

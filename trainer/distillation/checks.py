@@ -2,10 +2,12 @@
 
 import re
 
+import numpy as np
 import torch
 from torch import nn
 
 from base import BaseDataLoader
+from base.batching import longest_first
 from trainer.distillation.divergences import predicted_count, predicted_logits
 from trainer.distillation.teacher import LABEL_ARGUMENTS, Teacher
 from utils.config.builder import describe
@@ -13,6 +15,7 @@ from utils.errors import ConfigError, is_out_of_memory, listing, one_line
 from utils.log import log, silenced
 from utils.seeding import preserve_generators
 from utils.tensors import call, tensors_in
+from utils.types import State
 
 
 def label_columns(teacher: Teacher, loader: BaseDataLoader, given_names: list[str] | None) -> list[int] | None:
@@ -37,8 +40,35 @@ def label_columns(teacher: Teacher, loader: BaseDataLoader, given_names: list[st
         )
     chosen = [columns.get(name, columns.get(name.casefold(), 0)) for name in wanted]
     if unused := [name for column, name in enumerate(names) if column not in chosen]:
+        if "O" in wanted and any(re.match(r"[SELU]-", name) for name in unused):
+            raise ConfigError(
+                f"trainer.teacher: its tags, such as {listing(unused, 3)}, are not BIO as the student's outputs are. "
+                "Fine-tune it here, and give that run as checkpoint."
+            )
         log.warning("The student lacks the teacher's labels %s, so those outputs are left out.", listing(unused))
     return chosen
+
+
+def warn_if_trained_on_validation(teacher: Teacher, loader: BaseDataLoader) -> None:
+    """What it has learnt of the student's held-out rows would reach the student."""
+    files = {split: set(digests.values()) for split, digests in loader.fingerprints().items()}
+    own = files.get("train", set())
+    learnt = set(teacher.data_files.get("train", {}).values())
+    has_seen_rows = learnt & own and loader.held_out_record and not _covers(teacher.held_out, loader.held_out_record)
+    if has_seen_rows or learnt & (files.get("valid", set()) - own):
+        log.warning(
+            "The teacher may have trained on the rows that this run validates on, which flatters their scores. "
+            "Give it the same split_seed, validation_split and fold."
+        )
+
+
+def _covers(record: State, other: State) -> bool:
+    """Whether the rows that `record` holds out include those of `other`."""
+    if any(record.get(name) != other.get(name) for name in ("digest", "columns")):
+        return False
+    if "indices" in record and "indices" in other:
+        return bool(torch.isin(other["indices"], record["indices"]).all())
+    return repr(record) == repr(other)
 
 
 def check_reads_same_tokens(teacher: Teacher, loader: BaseDataLoader) -> None:
@@ -71,8 +101,9 @@ def _sample_prompt(loader: BaseDataLoader) -> list[list[object]]:
 
 
 def check_has_logits(teacher: nn.Module, student: nn.Module, loader: BaseDataLoader, device: torch.device) -> None:
-    """On one example: that the teacher gives a distribution for each thing that is predicted."""
-    batch = loader.load(loader.random_batch()[:1], epoch=1).to(device)
+    """On the longest example: that the teacher gives a distribution for each thing that is predicted."""
+    indices = longest_first(np.asarray(loader.sampler), loader.lengths)[:1]
+    batch = loader.load(indices, epoch=1).to(device)
     problem = f"trainer.teacher cannot teach a {type(student).__name__}: it needs logits for each row or labelled token"
     try:
         with torch.no_grad(), preserve_generators():
@@ -80,6 +111,7 @@ def check_has_logits(teacher: nn.Module, student: nn.Module, loader: BaseDataLoa
     except Exception as error:
         if is_out_of_memory(error):
             raise
+        problem += f", and enough positions for the longest example, of {batch.tokens} tokens"
         raise ConfigError(f"{problem}. {one_line(error)}") from None
     if logits.ndim != 2 or len(logits) != predicted_count(batch) or logits.shape[1] < 2:
         raise ConfigError(f"{problem}, and gave {list(logits.shape)} for one example.")

@@ -10,7 +10,12 @@ from base import BaseDataLoader, BaseTrainer
 from base.batching import MicroBatch, Unlabelled
 from base.contracts import Losses
 from trainer.distillation import outputs
-from trainer.distillation.checks import check_has_logits, check_reads_same_tokens, label_columns
+from trainer.distillation.checks import (
+    check_has_logits,
+    check_reads_same_tokens,
+    label_columns,
+    warn_if_trained_on_validation,
+)
 from trainer.distillation.divergences import divergence, predicted_count, predicted_logits
 from trainer.distillation.rows import TaughtLoader, training_rows, unlabelled_rows
 from trainer.distillation.teacher import load_teacher
@@ -18,7 +23,7 @@ from trainer.evaluation import eval_mode
 from trainer.losses import LossFunction
 from utils.config.lookup import Modules
 from utils.errors import ConfigError
-from utils.log import silenced
+from utils.log import log, silenced
 from utils.run.experiment import Experiment
 from utils.seeding import derive_seed, preserve_generators
 from utils.tensors import call, logits_of, to_device
@@ -44,6 +49,7 @@ class Distillation:
 
         teacher = load_teacher(config, settings, loader, loaders, models, device)
         self.identity = teacher.identity
+        warn_if_trained_on_validation(teacher, loader)
         self.columns = None  # of the teacher's outputs, in the order of the student's labels
         if settings.weight:
             self.columns = label_columns(teacher, loader, settings.label_names)
@@ -63,6 +69,11 @@ class Distillation:
                 raise ConfigError("trainer.teacher.weight is 0, so data_files.unlabelled would teach nothing.")
             self.loader = TaughtLoader(loader, rows, [unlabelled] if unlabelled else [], has_targets=False)
         config.train_on(self.loader)
+        if not settings.weight and not self.loader.versions:
+            log.warning("trainer.teacher.weight is 0 and there are no pseudo_targets, so the teacher teaches nothing.")
+        if settings.joint:  # so that a row with no input is found now
+            for index in rows:
+                loader.inputs_at(index)
 
         # A classifier's outputs are computed now, and the teacher is let go. Those for each token would be too many.
         self.known_logits: Tensor | None = None
@@ -82,8 +93,8 @@ class Distillation:
         """Call once the trainer has its model and its loss."""
         if trainer.data_loader is not self.loader:
             raise ConfigError("With a teacher, give the trainer distillation.loader as its data_loader.")
-        if loss_fn.whole_batch and (self.loader.has_unlabelled or self.settings.joint):
-            raise ConfigError("A whole-batch loss cannot go with data_files.unlabelled or trainer.teacher.joint.")
+        self.loss_fn = loss_fn
+        self._check_loss()
         self.parallel = trainer.parallel
         self.autocast = lambda: trainer.autocast  # which a run may change
         trainer.stateful[TERM] = self.identity
@@ -94,10 +105,18 @@ class Distillation:
             _ask_for_logits(trainer.model)
             check_has_logits(self.teacher, trainer.model, self.loader, trainer.device)
 
+    def _check_loss(self) -> None:
+        if self.loss_fn.whole_batch and (self.loader.has_unlabelled or self.settings.joint):
+            raise ConfigError(
+                "A whole-batch loss, or one that is not a mean over rows, cannot go with data_files.unlabelled or "
+                "trainer.teacher.joint. If it is a weighted mean, give it a count method: see docs/extending.md."
+            )
+
     # In a step
 
     def mix(self, losses: Losses, output: Nested, batch: MicroBatch) -> Losses:
         """(1 - weight) x the recipe's own terms, and weight x the student's divergence from the teacher."""
+        self._check_loss()  # which may show its kind only in training
         weight = self.settings.weight
         if not weight:
             return losses

@@ -27,7 +27,7 @@ from utils.hardware.processes import all_gather, world_size
 from utils.log import log, progress_bar
 from utils.seeding import derive_seed, preserve_generators, seed_everything
 from utils.tensors import call, for_scoring, logits_of, tensors_in
-from utils.types import Built, JsonObject
+from utils.types import Built, JsonObject, Unfinished
 
 # The teacher's batches are the same on any hardware, as its samples depend on them.
 BATCH_SIZE = 32
@@ -71,7 +71,7 @@ def pseudo_targets(
     if not model.decoding["do_sample"]:
         seed = 0
     written = _for_each_input(teacher, inputs, "predict", seed, model.decoding)
-    by_input = [[texts] if isinstance(texts, str) else texts for texts in written]
+    by_input = [[Unfinished(text) if is_cut else text for text, is_cut in texts] for texts in written]
     return [list(version) for version in zip(*by_input, strict=True)]
 
 
@@ -117,11 +117,13 @@ def _announce(loader: BaseDataLoader, done: int, folder: Path) -> None:
     log.info("%s. Its outputs are kept in %s, so the same command goes on from where this stops.", message, folder)
 
 
-def _compute(teacher: Teacher, batch: MicroBatch, method: str) -> Tensor | list[str | list[str]]:
+def _compute(teacher: Teacher, batch: MicroBatch, method: str) -> Tensor | list[list[tuple[str, bool]]]:
+    """Logits, or for each input its texts and whether each was cut short."""
     data = batch.to(teacher.device).data
     if method == "forward":
         return for_scoring(logits_of(call(teacher.model, data)))
-    return getattr(teacher.model, method)(data)
+    written = [[texts] if isinstance(texts, str) else texts for texts in getattr(teacher.model, method)(data)]
+    return [[(str(text), isinstance(text, Unfinished)) for text in texts] for texts in written]
 
 
 def _digest(batch: MicroBatch) -> str:

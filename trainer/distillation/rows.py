@@ -1,6 +1,5 @@
 """The rows that a teacher adds to the training data: unlabelled ones, or ones with targets that it wrote."""
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,17 +39,24 @@ def unlabelled_rows(loader: BaseDataLoader, config: Experiment, loaders: Modules
 
 
 def _test_loader(config: Builder, loaders: Modules) -> BaseDataLoader | None:
-    """If it is missing or faulty, that is for test.py to report."""
-    with contextlib.suppress(UserError), silenced():
-        return config.init_test_loader(loaders)
-    return None
+    try:
+        with silenced():
+            return config.init_test_loader(loaders)
+    except UserError as error:
+        reason = "The test data is read now, to keep its inputs out of data_files.unlabelled"
+        raise DataError(f"{error}\n{reason}. Fix it, or set data_loader.data_files.test to null.") from None
+
+
+def _key(loader: BaseDataLoader, index: int) -> str:
+    """Without spaces, as a text may come both whole and split into words."""
+    return "".join(repr(loader.opening_at(index)).split())
 
 
 def _leave_out(unlabelled: BaseDataLoader, scored_on: Sequence[BaseDataLoader | None]) -> None:
     """A student that had been taught their answers would score too well."""
-    held_out = {repr(loader.inputs_at(index)) for loader in filter(None, scored_on) for index in loader.sampler}
+    held_out = {_key(loader, index) for loader in filter(None, scored_on) for index in loader.sampler}
     filled = [index for index in unlabelled.sampler if any(unlabelled.inputs_at(index))]
-    kept = [index for index in filled if repr(unlabelled.inputs_at(index)) not in held_out]
+    kept = [index for index in filled if _key(unlabelled, index) not in held_out]
     if not kept:
         raise DataError("data_loader.data_files.unlabelled: every row is empty, or is a validation or test input.")
     if len(kept) < len(filled):

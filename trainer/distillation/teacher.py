@@ -19,10 +19,10 @@ from utils.config.weights import load_weights
 from utils.errors import CheckpointError, ConfigError, UserError
 from utils.isolation import isolated
 from utils.log import log, silenced
-from utils.pretrained import label_names_of
+from utils.pretrained import label_names_of, problem_type_of
 from utils.run.experiment import Experiment
 from utils.run.folder import BEST, LATEST
-from utils.types import Config, JsonObject
+from utils.types import Config, JsonObject, State
 
 # Of model.args, those that are about the student's own weights.
 _STUDENT_ONLY = ("architecture", "keep_layers", "lora", "freeze", "dtype")
@@ -37,6 +37,8 @@ class Teacher:
     identity: JsonObject  # which is all that the student's checkpoints keep of it
     device: torch.device
     precision: str
+    data_files: dict[str, dict[str, str]]  # these two as in its checkpoint, and empty for a model that is named
+    held_out: State
 
 
 def load_teacher(
@@ -71,25 +73,28 @@ def load_teacher(
             f"{type(student_loader).__name__}. They must be of one recipe."
         )
 
-    identity["checksum"] = _checksum_of(model)
+    names = next((builder.model_arguments[name] for name in LABEL_ARGUMENTS if name in builder.model_arguments), None)
+    identity["checksum"] = _checksum_of(model, names)
     if earlier.get("checksum") not in (None, identity["checksum"]):
         raise CheckpointError(
-            f"{key}: the weights of {source} are not those of the teacher that this run began with, "
+            f"{key}: the weights or labels of {source} are not those of the teacher that this run began with, "
             f"{earlier.get('source')}. Name a copy of that with --set {key}=PATH, or start a new run with --init."
         )
     size = sum(parameter.numel() for parameter in model.parameters())
     log.info(f"The teacher is {identity['source']}, with {size:,} parameters.")
 
-    names = next((builder.model_arguments[name] for name in LABEL_ARGUMENTS if name in builder.model_arguments), None)
     model.requires_grad_(False).to(device).eval()
-    return Teacher(model, loader, names, identity, device, config.settings.precision)
+    data_files = (builder.checkpoint or {}).get("data_files") or {}
+    held_out = (builder.checkpoint or {}).get("held_out") or {}
+    return Teacher(model, loader, names, identity, device, config.settings.precision, data_files, held_out)
 
 
 def _from_checkpoint(
     config: Experiment, path: str, loaders: Modules, models: Modules
 ) -> tuple[Experiment, BaseDataLoader, nn.Module]:
     """As predict.py would load it."""
-    experiment = Experiment(None, path, training=False, extra=config.extra)
+    changes = {"trainer.fast_paths": config.settings.fast_paths}
+    experiment = Experiment(None, path, changes, training=False, extra=config.extra)
     assert experiment.checkpoint
     loader = as_loader(experiment.init_input_loader(loaders), experiment["seed"])
     model = experiment.init_obj("model", models)
@@ -112,8 +117,13 @@ def _from_name(
     config: Experiment, name: str, student_loader: BaseDataLoader, loaders: Modules, models: Modules
 ) -> tuple[Builder, BaseDataLoader, nn.Module]:
     """The student's recipe, with the named model and its tokenizer."""
+    takes = config.bind("model", models).takes
+    if not takes("name"):
+        raise ConfigError(f"{config['model']['type']} cannot load a model by name. Give a run's checkpoint instead.")
+    kind = problem_type_of(name)
+    if kind and kind != getattr(student_loader, "problem_type", kind):
+        raise ConfigError(f"{name} was trained for {kind}, which is not the student's task.")
     builder = Builder(_with_model(config.config, name), None, None, config.extra)
-    takes = builder.bind("model", models).takes
     own_labels = {key: label_names_of(name) for key in LABEL_ARGUMENTS if takes(key)}
 
     # With what the student's loader has learnt from the data, this one needs no files.
@@ -136,6 +146,6 @@ def _with_model(config: Config, name: str) -> Config:
     return changed
 
 
-def _checksum_of(model: nn.Module) -> str:
+def _checksum_of(model: nn.Module, label_names: list[str] | None) -> str:
     tensors = [value for value in model.state_dict().values() if isinstance(value, torch.Tensor)]
-    return hashlib.sha256(repr([checksum(tensor) for tensor in tensors]).encode()).hexdigest()
+    return hashlib.sha256(repr([label_names, *map(checksum, tensors)]).encode()).hexdigest()
