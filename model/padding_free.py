@@ -90,13 +90,13 @@ def padding_free_output(transformer: PretrainedModel, wanted: Tensor, inputs: Ma
     `wanted` is bool [batch, length]. None means that this needs the stock pass.
     """
     inputs = {name: value for name, value in inputs.items() if value is not None}
-    if torch.compiler.is_compiling() or not _takes(inputs) or not _is_known(transformer) or not wanted.any():
+    if torch.compiler.is_compiling() or not _takes(inputs) or not _is_known(transformer):
         return None
     is_real = torch.ones(inputs["input_ids"].shape, dtype=torch.bool)
     if "attention_mask" in inputs:
         is_real = host_copy(inputs["attention_mask"]).bool()
     wanted = host_copy(wanted)
-    if not is_real.any(1).all():
+    if not wanted.any() or not is_real.any(1).all():
         return None
     if transformer.config.model_type in _T5:
         return _t5_pass(transformer, is_real, wanted, inputs)
@@ -119,10 +119,17 @@ def _is_known(transformer: PretrainedModel) -> bool:
     if getattr(config, "is_decoder", False) or getattr(config, "add_cross_attention", False):
         return False
     if config.model_type in _T5:
-        stacks = transformer.get_encoder(), transformer.get_decoder()
-        has_our_attention = all(stack.config._attn_implementation == ATTENTION for stack in stacks)
-        return has_our_attention and has_only_known_code(transformer)
+        return _has_t5_hooks(transformer) and has_only_known_code(transformer)
     return _can_narrow_last_layer(transformer) and has_only_known_code(transformer)
+
+
+def _has_t5_hooks(transformer: PretrainedModel) -> bool:
+    attentions = [module for module in transformer.modules() if hasattr(module, "has_relative_attention_bias")]
+    return all(
+        _before_t5_attention in attention._forward_pre_hooks.values()
+        and attention.config._attn_implementation == ATTENTION
+        for attention in attentions
+    )
 
 
 def _can_narrow_last_layer(transformer: PretrainedModel) -> bool:

@@ -15,7 +15,7 @@ from model.loading import AutoClass, load_base, load_pretrained
 from model.padding_free import allow_padding_free
 from model.stored_config import checked_stored_config, limited_modules
 from utils.base_weights import BaseWeights
-from utils.building import base_weights, uses_fast_paths
+from utils.building import base_weights, may_skip_padding, uses_fast_paths
 from utils.config.arguments import conform
 from utils.config.trained_part import TrainedPart
 from utils.errors import CheckpointError, ConfigError, RunError, UserError, listing, one_line, shorten, suggest
@@ -256,6 +256,7 @@ def make_transformer(auto_class: AutoClass, config: PretrainedConfig, name: str 
         model = _random(auto_class, config)
     if uses_fast_paths():
         speed_up(model)
+    if uses_fast_paths() and may_skip_padding():
         allow_padding_free(model)
     return model
 

@@ -294,3 +294,16 @@ def assert_same_run(folder, reference, tolerance=0.0):
         torch.testing.assert_close(one["state_dict"], other["state_dict"], **close)
     expected = [pytest.approx(record, rel=10 * tolerance, abs=tolerance) for record in records(reference)]
     assert records(folder) == expected
+
+
+@contextlib.contextmanager
+def shapes_from(layer):
+    """Of its outputs. A hook on the layer itself would turn off the fast paths."""
+    shapes = []
+
+    def note(module, inputs, output):
+        if module is layer:
+            shapes.append(output.shape)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        yield shapes

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from recipes.generation import ANSWERS, ARCHITECTURES, tiny, write_pairs
-from support import curves, logged, records, topic_rows, write_csv
+from support import curves, logged, records, shapes_from, topic_rows, write_csv
 
 import data_loader as module_data
 import model as module_model
@@ -39,10 +39,11 @@ def test_loss_and_gradients_equal_transformers_own(pairs, kind):
     loader, model = build(tiny(pairs, kind, data_loader={"args": {"shuffle": False}}))
     stock = type(model.transformer)(model.transformer.config).eval()
     stock.load_state_dict(model.transformer.state_dict())
-    (data, target), tokenizer, projected = next(iter(loader)), loader.tokenizer, []
-    model.transformer.lm_head.register_forward_hook(lambda *call: projected.append(call[2].shape[:2].numel()))
+    (data, target), tokenizer = next(iter(loader)), loader.tokenizer
     criterion = ConfigParser({"loss": "TokenCrossEntropy"}, training=False).init_loss(module_model)
-    ours = criterion(model(**data), target)["tokens"] / criterion.count(target)["tokens"]
+    with shapes_from(model.transformer.lm_head) as shapes:
+        ours = criterion(model(**data), target)["tokens"] / criterion.count(target)["tokens"]
+    projected = [shape[:2].numel() for shape in shapes]
 
     rows = records(pairs / "train.jsonl")[:8]
     answers = [tokenizer.encode(row["target"])[1:] for row in rows]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from recipes.masked_lm import tiny, write_corpus
-from support import ROOT, assert_same_run, finish, last, logged, records, write_csv
+from support import ROOT, assert_same_run, finish, last, logged, records, shapes_from, write_csv
 
 import data_loader as module_data
 import model as module_model
@@ -54,22 +54,20 @@ def test_loss_and_gradients_equal_the_full_forward_pass(corpus, kind):
     stock.load_state_dict(model.transformer.state_dict())
     data, target = next(iter(loader))
     assert not data["attention_mask"].all()
-    projected = []
-    model.transformer.get_output_embeddings().register_forward_hook(lambda *call: projected.append(call[2].shape))
 
     criterion = TokenCrossEntropy()
-    ours = criterion(model(**data), target)["tokens"] / criterion.count(target)["tokens"]
+    with shapes_from(model.transformer.get_output_embeddings()) as projected:
+        ours = criterion(model(**data), target)["tokens"] / criterion.count(target)["tokens"]
     theirs = stock(input_ids=data["input_ids"], attention_mask=data["attention_mask"], labels=target).loss
     ours.backward(), theirs.backward()
     torch.testing.assert_close(ours, theirs)
     gradients = [{name: p.grad for name, p in one.named_parameters()} for one in (model.transformer, stock)]
     torch.testing.assert_close(*gradients)
-    assert projected == [(1, (target >= 0).sum(), len(loader.tokenizer))]
+    assert [shape[:2].numel() for shape in projected] == [(target >= 0).sum()]
     if kind in ("bert", "roberta", "electra"):
-        feed_forward = model.transformer.base_model.encoder.layer[-1].intermediate
-        feed_forward.register_forward_hook(lambda *call: projected.append(call[2].shape))
-        model(**data)
-        assert projected[1] == (1, (target >= 0).sum(), 32)
+        with shapes_from(model.transformer.base_model.encoder.layer[-1].intermediate) as widened:
+            model(**data)
+        assert [shape[:2].numel() for shape in widened] == [(target >= 0).sum()]
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])

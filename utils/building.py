@@ -28,6 +28,8 @@ class Building:
     base: BaseWeights | None = None
     # trainer.fast_paths.
     fast_paths: bool = True
+    # False while resuming a run that began without the padding-free pass, whose dropout masks have other shapes.
+    padding_free: bool = True
 
 
 _NOTHING = Building()
@@ -65,6 +67,10 @@ def is_for_inference() -> bool:
 
 def uses_fast_paths() -> bool:
     return _current.get().fast_paths
+
+
+def may_skip_padding() -> bool:
+    return _current.get().padding_free
 
 
 def check_may_load(name: str, path: str) -> None:

@@ -3,6 +3,7 @@ from support import ROOT, topic_rows
 from utils.config.read import merge, read_config
 
 TINY = {"num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 32, "initializer_range": 0.15}
+BERT = {"model_type": "bert", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "type_vocab_size": 2}
 
 
 def write_corpus(folder, documents=60):
@@ -15,7 +16,8 @@ def write_corpus(folder, documents=60):
 def tiny(data_dir, **changes):
     small = {
         "n_gpu": 0,
-        "model": {"args": {"architecture": TINY}},
+        "model": {"args": {"architecture": TINY | BERT}},
+        "optimizer": {"type": "AdamW", "args": {"lr": 2e-3, "betas": [0.9, 0.98]}},
         "tokenizer": {"args": {"vocab_size": 90}},
         "data_loader": {"args": {"data_dir": str(data_dir), "batch_size": 10, "max_length": 20}},
         "trainer": {"epochs": 2, "tensorboard": False, "log_every": 2},

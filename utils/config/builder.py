@@ -108,6 +108,8 @@ class Builder:
         checkpoint = with_changed_settings(self.checkpoint, self.config, loader_class)
         context = replace(context, checkpoint=checkpoint, may_read_data=may_read_data, keeps_columns=not self.training)
         context = replace(context, is_for_inference=is_for_inference, base=base, fast_paths=self.settings.fast_paths)
+        if self.checkpoint and self.training:
+            context = replace(context, padding_free=self.checkpoint.get("progress", {}).get("padding_free", False))
         if not self.checkpoint:
             context = replace(context, parent=self.origin)
         return building(context)

@@ -30,7 +30,6 @@ class TrainerSettings:
     cpu_offload: bool = False
     gradient_checkpointing: bool = False
     compile: bool = False
-    fast_paths: bool = True
     eval_every: StepsOrShare | None = None
     save_every: StepsOrShare | None = None
     save_period: Count | None = 1
@@ -51,6 +50,7 @@ class TrainerSettings:
     use_kernels: bool = False
     link_latest: bool = True
     teacher: JsonObject | None = None
+    fast_paths: bool = True
 
     @classmethod
     def names(cls) -> list[str]:

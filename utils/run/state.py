@@ -103,6 +103,7 @@ class RunState:
     micro_limits: list[int | None] | None = None  # [examples, tokens], once memory has made the run lower them
     unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave
     left_fp16: bool = False  # whether precision auto has changed to float32, as the model overflowed
+    padding_free: bool = True  # false for a run that began on padded batches, which keeps them for their dropout masks
 
     def add_loss(self, sums: dict[str, float], counts: dict[str, float]) -> None:
         for reader in ("log", "validation"):
@@ -125,4 +126,4 @@ class RunState:
         return dataclasses.asdict(self)
 
     def load_state_dict(self, state: State) -> None:
-        vars(self).update(vars(RunState(**state)))
+        vars(self).update(vars(RunState(**{"padding_free": False} | state)))
