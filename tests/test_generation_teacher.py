@@ -165,7 +165,7 @@ def test_seeded_samples_follow_the_distribution():
 
 def test_predict_gives_several_sequences(project):
     folder = project.train(config_of(project, "gpt2") | {"metrics": ["chrf"]}).folder
-    assert "at least as many beams" in project.refused("-r", folder, "a", "--num-return-sequences=3", script="predict")
+    assert "num_beams to be at least as many" in project.refused("-r", folder, "a", "--num-return-sequences=3", script="predict")
     beams = ["--set", "model.args.generation.num_beams=3"]
     rows = project.run("predict", "-r", folder, "purr", "the old tank", *beams, "--num-return-sequences=3").rows
     best = project.run("predict", "-r", folder, "purr", "the old tank", *beams).rows
@@ -213,7 +213,7 @@ def test_a_text_that_the_teacher_did_not_finish_gets_no_end_token(project, kind)
         ends = torch.tensor(trainer.model.transformer.generation_config.eos_token_id)
         inputs = trainer.distillation.added_inputs
         for text, has_end in [("bark and purr", True), (Unfinished("bark and purr"), False)]:
-            labels = loader.with_targets(inputs[:1], [text], "test").load(np.array([0]), 1).target["labels"]
+            labels = loader.own.with_targets(inputs[:1], [text], "test").load(np.array([0]), 1).target["labels"]
             assert torch.isin(labels, ends).any() == has_end
         (version,) = loader.versions
         written = version.load(np.arange(version.n_samples), 1).target["references"]
