@@ -42,8 +42,8 @@ def has_only_known_code(transformer: nn.Module) -> bool:
 
 
 @functools.cache
-def _is_known_class(kind: type[nn.Module], was_built: bool) -> bool:
-    if not _is_known_function(kind.forward):
+def _is_known_class(kind: type, was_built: bool) -> bool:
+    if not _is_known_function(getattr(kind, "forward", None)):
         return False
     is_adapter = any(base.__module__.startswith("peft.") for base in kind.__mro__)
     return was_built or is_adapter or issubclass(kind, _PER_POSITION)

@@ -126,4 +126,5 @@ class RunState:
         return dataclasses.asdict(self)
 
     def load_state_dict(self, state: State) -> None:
-        vars(self).update(vars(RunState(**{"padding_free": False} | state)))
+        vars(self).update(vars(RunState(**state)))
+        self.padding_free = state.get("padding_free", False)
