@@ -3,7 +3,8 @@ from support import ROOT, topic_rows
 from utils.config.read import merge, read_config
 
 TINY = {"num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 32, "initializer_range": 0.15}
-BERT = {"model_type": "bert", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "type_vocab_size": 2}
+BERT = {"model_type": "bert", "num_hidden_layers": 2, "max_position_embeddings": 64, "type_vocab_size": 2}
+BERT |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
 def write_corpus(folder, documents=60):
@@ -22,7 +23,8 @@ def tiny(data_dir, **changes):
         "data_loader": {"args": {"data_dir": str(data_dir), "batch_size": 10, "max_length": 20}},
         "trainer": {"epochs": 2, "tensorboard": False, "log_every": 2},
     }
-    return merge(merge(read_config(ROOT / "configs/masked_lm.json"), small), changes)
+    shipped = read_config(ROOT / "configs/masked_lm.json")
+    return merge(merge(shipped | {"model": {"type": "MaskedLM"}}, small), changes)
 
 
 def configs(folder):
