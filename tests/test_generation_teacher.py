@@ -165,7 +165,9 @@ def test_seeded_samples_follow_the_distribution():
 
 def test_predict_gives_several_sequences(project):
     folder = project.train(config_of(project, "gpt2") | {"metrics": ["chrf"]}).folder
-    assert "num_beams to be at least as many" in project.refused("-r", folder, "a", "--num-return-sequences=3", script="predict")
+    assert "num_beams to be at least as many" in project.refused(
+        "-r", folder, "a", "--num-return-sequences=3", script="predict"
+    )
     beams = ["--set", "model.args.generation.num_beams=3"]
     rows = project.run("predict", "-r", folder, "purr", "the old tank", *beams, "--num-return-sequences=3").rows
     best = project.run("predict", "-r", folder, "purr", "the old tank", *beams).rows

@@ -11,7 +11,7 @@ from benchmarks.speed import in_new_process
 from benchmarks.speed.workloads import OPTIMIZER, STEPS, add_arguments, full_config
 from utils.errors import run_script
 
-TRAINERS = ["firelighter", "trainer", "trainer_grouped", "lightning"]
+TRAINERS = ["firelighter", "trainer", "trainer_grouped", "trainer_tuned", "lightning"]
 CHAT_TRAINERS = ["trl", "trl_grouped", "trl_packed", "trl_accumulating"]
 
 
@@ -22,6 +22,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
         "firelighter": ("ours", "run", config, job["steps"]),
         "trainer": ("peers", "run_trainer", job, OPTIMIZER, False),
         "trainer_grouped": ("peers", "run_trainer", job, OPTIMIZER, True),
+        "trainer_tuned": ("peers", "run_trainer", job, OPTIMIZER, True, True),
         "lightning": ("peers", "run_lightning", job, OPTIMIZER),
     }
     peers = [peer for peer in args.peers if (peer in CHAT_TRAINERS) == (job["kind"] == "chat")]

@@ -23,6 +23,9 @@ from utils.errors import RunError, run_script
 SCRIPTS = Path(__file__).parent / "scripts"
 GENERATED_ROWS = 500
 
+# What utils/hardware/tuning.py does for our own scripts. A tuned peer gets it too.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
 Command = Sequence[object]  # what follows "python"
 
 
@@ -32,10 +35,12 @@ class Measurement:
     peak_mib: float
 
 
-def run(command: Command, folder: Path) -> Measurement:
+def run(command: Command, folder: Path, tuned: bool = False) -> Measurement:
     """Each run has an empty cache, so that it reads and tokenizes its data anew."""
     with tempfile.TemporaryDirectory() as cache, (folder / "output.log").open("w+") as log:
         environment = os.environ | {"FIRELIGHTER_CACHE": cache}
+        if tuned:
+            environment |= ALLOCATOR
         started = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log, env=environment)
         _, process.returncode, usage = os.wait4(process.pid, 0)
@@ -48,15 +53,17 @@ def run(command: Command, folder: Path) -> Measurement:
 
 
 def training(config: str, data: Path, folder: Path, *changes: str) -> Command:
-    settings = [f"data_loader.args.data_dir={data}", f"trainer.save_dir={folder}", *changes]
+    settings = [f"data_loader.args.data_dir={data}", f"trainer.save_dir={folder}", "trainer.precision=fp32", *changes]
     return [ROOT / "train.py", "-c", ROOT / "configs" / config, *(f"--set={setting}" for setting in settings)]
 
 
 def train(data: Path, folder: Path, _: Sequence[int]) -> dict[str, Command]:
     """One epoch of banking77, with validation and a checkpoint."""
+    script = [SCRIPTS / "trainer_script.py", MINILM, data / "banking77/train.csv", folder / "peer"]
     return {
         "firelighter": training("banking77.json", data / "banking77", folder, "trainer.epochs=1"),
-        "Trainer, grouped": [SCRIPTS / "trainer_script.py", MINILM, data / "banking77/train.csv", folder / "peer"],
+        "Trainer, grouped": script,
+        "Trainer, tuned": script,
     }
 
 
@@ -76,19 +83,22 @@ def generate(data: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, 
 
 
 def predicting(peer: str, inputs: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
-    """The peer gets the export of the run in `folder`, and the batch size at which it is fastest."""
+    """The peer gets the export of the run in `folder`, and the batch size at which it is fastest.
+
+    When tuned, it also sorts its inputs by length.
+    """
     checkpoint = folder / "best.pth"
     run([ROOT / "export.py", "-r", checkpoint, "-o", folder / "exported"], folder)
     script = [SCRIPTS / f"{peer}_script.py", folder / "exported", inputs, folder / "peer.jsonl"]
-    best = batch_sizes[0]
-    if len(batch_sizes) > 1:
-        seconds = {size: round(run([*script, size], folder).seconds, 1) for size in batch_sizes}
-        print(f"{peer}, seconds by batch size: {seconds}", file=sys.stderr)
-        best = min(seconds, key=seconds.__getitem__)
-    return {
-        "firelighter": [ROOT / "predict.py", "-r", checkpoint, "--data", inputs, "-o", folder / "ours.jsonl"],
-        f"{peer}, batch {best}": [*script, best],
+    commands: dict[str, Command] = {
+        "firelighter": [ROOT / "predict.py", "-r", checkpoint, "--data", inputs, "-o", folder / "ours.jsonl"]
     }
+    for name, order in [(peer, "file"), (f"{peer}, tuned", "length")]:
+        seconds = {size: round(run([*script, size, order], folder, "tuned" in name).seconds, 1) for size in batch_sizes}
+        print(f"{name}, seconds by batch size: {seconds}", file=sys.stderr)
+        best = min(seconds, key=seconds.__getitem__)
+        commands[f"{name}, batch {best}"] = [*script, best, order]
+    return commands
 
 
 def agreement(folder: Path) -> float:
@@ -106,7 +116,7 @@ def report(task: str, args: argparse.Namespace, folder: Path) -> None:
     results: dict[str, list[Measurement]] = {name: [] for name in commands}
     for _ in range(args.repeats):
         for name, command in commands.items():
-            results[name].append(run(command, folder))
+            results[name].append(run(command, folder, tuned="tuned" in name))
             print(f"{task}, {name}: {results[name][-1].seconds:.1f} s", file=sys.stderr)
     if task != "train":
         print(f"{task}: {agreement(folder):.2%} of the predictions are the same", file=sys.stderr)
@@ -124,7 +134,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="+", choices=list(TASKS))
     parser.add_argument("--data", type=Path, default=os.environ.get("FIRELIGHTER_DATA"))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32, 64], help="to try for a peer")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 64, 128], help="to try for a peer")
     args = parser.parse_args()
     if not args.data or args.repeats < 1:
         parser.error("give --data FOLDER, and --repeats of at least 1")

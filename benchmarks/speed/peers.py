@@ -7,6 +7,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
 from utils.errors import require
+from utils.hardware.tuning import keep_freed_memory
 from utils.types import JsonObject
 
 MODELS = {
@@ -53,7 +54,10 @@ def training_arguments(job: JsonObject, optimizer: dict[str, float]) -> JsonObje
     }
 
 
-def run_trainer(job: JsonObject, optimizer: dict[str, float], grouped: bool) -> dict[str, float]:
+def run_trainer(job: JsonObject, optimizer: dict[str, float], grouped: bool, tuned: bool = False) -> dict[str, float]:
+    """`tuned` gives it our allocator settings too, as a user could through glibc's environment variables."""
+    if tuned:
+        keep_freed_memory()
     require("accelerate", "benchmark", "The benchmark")
     model, collator, order = _parts(job, grouped)
     arguments = transformers.TrainingArguments(**training_arguments(job, optimizer))
