@@ -105,7 +105,7 @@ def main() -> None:
         with contextlib.redirect_stdout(sys.stderr):
             start = pretrain(name, changes, output)
             runs = {lr: [fine_tune(start, lr, seed, output) for seed in SEEDS] for lr in RATES}
-            validation = {lr: is_right(runs[lr], splits["valid"]).mean() for lr in RATES}
+            validation = {lr: is_right(runs[lr], splits["valid"]).mean().item() for lr in RATES}
             print(f"{name}, validation accuracy by learning rate: {validation}")
         lr = max(validation, key=validation.__getitem__)
         results[name] = is_right(runs[lr], splits["test"])

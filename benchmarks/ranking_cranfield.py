@@ -1,4 +1,4 @@
-"""Every objective on Cranfield with simulated clicks, scored on held-out queries. Prints a Markdown table.
+"""A cross-encoder on Cranfield with simulated clicks, scored on held-out queries. Prints a Markdown table.
 
 Run from the project's folder, with cran.all.1400, cran.qry and cranqrel in $FIRELIGHTER_DATA/cranfield:
 python -m benchmarks.ranking_cranfield
@@ -138,7 +138,7 @@ def print_row(name: str, scored: Scored, nll: float | None = None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--split", choices=["valid", "test"], default="test", help="tune on valid")
-    parser.add_argument("--only", nargs="*", choices=["untrained", *RUNS], help="with no names, just write the data")
+    parser.add_argument("--only", nargs="*", choices=["untrained", *RUNS], help="by default, untrained and ips_listwise")
     parser.add_argument("--runs", type=Path, default=Path("saved"), metavar="DIR")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
@@ -151,7 +151,7 @@ def main() -> None:
     print_row("Logging ranking", [in_order(list(logger.simulate([results], range(1)))) for results in judged])
     print_row("BM25", [in_order(results) for results in judged])
     print_row("Random order", [(0 * scores, grades) for scores, grades in map(in_order, judged)])
-    for run in ["untrained", *RUNS] if args.only is None else args.only:
+    for run in ["untrained", "ips_listwise"] if args.only is None else args.only:
         print_row(run, *run_model(run, data, args.split, args.set, args.runs))
 
 
