@@ -116,5 +116,7 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     matrix = matrix / matrix.norm().clamp(min=_EPS)
     for _ in range(_ITERATIONS):
         gram = matrix @ matrix.T
-        matrix = linear * matrix + (cubic * gram + quintic * gram @ gram) @ matrix
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        polynomial.diagonal().add_(linear)
+        matrix = polynomial @ matrix
     return matrix
