@@ -45,7 +45,7 @@ class Recipe:
 
 
 _CACHE = " data_loader/token_cache.py data_loader/masking.py tests/test_token_cache.py"
-_TOKENS = " model/projection.py model/token_scores.py tests/test_projection.py"
+_TOKENS = " model/projection.py model/token_scores.py tests/test_projection.py tests/test_padding_free.py"
 _GENERATION = "*generation* *chat* configs/seq2seq.json configs/causal_lm.json configs/shakespeare.json configs/e2e_*"
 _GENERATION += _TOKENS
 _TEXT_METRICS = "sacrebleu rouge-score jiwer nltk bert-score"

@@ -109,7 +109,8 @@ def test_links_in_the_docs_lead_somewhere():
 )
 def test_a_shipped_config_names_only_what_exists(path):
     config = ConfigParser(read_config(path), training=False)
-    for key, module in {"data_loader": module_data, "model": module_model, "optimizer": torch.optim}.items():
+    optimizers = [torch.optim, module_model]
+    for key, module in {"data_loader": module_data, "model": module_model, "optimizer": optimizers}.items():
         assert config.bind(key, module).target.__name__ == config[key]["type"]
 
 

@@ -39,7 +39,7 @@ def make_trainer(config: ConfigParser, steps: int) -> Trainer:
     batches = [*np.split(warm_up, WARM_UP), *loader.plan(1)]
     plan = Plan(np.concatenate(batches), np.cumsum([0, *map(len, batches)]))
     loader.plan = lambda epoch: plan
-    optimizer = config.init_obj("optimizer", torch.optim, model)
+    optimizer = config.init_obj("optimizer", [torch.optim, module_model], model)
     scheduler = config.init_obj("lr_scheduler", module_model, optimizer)
     return Trainer(model, config.init_loss(module_model), [], optimizer, config, device, loader, None, scheduler)
 
