@@ -106,7 +106,7 @@ class StatefulParts(dict[str, Part]):
                 part.load_state_dict(state)
             else:
                 _restored(part, state, self.parallel.device)
-        except (ValueError, RuntimeError, LookupError, TypeError) as error:
+        except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(
                 f"The checkpoint's {name} does not fit this trainer's: {one_line(error)}\n"
                 "Undo the change to the code, or start a new run from these weights with --init."
