@@ -94,9 +94,11 @@ def predicting(peer: str, inputs: Path, folder: Path, batch_sizes: Sequence[int]
         "firelighter": [ROOT / "predict.py", "-r", checkpoint, "--data", inputs, "-o", folder / "ours.jsonl"]
     }
     for name, order in [(peer, "file"), (f"{peer}, tuned", "length")]:
-        seconds = {size: round(run([*script, size, order], folder, "tuned" in name).seconds, 1) for size in batch_sizes}
-        print(f"{name}, seconds by batch size: {seconds}", file=sys.stderr)
-        best = min(seconds, key=seconds.__getitem__)
+        best = batch_sizes[0]
+        if len(batch_sizes) > 1:
+            seconds = {size: run([*script, size, order], folder, "tuned" in name).seconds for size in batch_sizes}
+            print(f"{name}, seconds by batch size: {seconds}", file=sys.stderr)
+            best = min(seconds, key=seconds.__getitem__)
         commands[f"{name}, batch {best}"] = [*script, best, order]
     return commands
 
