@@ -138,7 +138,7 @@ def print_row(name: str, scored: Scored, nll: float | None = None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--split", choices=["valid", "test"], default="test", help="tune on valid")
-    parser.add_argument("--only", nargs="*", choices=["untrained", *RUNS], help="by default, untrained and ips_listwise")
+    parser.add_argument("--only", nargs="*", choices=["untrained", *RUNS], help="default: untrained ips_listwise")
     parser.add_argument("--runs", type=Path, default=Path("saved"), metavar="DIR")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()

@@ -28,7 +28,8 @@ def has_only_known_code(transformer: nn.Module) -> bool:
     may_replace_forward = getattr(transformer, "use_kernels", False)  # transformers' kernels take any shape
     for module in transformer.modules():
         attributes = vars(module)
-        if not _is_known_class(type(module), _MARK in attributes):
+        kind: type = type(module)
+        if not _is_known_class(kind, _MARK in attributes):
             return False
         if "forward" in attributes and not may_replace_forward:
             return False
