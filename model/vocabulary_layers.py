@@ -61,8 +61,8 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: FunctionCtx, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(hidden)
-        vars(ctx).update(weight=weight)
+        ctx.save_for_backward(hidden, weight)  # so that autograd notices a change in place
+        vars(ctx).update(weight=weight)  # the parameter itself, which gradient checkpointing would not give back
         logits = hidden.new_empty(len(hidden), len(weight))
         for start in range(0, len(weight), SLICE):
             part = slice(start, start + SLICE)
@@ -74,7 +74,7 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        (hidden,) = ctx.saved_tensors  # type: ignore[attr-defined]
+        hidden, _ = ctx.saved_tensors  # type: ignore[attr-defined]
         weight = vars(ctx)["weight"]
         for_hidden, for_weight, for_bias = ctx.needs_input_grad  # type: ignore[attr-defined]
         return (

@@ -17,6 +17,7 @@ import train
 from base import BaseDataLoader
 from base.batching import cost_of_a_pass, shard_batch
 from model import fast_layers, vocabulary_layers
+from utils.hardware.gradients import clip_gradients
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {
@@ -163,6 +164,23 @@ def test_an_embedding_s_gradient_is_dense_wherever_it_can_be_seen(monkeypatch):
     table.register_hook(seen.append)
     model(**inputs("bert")).logits.sum().backward()
     assert [value.is_sparse for value in seen if torch.is_tensor(value)] == [False]
+
+
+def test_the_norm_of_a_large_gradient_is_exact():
+    table = torch.nn.Parameter(torch.empty(30_000, 384))
+    table.grad = torch.randn(table.shape, generator=torch.Generator().manual_seed(0))
+    exact = np.linalg.norm(table.grad.double().numpy())
+    assert float(clip_gradients([table], 2.0)) == pytest.approx(exact, rel=2e-6)
+    assert np.linalg.norm(table.grad.double().numpy()) == pytest.approx(2.0, rel=2e-6)
+
+
+def test_the_head_notices_a_weight_that_changes_before_the_backward_pass():
+    head = vocabulary_layers.Head(4, 9)
+    logits = head(torch.ones(2, 4, requires_grad=True))
+    with torch.no_grad():
+        head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        logits.sum().backward()
 
 
 @pytest.mark.parametrize("kind", MODELS)

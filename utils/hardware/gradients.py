@@ -35,9 +35,16 @@ def _gradient_norm(parameters: list[Tensor]) -> Tensor:
         assert parameter.grad is not None
         if parameter.grad.is_sparse:
             gradients.append(parameter.grad.coalesce().values())
+        elif _is_large_cpu_matrix(parameter.grad):
+            # torch would sum all of it in one float, on one thread: slow, and 0.3% short for GPT-2's embeddings.
+            gradients.append(torch.linalg.vector_norm(parameter.grad, dim=1))
         else:
             gradients.append(parameter.grad)
     return torch.nn.utils.get_total_norm(gradients)
+
+
+def _is_large_cpu_matrix(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() == 2 and tensor.numel() >= 2**17 and not is_sharded(tensor)
 
 
 def average_gradients(parameters: Sequence[Tensor]) -> None:
