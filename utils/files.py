@@ -127,9 +127,10 @@ def atomic_link(source: Path, path: Path) -> None:
 
 def to_json(value: object, indent: int | None = None) -> str:
     """Standard JSON, in which NaN and infinity become null, and tensors and arrays become numbers and lists."""
-    text = json.dumps(value, default=_as_json_value)
-    finite = json.loads(text, parse_constant=lambda name: None)
-    text = json.dumps(finite, ensure_ascii=False, indent=indent)
+    text = json.dumps(value, default=_as_json_value, ensure_ascii=False, indent=indent)
+    if "NaN" in text or "Infinity" in text:
+        finite = json.loads(text, parse_constant=lambda name: None)
+        text = json.dumps(finite, ensure_ascii=False, indent=indent)
     # json leaves these control characters as they are, and a terminal would obey them.
     return re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
