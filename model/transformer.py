@@ -256,8 +256,8 @@ def make_transformer(auto_class: AutoClass, config: PretrainedConfig, name: str 
         model = _random(auto_class, config)
     if uses_fast_paths():
         speed_up(model)
-    if uses_fast_paths() and may_skip_padding():
-        allow_padding_free(model)
+        if may_skip_padding():
+            allow_padding_free(model)
     return model
 
 

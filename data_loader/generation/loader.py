@@ -205,7 +205,7 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
                 if target_was_cut:
                     cut_targets += 1
                 elif isinstance(reference, Unfinished):
-                    target = target[: -len(self.format.target_closing)] or target
+                    target = target[: -len(self.format.target_closing)] or target  # none may be empty
                 if self.format.rows_with_stops > stops_before:
                     with_stops.append(pair.place)
                 if source == "train":

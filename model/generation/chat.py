@@ -49,8 +49,7 @@ class ChatModel(TextGenerator):
         """
         is_learnt = on_host(targets) != IGNORE
         labels = take(targets, is_learnt)
-        is_known = unpadded.is_known(self.transformer) and has_only_known_code(self.transformer)
-        if not (self.has_fast_paths and is_known):
+        if not self._takes_fast_path():
             output = super().forward(input_ids, attention_mask, targets)
             if self.return_logits or self.mixes_rows:
                 return output
@@ -66,6 +65,9 @@ class ChatModel(TextGenerator):
             return head(hidden)
         vocabulary = self.transformer.config.vocab_size
         return {"log_probs": log_probs_in_chunks(head, hidden, labels, vocabulary, self._trains_head())}
+
+    def _takes_fast_path(self) -> bool:
+        return self.has_fast_paths and unpadded.is_known(self.transformer) and has_only_known_code(self.transformer)
 
     def _trains_head(self) -> bool:
         """DataParallel's replicas list no parameters, so look at the weight too."""
