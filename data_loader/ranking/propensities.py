@@ -19,10 +19,7 @@ def read_propensities(path: Path) -> dict[int, float]:
         position = whole_number(record, "position", 1, MAX_RESULTS)
         if position in table:
             raise DataError(f"{record.place}: position {position} is listed twice.")
-        if is_estimate and record[column] in (None, "", 0, "0", "0.0"):
-            table[position] = 0.0
-        else:
-            table[position] = _propensity_of(record, column)
+        table[position] = _propensity_of(record, column, may_be_zero=is_estimate)
     _fill_in_zeros(table, path)
     if max(table.values()) > 1:  # not an error, as a learnt curve is relative to position 1
         log.warning("%s has propensities above 1. They should be probabilities, not percentages or weights.", path)
@@ -48,12 +45,16 @@ def _fill_in_zeros(table: dict[int, float], path: Path) -> None:
         log.warning("%s has no estimate at positions %s, which get its smallest, %.3g.", path, missing, smallest)
 
 
-def _propensity_of(record: Record, column: str) -> float:
+def _propensity_of(record: Record, column: str, may_be_zero: bool) -> float:
+    if may_be_zero and record[column] in (None, ""):
+        return 0.0
     text = str(record[column])
     try:
         value = float(text.replace(",", "."))  # a spreadsheet may write a decimal comma
     except ValueError:
         value = math.nan
+    if may_be_zero and value == 0:
+        return 0.0
     if not 0 < value < math.inf:
         raise DataError(f"{record.place}: a propensity is a number above 0, such as 0.25, not {shorten(text)!r}.")
     return value
