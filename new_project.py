@@ -22,18 +22,27 @@ FOLDERS = {
 TOP = ["train.py", "test.py", "predict.py", "export.py", "parse_config.py", "ranking_tools.py", "config.json"]
 TOP += ["sweep.py", "compare.py"]
 TOP += ["pyproject.toml", "constraints.txt", "Makefile", "slurm.sh", "LICENSE", ".gitignore", "example.ipynb"]
-# About the template itself, or in need of several recipes.
 NOT_COPIED = [
+    # About the template itself.
+    "docs/new_project.md",
+    "docs/report.png",
     "tests/test_new_project.py",
-    "tests/test_across_recipes.py",
-    "benchmarks/distillation.py",
-    "benchmarks/pretraining.py",
+    "tests/test_released_names.py",
+    "tests/fixtures/released_names.json",
+    # Measurements of the template's code.
+    "docs/speed.md",
     "benchmarks/speed/*",
     "benchmarks/gpu_check/*",
-    "docs/speed.md",
+    "benchmarks/readers.py",
+    "benchmarks/*_scaling.py",
+    "configs/korean_small.json",
+    # In need of several recipes.
+    "benchmarks/distillation.py",
+    "benchmarks/pretraining.py",
+    "tests/test_across_recipes.py",
+    "tests/test_architectures.py",
+    "tests/test_starts_trained.py",
 ]
-NOT_COPIED += ["docs/new_project.md", "tests/test_released_names.py", "tests/fixtures/released_names.json"]
-NOT_COPIED += ["docs/report.png", "tests/test_architectures.py", "tests/test_starts_trained.py"]
 TEMPLATE_PACKAGES = ["accelerate", "lightning", "trl", "build", "hatchling"]
 
 
@@ -53,10 +62,10 @@ RECIPES = {
     "classification": Recipe(
         "configs/classification.json",
         "*classification* data_loader/data_loaders.py data_loader/label*.py model/model.py configs/banking77.json "
-        "configs/goemotions.json configs/korean_* tests/fixtures/format1.* example.ipynb",
+        "configs/goemotions.json configs/korean_hate_speech.json tests/fixtures/format1.* example.ipynb",
         "markdown nbclient nbformat",
     ),
-    "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm* benchmarks/corpus_scaling.py" + _CACHE + _TOKENS),
+    "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm*" + _CACHE + _TOKENS),
     "generation": Recipe("configs/seq2seq.json", _GENERATION, _TEXT_METRICS),
     "chat": Recipe("configs/chat.json", _GENERATION, _TEXT_METRICS),
     "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
@@ -156,6 +165,7 @@ def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
         "pyproject.toml": project,
         "constraints.txt": "".join(pins),
         "Makefile": re.sub(r"\.\[.*]", f".[{extras}]", makefile),
+        ".gitignore": texts[".gitignore"].replace("gpu-check.md\n", ""),
         "README.md": README.format(name=name, first=recipes[0], pages="\n".join(pages)),
         "saved/.gitkeep": "",
     }

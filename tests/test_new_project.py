@@ -74,7 +74,8 @@ def test_the_config_is_the_first_recipe_s(tmp_path, recipes):
     }
     assert (folder / "configs/classification.json").read_bytes() == (ROOT / "config.json").read_bytes()
     if "all" in recipes:
-        assert {path for path in template_files() if owners(path)} <= contents(folder).keys()
+        owned = {path for path in template_files() if owners(path)}
+        assert owned - contents(folder).keys() == {"benchmarks/classification_scaling.py"}
 
 
 def test_every_file_of_a_recipe_s_pattern_exists():
