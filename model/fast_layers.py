@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.known_code import mark_as_built
+from model.onednn import eager_on_cpu
 from model.packing import AttentionLayout
-from model.vocabulary_layers import Embedding, Head, eager_on_cpu
+from model.vocabulary_layers import Embedding, Head
+from utils.hardware.tuning import onednn_is_faster
 from utils.types import Json
 
 ATTENTION = "firelighter_sdpa"  # the name under which transformers knows `_attention`
@@ -44,7 +46,16 @@ def speed_up(transformer: nn.Module) -> None:
     head = getattr(transformer, "get_output_embeddings", lambda: None)()
     if type(head) is nn.Linear:
         head.__class__ = Head
+    speed_up_linear_layers(transformer)
     mark_as_built(transformer)
+
+
+def speed_up_linear_layers(model: nn.Module) -> None:
+    """Of any model, on a processor where oneDNN multiplies faster."""
+    if onednn_is_faster():
+        from model.linear_layers import use_onednn
+
+        use_onednn(model)
 
 
 def speed_up_lora(transformer: nn.Module) -> None:

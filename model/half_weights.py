@@ -3,9 +3,9 @@
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model.onednn import linear
 from model.vocabulary_layers import Head
 from utils.errors import ConfigError
 from utils.pretrained import PretrainedModel
@@ -19,6 +19,8 @@ class _AutogradContext(Protocol):
 
 def allow_half_weights(transformer: PretrainedModel, with_vocabulary: bool) -> set[Tensor]:
     """Returns the frozen weights that may now have any floating type: those of linear layers and of the embeddings."""
+    from model.linear_layers import Linear
+
     embeddings = transformer.get_input_embeddings().weight
     float32_only = set(getattr(transformer, "_keep_in_fp32_modules", None) or ())  # such as T5's wo
     kept: set[Tensor] = set()
@@ -32,7 +34,7 @@ def allow_half_weights(transformer: PretrainedModel, with_vocabulary: bool) -> s
         weight = module._parameters.get("weight")
         if weight is None or weight.requires_grad or weight in kept or float32_only & set(name.split(".")):
             continue
-        if type(module) in (nn.Linear, Head):
+        if type(module) in (nn.Linear, Linear, Head):
             module.__class__ = _Linear
         elif type(module).__name__ == "Conv1D":
             module.__class__ = _transposed_class()
@@ -57,7 +59,7 @@ def _check_is_frozen(weight: Tensor) -> None:
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check_is_frozen(weight)
     if weight.dtype == torch.float32 or torch.is_autocast_enabled(values.device.type):
-        return F.linear(values, weight, bias)
+        return linear(values, weight, bias)
     output = _Float32Product.apply(values.float(), weight)
     if bias is None:
         return output
@@ -70,12 +72,12 @@ class _Float32Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _AutogradContext, values: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        return F.linear(values, weight.float())
+        return linear(values, weight.float())
 
     @staticmethod
     def backward(ctx: _AutogradContext, gradient: Tensor) -> tuple[Tensor, None]:
         (weight,) = ctx.saved_tensors
-        return gradient @ weight.float(), None
+        return linear(gradient, weight.float().T), None
 
 
 class _Linear(nn.Linear):

@@ -10,7 +10,7 @@ from torch import nn
 
 _MARK = "_built_as"
 _LIBRARIES = ("torch", "transformers", "peft")
-_OUR_FILES = ("fast_layers", "half_weights", "padding_free", "projection", "vocabulary_layers")
+_OUR_FILES = ("fast_layers", "half_weights", "linear_layers", "padding_free", "projection", "vocabulary_layers")
 # These may be added anywhere, as they work on each position alone or only hold other layers.
 _PER_POSITION = (
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh),

@@ -8,12 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
+from model.onednn import eager_on_cpu, product, suits
+
 SLICE = 512  # of the head's outputs at a time. On AMD processors, MKL takes up to twice as long over all at once.
-
-
-def eager_on_cpu(tensor: Tensor) -> bool:
-    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return tensor.device.type == "cpu" and not is_traced
 
 
 class Embedding(nn.Embedding):
@@ -63,6 +60,8 @@ class _Projection(torch.autograd.Function):
     def forward(ctx: FunctionCtx, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(hidden, weight)  # so that autograd notices a change in place
         vars(ctx).update(weight=weight)  # the parameter itself, which gradient checkpointing would not give back
+        if suits(hidden, weight.T):
+            return product(hidden, weight.T, bias)
         logits = hidden.new_empty(len(hidden), len(weight))
         for start in range(0, len(weight), SLICE):
             part = slice(start, start + SLICE)
@@ -78,7 +77,7 @@ class _Projection(torch.autograd.Function):
         weight = vars(ctx)["weight"]
         for_hidden, for_weight, for_bias = ctx.needs_input_grad  # type: ignore[attr-defined]
         return (
-            gradient @ weight if for_hidden else None,
+            product(gradient, weight) if for_hidden else None,
             _weight_gradient(weight, gradient, hidden) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
@@ -87,13 +86,26 @@ class _Projection(torch.autograd.Function):
 def _weight_gradient(weight: Tensor, gradient: Tensor, hidden: Tensor) -> Tensor:
     if not _goes_only_to_grad(weight):
         return gradient.T @ hidden
-    if weight.grad is None:
+    _densify(weight)
+    if suits(gradient.T[:SLICE], hidden):
+        _add_with_onednn(weight, gradient, hidden)
+    elif weight.grad is None:
         weight.grad = gradient.T @ hidden
     else:
-        _densify(weight)
         weight.grad.addmm_(gradient.T, hidden)
     # Nothing is left to add. But with None, autograd would not call the hooks that follow an addition.
     return torch.zeros(weight.shape, dtype=weight.dtype, layout=torch.sparse_coo)
+
+
+def _add_with_onednn(weight: Tensor, gradient: Tensor, hidden: Tensor) -> None:
+    """oneDNN cannot add in place, and copies `gradient` to transpose it. Slices keep both copies small."""
+    if weight.grad is None and gradient.numel() < weight.numel():
+        weight.grad = product(gradient.T, hidden)
+        return
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    for total, part in zip(weight.grad.split(SLICE), gradient.T.split(SLICE), strict=True):
+        total += product(part, hidden)
 
 
 def _goes_only_to_grad(weight: Tensor) -> bool:

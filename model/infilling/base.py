@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from base import BaseModel
+from model.fast_layers import speed_up_linear_layers
 from model.infilling.canvas import CanvasBatch
 from model.infilling.decoding import Fillings, fill_canvases
 from model.infilling.encoder import InfillingArchitecture, InfillingEncoder
+from utils.building import uses_fast_paths
 from utils.config.arguments import Count, Positive, Signature
 from utils.pretrained import Tokenizer
 from utils.tensors import host_copy, to_device
@@ -67,6 +69,8 @@ class InfillingModel(BaseModel):
             self.word.weight = self.embedding.weight
         self.register_buffer("never", torch.zeros(self.vocab_size), persistent=False)
         self.never[non_words] = -math.inf
+        if uses_fast_paths():
+            speed_up_linear_layers(self)
 
     def _make_architecture(self, name: str | None, fields: JsonObject) -> InfillingArchitecture:
         """The config's `fields`, over those of the exported model if there is one."""
