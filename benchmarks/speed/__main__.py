@@ -12,7 +12,7 @@ from benchmarks.speed.workloads import OPTIMIZER, STEPS, add_arguments, full_con
 from utils.errors import run_script
 
 TRAINERS = ["firelighter", "trainer", "trainer_grouped", "trainer_tuned", "lightning"]
-CHAT_TRAINERS = ["trl", "trl_grouped", "trl_packed", "trl_accumulating"]
+CHAT_TRAINERS = ["trl", "trl_grouped", "trl_packed", "trl_accumulating", "trl_tuned"]
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from model.onednn import product
 from utils.hardware.devices import peak_memory
 
 WARM_UP = 2  # steps before the clock starts, in which the optimizer's state is allocated
@@ -44,10 +45,10 @@ def matmul_rate(device: torch.device, autocast: torch.autocast) -> float:
     """Floating-point operations a second in a large matrix product: the best of several."""
     size = 2048 if device.type == "cpu" else 8192
     dtype = autocast.fast_dtype if autocast._enabled else torch.float32
-    left, right, product = torch.randn(3, size, size, device=device, dtype=dtype)
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     times = []
     for _ in range(8):
         started = now(device)
-        torch.mm(left, right, out=product)
+        product(left, right)
         times.append(now(device) - started)
     return 2 * size**3 / min(times)

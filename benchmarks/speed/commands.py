@@ -19,12 +19,15 @@ from statistics import mean, median
 
 from benchmarks.speed.workloads import MINILM, ROOT
 from utils.errors import RunError, run_script
+from utils.hardware.tuning import KERNEL_CACHES, onednn_is_faster
 
 SCRIPTS = Path(__file__).parent / "scripts"
 GENERATED_ROWS = 500
 
 # What utils/hardware/tuning.py does for our own scripts. A tuned peer gets it too.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), **KERNEL_CACHES}
+if onednn_is_faster():
+    TUNING["USE_ONEDNN"] = "1"  # which the peers' scripts read
 
 Command = Sequence[object]  # what follows "python"
 
@@ -40,7 +43,7 @@ def run(command: Command, folder: Path, tuned: bool = False) -> Measurement:
     with tempfile.TemporaryDirectory() as cache, (folder / "output.log").open("w+") as log:
         environment = os.environ | {"FIRELIGHTER_CACHE": cache}
         if tuned:
-            environment |= ALLOCATOR
+            environment |= TUNING
         started = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log, env=environment)
         _, process.returncode, usage = os.wait4(process.pid, 0)

@@ -7,7 +7,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
 from utils.errors import require
-from utils.hardware.tuning import keep_freed_memory
+from utils.hardware.tuning import keep_few_kernels, keep_freed_memory, onednn_is_faster
 from utils.types import JsonObject
 
 MODELS = {
@@ -54,10 +54,17 @@ def training_arguments(job: JsonObject, optimizer: dict[str, float]) -> JsonObje
     }
 
 
+def tune() -> None:
+    """What we do for ourselves, as far as a user of a peer could do it with environment variables and one call."""
+    keep_freed_memory()
+    keep_few_kernels()
+    if onednn_is_faster():
+        torch.set_float32_matmul_precision("medium")  # which on such a processor means oneDNN, and still float32
+
+
 def run_trainer(job: JsonObject, optimizer: dict[str, float], grouped: bool, tuned: bool = False) -> dict[str, float]:
-    """`tuned` gives it our allocator settings too, as a user could through glibc's environment variables."""
     if tuned:
-        keep_freed_memory()
+        tune()
     require("accelerate", "benchmark", "The benchmark")
     model, collator, order = _parts(job, grouped)
     arguments = transformers.TrainingArguments(**training_arguments(job, optimizer))

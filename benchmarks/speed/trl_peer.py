@@ -5,7 +5,7 @@ import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
-from benchmarks.speed.peers import training_arguments
+from benchmarks.speed.peers import training_arguments, tune
 from utils.errors import require
 from utils.types import JsonObject
 
@@ -26,7 +26,9 @@ def run(job: JsonObject, optimizer: dict[str, float], variant: str) -> dict[str,
     if variant == "trl_grouped":
         order = get_length_grouped_indices([len(row["input_ids"]) for row in timed], batch_size, 50)
         timed = [timed[index] for index in order]
-    if variant == "trl_accumulating":
+    if variant == "trl_tuned":
+        tune()
+    if variant in ("trl_accumulating", "trl_tuned"):
         settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": batch_size}
     if variant == "trl_packed":
         # What packing=True does, but with the timed rows in blocks of their own. A step is one block.

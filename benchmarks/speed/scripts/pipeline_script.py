@@ -2,15 +2,22 @@
 
 import csv
 import json
+import os
 import sys
 
+import torch
 import transformers
+
+attention = "sdpa"
+if "USE_ONEDNN" in os.environ:
+    torch.set_float32_matmul_precision("medium")
+    attention = "eager"  # as that setting makes the fused attention several times slower
 
 folder, data, output, batch_size, order = sys.argv[1:]
 with open(data, newline="", encoding="utf-8") as file:
     texts = [row["text"] for row in csv.DictReader(file)]
 
-classify = transformers.pipeline("text-classification", folder)
+classify = transformers.pipeline("text-classification", folder, model_kwargs={"attn_implementation": attention})
 rows = list(range(len(texts)))
 if order == "length":
     lengths = [len(ids) for ids in classify.tokenizer(texts)["input_ids"]]

@@ -1,11 +1,18 @@
 """One epoch of configs/banking77.json as a user of transformers would write it, with Trainer's length grouping."""
 
 import csv
+import os
 import random
 import sys
 
 import numpy as np
+import torch
 import transformers
+
+attention = "sdpa"
+if "USE_ONEDNN" in os.environ:
+    torch.set_float32_matmul_precision("medium")
+    attention = "eager"  # as that setting makes the fused attention several times slower
 
 name, data, output = sys.argv[1:]
 with open(data, newline="", encoding="utf-8") as file:
@@ -38,7 +45,9 @@ arguments = transformers.TrainingArguments(
     report_to="none",
 )
 transformers.Trainer(
-    transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(labels)),
+    transformers.AutoModelForSequenceClassification.from_pretrained(
+        name, num_labels=len(labels), attn_implementation=attention
+    ),
     arguments,
     train_dataset=rows[held_out:],
     eval_dataset=rows[:held_out],
