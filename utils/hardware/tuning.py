@@ -41,5 +41,7 @@ def onednn_is_faster() -> bool:
     """Than MKL, at multiplying matrices in float32. That is so on AMD's processors with AVX-512."""
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return False
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
-    return "AMD" in processor.get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
+        return False
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
