@@ -1,7 +1,7 @@
 """Matrix products through oneDNN, on processors where torch's usual library is slow. All of it is in float32.
 
 torch multiplies with MKL, which uses AVX-512 on Intel's processors alone. oneDNN comes with torch too, and uses it on
-AMD's as well, where it is over twice as fast.
+AMD's as well. There it is a little faster on Zen 4, and about twice as fast on Zen 5.
 """
 
 import torch
@@ -51,6 +51,13 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Product.apply(left, right, bias)
 
 
+def _transposed(matrix: Tensor) -> Tensor:
+    """The same as matrix.T.contiguous(), in a fraction of the time: shuffling channels has a vectorized transpose."""
+    rows, columns = matrix.shape
+    pixel = matrix.reshape(1, 1, 1, rows * columns).permute(0, 3, 1, 2)  # one pixel, with its channels last
+    return torch.channel_shuffle(pixel, groups=rows).view(columns, rows)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,7 +65,9 @@ class _Product(torch.autograd.Function):
         for_left, for_right, _ = ctx.needs_input_grad  # type: ignore[attr-defined]
         ctx.save_for_backward(left if for_right else None, right if for_left else None)  # type: ignore[arg-type]
         vars(ctx).update(is_transposed=not right.is_contiguous())
-        if not right.T.is_contiguous():  # oneDNN reads a matrix by rows or by columns, but with no gaps
+        if left.stride(1) != 1:  # oneDNN reads this one by rows
+            left = _transposed(left.T)
+        if not right.T.is_contiguous():  # and this one by rows or by columns, but with no gaps
             right = right.contiguous()
         if bias is not None:
             bias = bias.contiguous()
