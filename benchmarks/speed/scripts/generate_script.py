@@ -27,7 +27,8 @@ results = []
 for start in range(0, len(rows), int(batch_size)):
     batch = [texts[row] for row in rows[start : start + int(batch_size)]]
     inputs = tokenizer(batch, padding=True, truncation=True, max_length=96, return_tensors="pt").to(device)
-    results += tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
+    outputs = model.generate(**inputs)
+    results += tokenizer.batch_decode(outputs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 with open(output, "w", encoding="utf-8") as file:
     for _, text in sorted(zip(rows, results, strict=True)):
