@@ -121,8 +121,10 @@ def test_an_estimator_s_file_has_its_name_and_may_have_gaps(tmp_path):
     path = tmp_path / "pivot_one.csv"
     path.write_text("position,pivot_one\n1,1.0\n2,0.25\n3,0.00\n4,0.5\n5,\n")
     assert read_propensities(path) == {1: 1, 2: 0.25, 3: 0.25, 4: 0.5, 5: 0.25}
+    path.write_text("pivot_one,position\n1.0,1\n0.25,2\n")
+    assert read_propensities(path) == {1: 1, 2: 0.25}
     refused = {"position,ctr\n1,0.0": "no propensity above 0", "position,ctr\n1,-1": "line 2"}
-    for text, message in (refused | {"position,ctr,pivot_one\n1,1,1": "propensity"}).items():
+    for text, message in (refused | {"position,ctr,pivot_one\n1,1,1": "just one column"}).items():
         path.write_text(text)
         with pytest.raises(DataError, match=message):
             read_propensities(path)

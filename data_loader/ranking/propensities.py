@@ -29,9 +29,12 @@ def read_propensities(path: Path) -> dict[int, float]:
 def _value_column(path: Path) -> str:
     """Hager et al.'s files have one column beside the position, which is named after its estimator."""
     names = [name.casefold() for name in next(read_records(path))]
-    if len(names) == 2 and names[0] == "position":
-        return names[1]
-    return "propensity"
+    others = [name for name in names if name != "position"]
+    if "propensity" in others or "position" not in names:
+        return "propensity"
+    if len(others) != 1:
+        raise DataError(f"{path} needs a column named 'propensity', or just one column beside 'position'.")
+    return others[0]
 
 
 def _fill_in_zeros(table: dict[int, float], path: Path) -> None:
