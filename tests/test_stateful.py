@@ -223,6 +223,11 @@ def test_a_trainer_setting_of_your_own_is_kept(project, key):
     result = project.train(toy_config(trainer={"epochs": 1}), "--set", f"trainer.{key}=2")
     assert last(result.folder)["config"]["trainer"][key] == 2
     assert f"only if your code reads them: {key}" in result.err
+    assert "Did you mean" not in result.err
+
+
+def test_one_wrong_letter_in_a_short_trainer_setting_gets_a_warning(project):
+    assert "Did you mean 'epochs'?" in project.train(toy_config(trainer={"epochs": 1, "epocks": 2})).err
 
 
 @pytest.mark.parametrize(
