@@ -105,6 +105,14 @@ def _misspelt_trainer_key(key: str) -> str | None:
     return nearest(key, TrainerSettings.names(), 0.85)
 
 
+def warn_about_wrong_letters(own_trainer_keys: list[str]) -> None:
+    """In a name as short as epochs, one wrong letter is too large a difference for the check above to refuse."""
+    for key in own_trainer_keys:
+        match = nearest(key, TrainerSettings.names(), 0.8)
+        if match and len(match) == len(key):
+            log.warning("trainer.%s is not a setting of ours. Did you mean %r?", key, match)
+
+
 def check_folder_name(name: str, path: str) -> None:
     if not name.strip(". ") or re.search(r"[/\\\0]", name):
         raise ConfigError(f"{path}: {name!r} becomes the name of one folder, so it cannot be empty or a path.")

@@ -18,12 +18,13 @@ from utils.config.check import (
     check_not_misplaced,
     check_resume_changes,
     warn_about_misplaced,
+    warn_about_wrong_letters,
 )
 from utils.config.lookup import Definition, Modules, check_extra
 from utils.config.read import as_json, config_from_dict, merge, set_value
 from utils.config.sample import leave_sample_data
 from utils.config.schema import TrainerSettings
-from utils.errors import ConfigError, listing, nearest
+from utils.errors import ConfigError, listing
 from utils.hardware.processes import is_main, join_processes, run_on_rank_zero
 from utils.log import LEVELS, handler, log, start_logging
 from utils.run import start, trust
@@ -164,10 +165,7 @@ class Experiment(Builder):
             log.info("Changed since the checkpoint: %s.", listing(self.changes))
         if own_keys := [key for key in self["trainer"] if key not in TrainerSettings.names()]:
             log.info("These trainer settings have an effect only if your code reads them: %s.", listing(own_keys))
-        for key in own_keys:
-            match = nearest(key, TrainerSettings.names(), 0.8)
-            if match and len(match) == len(key):  # a wrong letter, in a name too short for the check to refuse it
-                log.warning("trainer.%s is not a setting of ours. Did you mean %r?", key, match)
+            warn_about_wrong_letters(own_keys)
         if ((self["data_loader"] or {}).get("data_files") or {}).get("unlabelled") and not self.settings.teacher:
             log.warning("data_loader.data_files.unlabelled is not used, as there is no trainer.teacher.")
         log.info("Run folder: %s", self.save_dir)
