@@ -305,10 +305,22 @@ def test_what_a_template_passes_over_is_counted(tokenizer, tmp_path, warnings):
     assert "leaves out 3 tool calls" in warnings[0] and "leaves out 3 tool turns" in warnings[1]
 
 
-def test_branches_of_one_conversation_are_held_out_together(tokenizer, tmp_path):
-    rows = [{"messages": turns("Hi", f"tree {tree}", "and", f"{branch}")} for tree in range(10) for branch in range(3)]
+@pytest.mark.parametrize("fork", [1, 3], ids=["at the first reply", "at a later reply"])
+def test_branches_of_one_conversation_are_held_out_together(tokenizer, tmp_path, fork):
+    rows = [
+        {"messages": turns(*[f"tree {tree}", "yes", "and"][:fork], f"branch {branch}")}
+        for tree in range(10)
+        for branch in range(3)
+    ]
     loader = loader_of(tokenizer, tmp_path, rows, validation_split=0.3)
     kept, held_out = (
-        {each.conversation.messages[1]["content"] for each in part} for part in (loader.dataset, loader.valid_dataset)
+        {each.conversation.messages[0]["content"] for each in part} for part in (loader.dataset, loader.valid_dataset)
     )
     assert len(held_out) == 3 and len(kept) == 7
+
+
+def test_conversations_that_all_open_alike_are_split_with_a_warning(tokenizer, tmp_path, warnings):
+    rows = [{"messages": turns("Hi", f"reply {number}")} for number in range(10)]
+    loader = loader_of(tokenizer, tmp_path, rows, validation_split=0.3)
+    assert (len(loader.dataset), len(loader.valid_dataset)) == (7, 3)
+    assert "those held out are also trained on" in warnings[0]

@@ -280,10 +280,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         return [Conversation(conversation.messages[:turns], "input", conversation.tools)]
 
     def opening_at(self, index: int) -> Sequence[object]:
-        """Every reply is scored, so conversations that begin alike count as the same."""
-        messages = self.dataset[index].conversation.messages
-        first_question = next((number for number, message in enumerate(messages) if message["role"] == "user"), 0)
-        return [message["content"] for message in messages[: first_question + 1]]
+        return _opening(self.dataset[index].conversation)
 
     def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
         """Each example is a prompt and then its reply, which alone is learnt."""
@@ -347,16 +344,18 @@ def _as_conversation(item: Input, place: str) -> Conversation:
     return Conversation(as_messages(item, place), place)
 
 
-def _opening_key(conversation: Conversation) -> int:
-    """Of its turns up to the first reply to the user. Branches of one conversation share those, and stay together."""
+def _opening(conversation: Conversation) -> list[str]:
+    """Its turns up to the first question. Every reply is scored, so those that share these count as the same."""
     texts = []
-    has_question = False
     for message in conversation.messages:
         texts.append(message["content"])
-        if has_question and message["role"] == "assistant":
+        if message["role"] == "user":
             break
-        has_question = has_question or message["role"] == "user"
-    return text_key(*texts)
+    return texts
+
+
+def _opening_key(conversation: Conversation) -> int:
+    return text_key(*_opening(conversation))
 
 
 def _tokenizer_texts(conversations: dict[str, list[Conversation]]) -> Iterator[str]:
