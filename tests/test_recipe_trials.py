@@ -16,8 +16,9 @@ BY_LOSS = {"trainer": {"monitor": "min val_loss"}}
 def test_resume_is_exact(project, recipe):
     for config in recipes.configs_of(recipe, project.root).values():
         reference = project.train(config).folder
-        folder = project.train_until(2, config).folder
-        project.train_until(5, "-r", folder)
+        run_id = f"job{project.configs}"
+        folder = project.train_until(2, config, "--run-id", run_id).folder
+        project.train_until(5, config, "--run-id", run_id)
         project.train("-r", project.saved / "ckpt.pth")
         assert_same_run(folder, reference)
 

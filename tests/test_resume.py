@@ -242,6 +242,13 @@ def test_run_id_continues_the_same_config_and_refuses_another(project):
     assert "already finished" in project.train(toy_config(), "--run-id", "job").out
 
 
+def test_run_id_continues_though_a_constructor_changes_its_arguments(project):
+    config = toy_config(model={"type": "ToyFillsInDefaults", "args": {"settings": {"inner": {}}}})
+    folder = project.train_until(7, config, "--run-id", "job").folder
+    assert last(folder)["config"]["model"]["args"] == {"settings": {"inner": {}}}
+    assert "step 7." in project.train(config, "--run-id", "job").err
+
+
 def test_run_id_does_not_apply_init_a_second_time(project):
     start = project.train(toy_config(seed=3)).folder / "model_best.pth"
     reference = project.train(toy_config(), "--init", start).folder

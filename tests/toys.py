@@ -60,6 +60,12 @@ class ToyModel(BaseModel):
         return self.layers(x)
 
 
+class ToyFillsInDefaults(ToyModel):
+    def __init__(self, settings):
+        super().__init__()
+        settings["inner"].setdefault("kind", "default")  # as transformers does with rope_parameters
+
+
 class ToyLayerDrop(BaseModel):
     def __init__(self, scalar=False):
         super().__init__()

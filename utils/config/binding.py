@@ -1,5 +1,6 @@
 """Joining a config entry, {"type", "args"}, to the class or function that it names."""
 
+import copy
 import functools
 import inspect
 import re
@@ -39,6 +40,7 @@ class Binding:
             type_path = path
         if not isinstance(spec, dict) or not isinstance(spec.get("type"), str):
             raise ConfigError(f'{path}: expected {{"type": NAME, "args": {{...}}}}.')
+        spec = copy.deepcopy(spec)  # so that a constructor which changes its arguments does not change the config
         self.spec: JsonObject = spec
         self.path = path
         self.target = find_type(spec["type"], modules, type_path, fits, extra)

@@ -1,6 +1,7 @@
 """The half of ConfigParser that turns config entries into objects."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -234,7 +235,7 @@ class Builder:
         """The checkpoint's, or else the one that the config names, or else the pretrained model's."""
         if stored := self.origin.get("tokenizer"):
             return tokenizer_from_data(stored)
-        spec = self["tokenizer"]
+        spec = copy.deepcopy(self["tokenizer"])  # as transformers may change what it is given
         model_name = self._model_args.get("name")
         if isinstance(spec, str):
             spec = {"type": spec}
