@@ -170,7 +170,7 @@ def add_details(
     scores: Scores, result: Evaluation, loader: BaseDataLoader, config: ConfigParser, args: argparse.Namespace
 ) -> None:
     """The intervals and the scores by column, which are also shown."""
-    if args.resamples:
+    if args.resamples and scores.examples > 1:  # every resample of one example is the same
         scores.resamples = bootstrap(result.scores, result.rescorers, scores.examples, args.resamples)
         log.info("%s", as_text(scores.interval_table()))
     for column in args.by:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import recipes
 import torch
+import toys
 from scipy import stats
 from sklearn import metrics as sklearn
 from support import token_config, toy_config
@@ -174,6 +175,14 @@ def test_the_interval_of_a_loss_over_tokens_is_over_examples(project):
 
     project.run("test", "-r", folder, "--set", "data_loader.args.batch_size=1", "-o", project.root / "alone")
     assert details(project.root / "alone")[1]["intervals"]["loss"] == pytest.approx([low, high], rel=1e-5)
+
+
+def test_one_example_gets_no_interval(project, monkeypatch):
+    folder = project.train(toy_config()).folder
+    monkeypatch.setattr(toys.Points, "__len__", lambda self: 1)
+    assert "95%" not in project.run("test", "-r", folder).err
+    scores, found = details(folder / "test")
+    assert "loss" in scores and not found["intervals"]
 
 
 def test_a_slow_metric_keeps_its_score_and_says_why_it_has_no_interval(project, monkeypatch):
