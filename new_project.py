@@ -51,6 +51,7 @@ class Recipe:
     config: str
     files: str  # patterns. A file that no recipe claims is core.
     packages: str = ""
+    extras: str = ""  # those that its config cannot run without
 
 
 _CACHE = " data_loader/token_cache.py data_loader/masking.py tests/test_token_cache.py"
@@ -67,7 +68,7 @@ RECIPES = {
     ),
     "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm*" + _CACHE + _TOKENS),
     "generation": Recipe("configs/seq2seq.json", _GENERATION, _TEXT_METRICS),
-    "chat": Recipe("configs/chat.json", _GENERATION, _TEXT_METRICS),
+    "chat": Recipe("configs/chat.json", _GENERATION, _TEXT_METRICS, extras="lora,metrics"),
     "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
     "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield* benchmarks/seeds.py" + _CACHE + _TOKENS),
     "tagging": Recipe("configs/tagging.json", "*tagging* configs/wnut17.json", "seqeval"),
@@ -79,7 +80,7 @@ Trains transformers on text with one plain-PyTorch loop. Made from the Firelight
 
 ```bash
 python -m venv .venv && source .venv/bin/activate
-pip install .                        # which keeps a torch that is already there
+{install:36} # which keeps a torch that is already there
 python train.py -c config.json       # {first}, on sample data; add --data FILE for your own
 python train.py -r saved/ckpt.pth    # continue after Ctrl-C or a crash
 python test.py -r saved/best.pth     # scores, predictions and report.html
@@ -146,7 +147,7 @@ def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
     package = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-") or "project"
     title = json.dumps(re.sub(r"[^\w-]+", "_", name), ensure_ascii=False)
     texts["config.json"] = re.sub(r'(?<="name": )"\w+"', title, texts[RECIPES[recipes[0]].config], count=1)
-    for path in (path for path in texts if "classification" in owners(path)):
+    for path in (path for path in texts if "classification" in owners(path) or path == "docs/masked_lm.md"):
         texts[path] = re.sub(
             r'(ROOT / "|-c |`|train\(\\")config\.json', rf"\1{RECIPES['classification'].config}", texts[path]
         )
@@ -161,12 +162,14 @@ def project_files(name: str, recipes: Sequence[str]) -> dict[str, bytes]:
     headings = {path: texts[path].partition("\n")[0].lstrip("# ") for path in texts if fnmatch(path, "docs/*.md")}
     pages = [f"- [{headings[path]}]({path})" for path in sorted(headings, key=lambda path: not owners(path))]
     makefile = re.sub(r"# It installs nothing.*?\n\n| gpu-check", "", texts["Makefile"], flags=re.DOTALL)
+    first_extras = RECIPES[recipes[0]].extras
+    install = f'pip install ".[{first_extras}]"' if first_extras else "pip install ."
     texts |= {
         "pyproject.toml": project,
         "constraints.txt": "".join(pins),
         "Makefile": re.sub(r"\.\[.*]", f".[{extras}]", makefile),
         ".gitignore": texts[".gitignore"].replace("gpu-check.md\n", ""),
-        "README.md": README.format(name=name, first=recipes[0], pages="\n".join(pages)),
+        "README.md": README.format(name=name, first=recipes[0], install=install, pages="\n".join(pages)),
         "saved/.gitkeep": "",
     }
     return files | {path: text.encode(errors="surrogateescape") for path, text in texts.items()}

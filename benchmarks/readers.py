@@ -1,5 +1,6 @@
 """Processor seconds to read a table in each text format, at two sizes. Run: python -m benchmarks.readers"""
 
+import argparse
 import csv
 import json
 import tempfile
@@ -23,6 +24,7 @@ def write(path: Path, count: int) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| File |", " | ".join(f"{count:,} rows" for count in SIZES), "|\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         for name in ("quoted.csv", "quoted.tsv", "lines.jsonl", "records.json", "columns.json"):

@@ -78,6 +78,13 @@ def test_the_config_is_the_first_recipe_s(tmp_path, recipes):
         assert owned - contents(folder).keys() == {"benchmarks/classification_scaling.py"}
 
 
+def test_the_printed_commands_suit_the_project():
+    assert b'pip install ".[lora,metrics]" ' in project_files("mine", ["chat"])["README.md"]
+    files = project_files("mine", ["masked_lm", "classification"])
+    assert b"pip install . " in files["README.md"]
+    assert b"-c configs/classification.json --init" in files["docs/masked_lm.md"]
+
+
 def test_every_file_of_a_recipe_s_pattern_exists():
     names = [*template_files(), "configs/classification.json"]
     for recipe in RECIPES.values():

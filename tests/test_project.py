@@ -164,4 +164,4 @@ def test_the_worked_example_runs(tmp_path):
     scores = json.loads(outputs[1])
     assert 0.5 < scores["accuracy"] < scores["top2"]
     assert json.loads(outputs[2])["prediction"] == "internet"
-    assert (tmp_path / "exported/model.safetensors").exists()
+    assert (tmp_path / "saved/words_model/model.safetensors").exists()
