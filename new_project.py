@@ -27,8 +27,11 @@ NOT_COPIED = [
     "docs/new_project.md",
     "docs/report.png",
     "tests/test_new_project.py",
-    "tests/test_released_names.py",
+    # Tests against the template's earlier releases, which a project's own edits are free to break.
+    "tests/test_released*.py",
+    "tests/test_classification_formats.py",
     "tests/fixtures/released_names.json",
+    "tests/fixtures/format1*",
     # Measurements of the template's code.
     "docs/speed.md",
     "benchmarks/speed/*",
@@ -63,7 +66,7 @@ RECIPES = {
     "classification": Recipe(
         "configs/classification.json",
         "*classification* data_loader/data_loaders.py data_loader/label*.py model/model.py configs/banking77.json "
-        "configs/goemotions.json configs/korean_hate_speech.json tests/fixtures/format1.* example.ipynb",
+        "configs/goemotions.json configs/korean_hate_speech.json example.ipynb",
         "markdown nbclient nbformat",
     ),
     "masked_lm": Recipe("configs/masked_lm.json", "*masked_lm*" + _CACHE + _TOKENS),
@@ -71,7 +74,7 @@ RECIPES = {
     "chat": Recipe("configs/chat.json", _GENERATION, _TEXT_METRICS, extras="lora,metrics"),
     "infilling": Recipe("configs/infilling.json", "*infilling* configs/yelp.json", "sacrebleu"),
     "ranking": Recipe("configs/ranking.json", "*ranking* *cranfield* benchmarks/seeds.py" + _CACHE + _TOKENS),
-    "tagging": Recipe("configs/tagging.json", "*tagging* configs/wnut17.json", "seqeval"),
+    "tagging": Recipe("configs/tagging.json", "*tagging* configs/wnut17.json", "regex seqeval"),
 }
 
 README = """# {name}
@@ -121,6 +124,8 @@ def owners(path: str) -> set[str]:
 
 def _without_packages(text: str, unwanted: set[str]) -> str:
     """pyproject.toml, without those packages and without any extra that this leaves empty."""
+    for package in unwanted:  # among the dependencies, which have a line each
+        text = re.sub(rf'    "{package}[<>=][^"]*",\n', "", text)
     lines = ["[project.optional-dependencies]"]
     for extra, wanted in tomllib.loads(text)["project"]["optional-dependencies"].items():
         if kept := [entry for entry in wanted if re.split(r"[<>=\[]", entry)[0] not in unwanted]:

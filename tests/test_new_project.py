@@ -61,6 +61,7 @@ def test_a_recipe_alone_has_nothing_of_the_others(recipe):
     extras = settings["optional-dependencies"]
     assert settings["name"] == "my-project" and "scripts" not in settings and "benchmark" not in extras
     assert {re.split("[<>]", entry)[0] for entry in extras.get("metrics", [])} == PACKAGES.get(recipe, set())
+    assert any(entry.startswith("regex") for entry in settings["dependencies"]) == (recipe == "tagging")
     assert f'".[{",".join(extras)}]"' in files["Makefile"].decode()
     assert files["README.md"].startswith(b"# My Project\n")
 
@@ -75,7 +76,9 @@ def test_the_config_is_the_first_recipe_s(tmp_path, recipes):
     assert (folder / "configs/classification.json").read_bytes() == (ROOT / "config.json").read_bytes()
     if "all" in recipes:
         owned = {path for path in template_files() if owners(path)}
-        assert owned - contents(folder).keys() == {"benchmarks/classification_scaling.py"}
+        old_runs = {path for path in owned if "format1" in path}
+        template_only = {"benchmarks/classification_scaling.py", "tests/test_classification_formats.py"}
+        assert owned - contents(folder).keys() == old_runs | template_only
 
 
 def test_the_printed_commands_suit_the_project():

@@ -1,6 +1,6 @@
 """Keeps the import paths and names of earlier releases working. There is no need to read it.
 
-names.py says where each old name is now, and the two other files hold what has no direct counterpart.
+names.py says where each old name is now, and the other files hold what has no direct counterpart.
 """
 
 import functools

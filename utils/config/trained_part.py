@@ -1,6 +1,6 @@
 """model.args.lora, freeze and dtype: which part of a model is trained, and what its checkpoints then hold.
 
-Any model with a `train_part` method takes them. That of the transformers models is in model/adapters.py.
+Any model with a `train_part` method takes them. That of the transformers models is in model/transformer.py.
 """
 
 import re
