@@ -89,7 +89,13 @@ def banking77(data: Path, output: Path) -> Study:
 
 
 def shakespeare(data: Path, output: Path) -> Study:
-    shared = {"data_loader.args.data_dir": str(data), "model.args.generation": {}, "trainer.eval_at_start": False}
+    shared = {
+        "data_loader.args.data_dir": str(data),
+        "model.args.generation": {},
+        "trainer.epochs": None,
+        "trainer.eval_at_start": False,
+        "trainer.monitor": "max val_bleu",
+    }
     student = {
         "model.args.keep_layers": {"decoder": [0, 5]},
         "data_loader.args.train_size": 3072,
@@ -97,7 +103,7 @@ def shakespeare(data: Path, output: Path) -> Study:
     }
     teacher = {"checkpoint": str(output / "shakespeare/teacher"), "temperature": 1}
     runs = {
-        "teacher": {},
+        "teacher": {"trainer.max_steps": 360},
         "alone": student,
         "token_level": student | {"trainer.teacher": teacher},
         "pseudo_targets": student | {"trainer.teacher": teacher | {"pseudo_targets": True}},

@@ -79,7 +79,7 @@ def classify(data: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, 
 def generate(data: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
     """Greedily, with a t5-small that has had just enough training to end its sentences."""
     changes = ["trainer.max_steps=10", "model.args.generation={}", "trainer.eval_at_start=false", "metrics=[]"]
-    run(training("shakespeare.json", data / "shakespeare", folder, *changes, "trainer.monitor=auto"), folder)
+    run(training("shakespeare.json", data / "shakespeare", folder, *changes), folder)
     lines = (data / "shakespeare/test.modern.nltktok").read_text(encoding="utf-8").splitlines(keepends=True)
     (folder / "inputs.txt").write_text("".join(lines[:GENERATED_ROWS]), encoding="utf-8")
     return predicting("generate", folder / "inputs.txt", folder, batch_sizes)
