@@ -89,7 +89,7 @@ def banking77(data: Path, output: Path) -> Study:
 
 
 def shakespeare(data: Path, output: Path) -> Study:
-    shared = {
+    shared: JsonObject = {
         "data_loader.args.data_dir": str(data),
         "model.args.generation": {},
         "trainer.epochs": None,
@@ -102,7 +102,7 @@ def shakespeare(data: Path, output: Path) -> Study:
         "trainer.max_steps": 192,
     }
     teacher = {"checkpoint": str(output / "shakespeare/teacher"), "temperature": 1}
-    runs = {
+    runs: dict[str, JsonObject] = {
         "teacher": {"trainer.max_steps": 360},
         "alone": student,
         "token_level": student | {"trainer.teacher": teacher},
