@@ -6,47 +6,48 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 import data_loader as module_data
 import model as module_model
-from base import BaseModel
+from base.base_model import model_hook
+from base.inference import Inference
 from parse_config import ConfigParser
-from trainer.calibration import calibrate
 from utils import shell
 from utils.config.lookup import Definition
-from utils.config.weights import load_weights
-from utils.errors import UserError, run_script
+from utils.errors import run_script
 from utils.files import is_free, new_folder
 from utils.hardware.processes import run_on_rank_zero
 from utils.isolation import isolated
 from utils.log import log
+from utils.options import load_option
 from utils.publish import hub
 from utils.publish.model_card import model_card
-from utils.run.calibration import load_calibration
-from utils.text_files import local_path
+from utils.stored_tokenizer import is_savable
+from utils.text.files import local_path
 
 
 def write_export(config: ConfigParser, output: Path, name: str, adapter: bool = False) -> None:
-    """The model, its tokenizer and its card. `name` is what the card tells readers to load."""
-    checkpoint = config.checkpoint
-    assert checkpoint
+    """Write the model, its tokenizer and its card. `name` is what the card tells readers to load."""
     loader = config.init_input_loader(module_data)
-    model = config.init_obj("model", module_model)
-    load_weights(model, checkpoint)
-    calibration = load_calibration(config.found)
-    calibrate(model, calibration)
+    inference = Inference(config, module_model, torch.device("cpu"))
+    model = inference.model
+
     with new_folder(output) as folder:
-        code = None  # for the card, in place of the loader's
-        if not adapter:
-            export_model = getattr(type(model), "export", BaseModel.export)  # a plain nn.Module has none
-            export_model(model, folder, config.model_arguments)
-        elif hasattr(model, "export_adapter"):
-            code = model.export_adapter(folder)
+        metadata = model_hook(model, "card_metadata")()
+        if adapter:
+            code = load_option("lora", "--adapter").export_adapter(model, folder)
+            metadata["library_name"] = "peft"
         else:
-            raise UserError("--adapter is for a run with model.args.lora.")
-        tokenizer = getattr(loader, "tokenizer", None)
-        if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
-            tokenizer.save_pretrained(folder)
-        card = model_card(checkpoint, config.config, config.test_dir, name, model, loader, calibration, code)
+            model_hook(model, "export")(folder, config.model_arguments)
+            code = loader.usage(model)
+        if is_savable(loader.tokenizer):
+            loader.tokenizer.save_pretrained(folder)
+
+        settings = {key: getattr(loader, key, None) for key in ("batch_size", *loader.decides)}
+        card = model_card(
+            config.stored, config.config, config.test_dir, inference.calibration, metadata, settings, name, code
+        )
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
 
 
@@ -54,26 +55,20 @@ def export(config: ConfigParser, args: argparse.Namespace) -> None:
     adapter = getattr(args, "adapter", False)
 
     def write_and_push() -> None:
-        assert config.checkpoint
         with tempfile.TemporaryDirectory() as scratch:
             output = local_path(args.output or f"{scratch}/model")
             write_export(config, output, args.push or output.resolve().name, adapter)
-            message = f"Exported {config.resume} (step {config.checkpoint['step']})"
-            if args.output:
-                message += f" to {output}"
-            log.info("%s.", message)
+            log.info("Exported %s (step %d) to %s.", config.resume, config.stored["step"], args.output or "upload")
             if args.push:
-                changes = [f"--set={change}" for change in args.set or []]
-                if adapter:
-                    changes.append("--adapter")
-                retry = shell.join(["python", "export.py", "-r", args.resume, *changes, "--push", args.push])
+                flags = [f"--set={change}" for change in args.set or []] + ["--adapter"] * adapter
+                retry = shell.join(["python", "export.py", "-r", args.resume, *flags, "--push", args.push])
                 hub.push(output, args.push, args.public, retry)
 
     run_on_rank_zero(write_and_push)
 
 
 def push_to_hub(checkpoint: Path, repo: str, public: bool, extra: Sequence[Definition]) -> None:
-    """For trainer.push_to_hub: export.py -r `checkpoint` --push `repo`."""
+    """Do export.py -r `checkpoint` --push `repo`, for trainer.push_to_hub."""
     args = argparse.Namespace(resume=str(checkpoint), output=None, push=repo, public=public, set=None)
     with ConfigParser(None, checkpoint, training=False, extra=extra) as config:
         export(config, args)

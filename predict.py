@@ -8,26 +8,23 @@ from pathlib import Path
 
 import data_loader as module_data
 import model as module_model
-from base.plain_loader import as_loader
+from base.base_data_loader import BaseDataLoader
+from base.base_model import model_hook
+from base.inference import Inference
+from base.predicting import as_file, is_piped, predict_in_parts
 from data_loader.sources import find_files
 from parse_config import ConfigParser
-from trainer.calibration import calibrate
-from trainer.evaluation import evaluate
-from trainer.precision import scoring_autocast
-from trainer.predicting import as_file, is_piped, predict_in_parts
 from utils.config.lookup import Definition
-from utils.config.weights import load_weights
 from utils.errors import DataError, UserError, run_script, shorten
 from utils.files import to_json
-from utils.hardware.devices import kernel_settings, prepare_device
+from utils.hardware.devices import prepare_device
 from utils.hardware.processes import is_main
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log
 from utils.publish.outputs import check_is_none_of, check_spares_run
 from utils.publish.predictions import check_can_write, write_predictions
-from utils.run.calibration import load_calibration
-from utils.text_files import local_path, locate
+from utils.text.files import local_path, locate
 from utils.types import JsonObject
 
 
@@ -35,17 +32,11 @@ class Predictor:
     """A checkpoint that is ready to predict. `model` is in eval mode, and `tokenizer` is None if there is none."""
 
     def __init__(self, config: ConfigParser) -> None:
-        assert config.checkpoint
-        self.settings = config.settings
-        self.left_fp16 = config.left_fp16
         self.device, _ = prepare_device(config["n_gpu"])
-        self.loader = as_loader(config.init_input_loader(module_data), config["seed"])
-        self.loader.micro_limits = config.micro_limits_on(self.device.type)
-        self.model = config.init_obj("model", module_model)
-        load_weights(self.model, config.checkpoint)
-        calibrate(self.model, load_calibration(config.found))
-        self.model.to(self.device).eval()
-        self.tokenizer = getattr(self.loader, "tokenizer", None) or getattr(self.model, "tokenizer", None)
+        self.loader = config.init_input_loader(module_data)
+        self.inference = Inference(config, module_model, self.device)
+        self.model = self.inference.model
+        self.tokenizer = self.loader.tokenizer or model_hook(self.model, "tokenizer")
 
     def predict(self, texts: str | Sequence[str]) -> list[JsonObject]:
         """The rows that predict.py gives for these texts."""
@@ -53,7 +44,7 @@ class Predictor:
             texts = [texts]
         inputs = list(texts)
         for text in inputs:
-            if self.tokenizer and not isinstance(text, getattr(self.loader, "input_types", str)):
+            if self.tokenizer and not isinstance(text, self.loader.input_types):
                 problem = f"predict takes strings, not {shorten(repr(text))}"
                 raise DataError(f"{problem}. List the texts of a pair one after the other, or use predict_file.")
         if not inputs:
@@ -66,26 +57,20 @@ class Predictor:
 
     def stream_file(self, path: str | Path) -> Iterator[JsonObject]:
         """The same rows, with only a few thousand in memory at a time. "-" is the standard input."""
-        with as_file(str(path), getattr(self.loader, "input_columns", list)()) as file:
+        with as_file(str(path), self.loader.input_columns()) as file:
             rows = predict_in_parts(self.loader, locate(file), self._run)
             yield from self.loader.in_input_order(rows)
 
     def converse(self) -> None:
         """Hold a conversation at the terminal, if the loader knows how."""
-        if not hasattr(self.loader, "converse"):
+        if type(self.loader).converse is BaseDataLoader.converse:
             raise UserError("Give either texts or --data FILE.")
-        trial = self.loader.for_inputs(["Hello"])
-        precision = scoring_autocast(self.model, trial, self.device, self.settings.precision, self.left_fp16)
-        with precision, kernel_settings(precision, self.settings.deterministic):
+        with self.inference.evaluator(self.loader.for_inputs(["Hello"])) as evaluator, evaluator.autocast:
             self.loader.converse(self.model, self.device)
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
-        with isolated():
-            loader = self.loader.for_inputs(inputs)
-            precision = scoring_autocast(self.model, loader, self.device, self.settings.precision, self.left_fp16)
-            with kernel_settings(precision, self.settings.deterministic):
-                result = evaluate(self.model, loader, self.device, precision, predict=True)
-        return [json.loads(to_json(row)) for row in result.predictions]
+        with isolated(), self.inference.evaluator(self.loader.for_inputs(inputs)) as evaluator:
+            return [json.loads(to_json(row)) for row in evaluator.run().predictions]
 
 
 def load(
@@ -100,7 +85,7 @@ def load(
 
 def check_output(config: ConfigParser, output: Path, data: str | None) -> None:
     check_can_write(output)
-    check_spares_run(output, config.found, config.config)
+    check_spares_run(output, config.source, config.config)
     if data and data != "-":
         files = find_files(None, locate(data))
         in_folders = [file for folder in files if folder.is_dir() for file in folder.rglob("*")]
@@ -149,12 +134,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.set = [*(args.set or []), f"data_loader.args.top_k={args.top_k}"]
     if args.num_return_sequences is not None:
         args.set = [*(args.set or []), f"model.args.generation.num_return_sequences={args.num_return_sequences}"]
-    if args.output:
-        output = local_path(args.output)
-        if args.data and output.resolve() == local_path(args.data).resolve():
-            parser.error("-o would overwrite the --data file")
-        if output.is_dir():
-            parser.error(f"-o takes a file, and {args.output} is a folder")
+    if args.output and local_path(args.output).is_dir():
+        parser.error(f"-o takes a file, and {args.output} is a folder")
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
     with isolated(), ConfigParser.from_args(args, training=False) as config:

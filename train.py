@@ -35,10 +35,10 @@ import torch
 
 import data_loader as module_data
 import model as module_model
+from base.plain_loader import as_loader
 from export import push_to_hub
 from parse_config import ConfigParser
 from trainer import Trainer
-from trainer.distillation import Distillation
 from utils.config.lookup import Definition
 from utils.errors import ConfigError, run_script
 from utils.hardware.devices import prepare_device
@@ -54,15 +54,16 @@ def build_trainer(config: ConfigParser) -> Trainer:
     optimizers = [torch.optim, module_model]
     schedulers = [module_model, torch.optim.lr_scheduler]
     config.check_types(data_loader=module_data, model=module_model, optimizer=optimizers, lr_scheduler=schedulers)
+    trainer_class = config.trainer_class(Trainer)  # Trainer, unless the config asks for a subclass
+    config.open_run()
     device, _ = prepare_device(config["n_gpu"])
 
     # The loader comes first, as the rest are given what it learns from the data, such as the label names.
-    data_loader = config.init_obj("data_loader", module_data)
-    if config.debug and hasattr(data_loader, "show_example"):
+    data_loader = as_loader(config.init_obj("data_loader", module_data), config["seed"])
+    if config.debug:
         log.info("%s", data_loader.show_example())
-    valid_data_loader = None
-    if hasattr(data_loader, "split_validation"):
-        valid_data_loader = data_loader.split_validation()
+    valid_data_loader = data_loader.split_validation()
+
     test_data_loader = None
     if config.settings.test_period or config.debug:
         test_data_loader = config.init_test_loader(module_data)
@@ -72,26 +73,23 @@ def build_trainer(config: ConfigParser) -> Trainer:
     criterion = config.init_loss(module_model)
     metrics = config.init_metrics(module_model)
     test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
+
     model = config.init_obj("model", module_model)
     optimizer = config.init_obj("optimizer", optimizers, model)
-    distillation = None
-    if config.settings.teacher:
-        distillation = Distillation(config, data_loader, module_data, module_model, device)
-        data_loader = distillation.loader  # with the rows that the teacher adds
+    train_data_loader = trainer_class.prepare_loader(config, data_loader, device)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
 
-    trainer = Trainer(
+    trainer = trainer_class(
         model,
         criterion,
         metrics,
         optimizer,
         config=config,
         device=device,
-        data_loader=data_loader,
+        data_loader=train_data_loader,
         valid_data_loader=valid_data_loader,
         test_data_loader=test_data_loader,
         lr_scheduler=lr_scheduler,
-        distillation=distillation,
     )
     trainer.test_metrics = test_metrics  # only to try them out, long before test.py
     return trainer
@@ -112,13 +110,14 @@ def train(
     `extra` lists classes and functions of your own that the config names. The rest are train.py's flags.
     """
     with isolated():  # which leaves the caller's random generators and logging as they were
-        parser = ConfigParser.for_training(config, changes, run_id, extra, resume=resume, init=init, debug=debug)
-        with parser:
+        with ConfigParser.for_training(config, changes, run_id, extra, resume, init, debug) as parser:
             push = None if parser.debug else parser.settings.push
             if push:
                 check_can_push(push.repo, "trainer.push_to_hub")
-            build_trainer(parser).train()
-        result = read_result(parser.run, parser.resume)
+            trainer = build_trainer(parser)
+            trainer.train()
+        result = read_result(trainer.checkpoints.run, parser.resume)
+        del trainer  # to make room for the best weights
         if push:
             push_to_hub(result.best, push.repo, push.public, parser.extra)
     return result

@@ -7,6 +7,7 @@ from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -14,18 +15,17 @@ from base import batching
 from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
 from base.folds import Fold, checked_fold, training_subset
-from base.holding_out import SPLIT_SEED, Rows, split_rows
+from base.holding_out import SPLIT_SEED, Rows, RunHistory, Split, split_rows
 from base.workers import in_workers
-from utils.building import checkpoint_in_use, is_for_inference
-from utils.compat import keeps_old_names
-from utils.config.arguments import Amount, Count, Positive, StepsOrShare, conform
+from utils.config.validation import StepsOrFraction, validate
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
+from utils.pretrained import Tokenizer
 from utils.publish.sections import Section, examples
 from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
-from utils.tensors import IGNORE, count_rows, has_rows, map_tensors, on_host, split_by_rows, take_rows, tensors_in
-from utils.text_files import TextFile
-from utils.types import Checkpoint, JsonObject, Nested, State
+from utils.tensors import count_rows, has_rows, map_tensors, take_rows
+from utils.text.files import read_lines
+from utils.types import Json, JsonObject, Nested, State
 
 Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
 Output = TypeVar("Output")  # what the model's `predict` returns for a batch
@@ -33,39 +33,45 @@ Output = TypeVar("Output")  # what the model's `predict` returns for a batch
 EVAL_BATCH_SIZE = 128  # the most, unless the config says otherwise
 
 
-@keeps_old_names
 class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
 
+    # What a subclass may declare. docs/extending.md explains each.
+    tokenizer: Tokenizer = None
+    decides: Sequence[str] = ()  # names from `describe` that the config may not set again for the model or the loss
+    fixed_by_weights: Sequence[str] = ()  # arguments that --set may not change for a checkpoint
+    input_types: type | tuple[type, ...] = str  # what `predict` takes, if there is a tokenizer
+
+    run_history: RunHistory | None = None
     held_out_record: State | None = None  # which rows are held out, for the checkpoint
     fold: Fold | None = None  # the one to hold out, in cross-validation
     inputs_before = 0  # when a file is predicted in parts, how many inputs the earlier ones had
-    follows_checkpoint = False  # whether they are those of a run that is being resumed or tested
 
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: Positive | None = None,
+        batch_size: PositiveInt | None = None,
         shuffle: bool = True,
-        validation_split: Amount | None = 0.0,
-        num_workers: Count | None = 0,
+        validation_split: NonNegativeFloat | None = 0.0,
+        num_workers: NonNegativeInt | None = 0,
         collate_fn: Callable[..., object] | None = None,
         *,
-        max_tokens: Positive | None = None,
+        max_tokens: PositiveInt | None = None,
         group_by_length: bool = True,
         drop_last: bool = False,
-        eval_batch_size: Positive | None = None,
-        eval_max_tokens: Positive | None = None,
+        eval_batch_size: PositiveInt | None = None,
+        eval_max_tokens: PositiveInt | None = None,
         seed: int | None = None,
-        split_seed: Count = SPLIT_SEED,
-        folds: Positive | None = None,
-        fold: Count | None = None,
-        train_size: StepsOrShare | None = None,
+        split_seed: NonNegativeInt = SPLIT_SEED,
+        folds: PositiveInt | None = None,
+        fold: NonNegativeInt | None = None,
+        train_size: StepsOrFraction | None = None,
+        run_history: RunHistory | None = None,
     ) -> None:
         # A subclass with no annotations passes its arguments on unchecked.
-        self.batch_size = conform(batch_size, Positive | None, "data_loader.args.batch_size")
-        self.num_workers = conform(num_workers, Count | None, "data_loader.args.num_workers") or 0
-        validation_split = conform(validation_split, Amount | None, "data_loader.args.validation_split")
+        self.batch_size = validate(batch_size, PositiveInt | None, "data_loader.args.batch_size")
+        self.num_workers = validate(num_workers, NonNegativeInt | None, "data_loader.args.num_workers") or 0
+        validation_split = validate(validation_split, NonNegativeFloat | None, "data_loader.args.validation_split")
         self.dataset = dataset
         self.collate_fn = collate_fn or default_collate
         self.shuffle = shuffle
@@ -87,33 +93,60 @@ class BaseDataLoader(Generic[Input, Output]):
         self._passes = 0
         self.sampler: range | np.ndarray = range(len(dataset))  # the indices of this split
         self.held_out: np.ndarray | None = None
-        self._validation_split = validation_split
-        self._split_seed = split_seed
-        self._train_size = None
-        if not is_for_inference():
-            self._train_size = train_size
-            if folds or fold is not None:
-                self.fold = checked_fold(folds, fold)
-        if (validation_split or (folds and self.fold)) and len(dataset):
-            self.hold_out_rows(checkpoint_in_use())
-        self.limit_training_rows()
+        self.is_held_out = False  # true for the loader of those rows
+        self.validation_split = validation_split or 0.0
+        self.split_seed = split_seed
+        self.train_size = train_size
+        self.fold = checked_fold(folds, fold)
+        self.run_history = run_history
+        self._choose_rows()
 
-    def hold_out_rows(self, checkpoint: Checkpoint | None) -> None:
-        """Set validation_split of the rows aside: those that the run of `checkpoint` did, if there is one."""
-        rows = Rows(len(self.dataset), self._array("strata"), self._array("text_keys"), self._array("group_keys"))
+    # Holding out rows
+
+    @property
+    def history(self) -> RunHistory:
+        return self.run_history or RunHistory()
+
+    def _choose_rows(self) -> None:
+        """Set the validation rows aside, and keep train_size of the others."""
+        self.sampler = range(len(self.dataset))
+        if (self.validation_split or self.fold) and self.n_samples:
+            rows = Rows(self.n_samples, self._array("strata"), self._array("text_keys"), self._array("group_keys"))
+            split = self.split_training_rows(rows, self.validation_split)
+            self.sampler = split.kept
+            self.held_out = split.held_out
+        if self.train_size and self.n_samples:
+            self.sampler = training_subset(
+                np.asarray(self.sampler), self.train_size, self._array("strata"), self.split_seed
+            )
+
+    def split_training_rows(self, rows: Rows, amount: float) -> Split:
+        """Choose the rows to hold out, and note them in `held_out_record`."""
         if files := self.fingerprints().get("train"):
             rows.file_digests = list(files.values())
-        split = split_rows(rows, self._validation_split, self._split_seed, checkpoint, self.fold)
-        self.sampler = split.kept
-        self.held_out = split.held_out
+        split = split_rows(rows, amount, self.split_seed, self.history, self.fold)
         self.held_out_record = split.record
-        self.follows_checkpoint = checkpoint is not None
+        return split
 
-    def limit_training_rows(self) -> None:
-        """Keep train_size of those that are not held out."""
-        if self._train_size and self.n_samples:
-            indices = np.asarray(self.sampler)
-            self.sampler = training_subset(indices, self._train_size, self._array("strata"), self._split_seed)
+    def follow(self, history: RunHistory) -> None:
+        """Hold out the rows that earlier training did, if the constructor was not given `run_history` to do so."""
+        if self.run_history or not (history.checkpoint or history.init_checkpoint):
+            return
+        self.run_history = history
+        if self.held_out is not None:
+            self._choose_rows()
+        elif (
+            self.held_out_record
+            and history.checkpoint
+            and repr(self.held_out_record) != repr(history.checkpoint.get("held_out"))
+        ):
+            problem = f"{type(self).__name__} has held out other rows than this run did"
+            raise ConfigError(f"{problem}. Have its constructor take **options, and pass them on to its parent's.")
+
+    @classmethod
+    def row_settings(cls, args: JsonObject) -> list[str]:
+        """Return the arguments that decide which rows a file gives, beside those that end in _column."""
+        return []
 
     def _check_settings(self) -> None:
         if not self.batch_size and not self.max_tokens:
@@ -144,7 +177,9 @@ class BaseDataLoader(Generic[Input, Output]):
     def split_validation(self) -> Self | None:
         if self.held_out is None:
             return None
-        return self.for_evaluation(self.dataset, self.held_out)
+        loader = self.for_evaluation(self.dataset, self.held_out)
+        loader.is_held_out = True
+        return loader
 
     def for_evaluation(self, dataset: Dataset | None = None, indices: np.ndarray | None = None) -> Self:
         """This loader over `dataset` (by default its own split): each example once, the same way every time."""
@@ -153,6 +188,7 @@ class BaseDataLoader(Generic[Input, Output]):
         loader.held_out = None
         if dataset is not None:
             loader.dataset = dataset
+            loader.is_held_out = False
             loader.sampler = range(len(dataset)) if indices is None else indices
         return loader
 
@@ -272,9 +308,25 @@ class BaseDataLoader(Generic[Input, Output]):
         """The sha256 of each file of each split, to notice a change on resume."""
         return {}
 
+    def holds_other_splits(self) -> bool:
+        """Return whether its test rows are a part of their file, which has training rows too."""
+        return False
+
+    def show_example(self) -> str:
+        """Return a text for --debug to print."""
+        return ""
+
+    def converse(self, model: Json, device: torch.device) -> None:
+        """What predict.py does at a terminal, when it is given no input."""
+        raise NotImplementedError
+
+    def input_columns(self) -> Sequence[str | list[str]]:
+        """Return the columns that the model reads. A TextLoader that names them has its files streamed."""
+        return ()
+
     def read_inputs(self, path: str) -> Sequence[Input | str]:
         """The inputs in an unlabelled file."""
-        lines = (line.strip() for _, line in TextFile(Path(path), remedy="").lines())
+        lines = (line.strip() for _, line in read_lines(Path(path)))
         return [line for line in lines if line]
 
     def stream_inputs(self, path: str) -> Iterator[tuple[Input | str, JsonObject]]:
@@ -285,21 +337,6 @@ class BaseDataLoader(Generic[Input, Output]):
     def other_columns(self, index: int) -> JsonObject:
         """What else the file says of an example, such as its id. test.py copies that into its prediction."""
         return {}
-
-    def by_example(self, output: Nested, batch: MicroBatch) -> Sequence[tuple[Nested, Nested]]:
-        """The (output, target) of each example, as a batch of one. Intervals need that. Empty if it is not known."""
-        ones = [1] * len(batch.indices)
-        if not has_rows(batch.target, len(ones)):
-            return []
-        sizes = ones
-        labels = batch.target.get("labels") if isinstance(batch.target, Mapping) else batch.target
-        if isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point():
-            chosen = (on_host(labels) != IGNORE).sum(1).tolist()
-            if isinstance(output, torch.Tensor) and output.shape[:-1] == (sum(chosen),):  # a row for each chosen token
-                sizes = chosen
-        if not has_rows(output, sum(sizes)) and not any(has_rows(tensor, sum(sizes)) for tensor in tensors_in(output)):
-            return []
-        return list(zip(split_by_rows(output, sizes), split_by_rows(batch.target, ones), strict=True))
 
     def in_input_order(self, predictions: Iterator[JsonObject]) -> Iterator[JsonObject]:
         """For a loader whose `stream_inputs` gathers rows from all over the file."""
@@ -334,7 +371,7 @@ class BaseDataLoader(Generic[Input, Output]):
         """For the model card: Python code that loads the exported model NAME, and defines `predict`."""
         return ""
 
-    # Hooks for trainer.teacher: see docs/distillation.md.
+    # Hooks for trainer.teacher: see options/distillation/README.md.
 
     takes_pseudo_targets = False  # whether it has `with_targets`
 

@@ -1,13 +1,16 @@
+import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from safetensors.torch import load_model, save_model
 from torch import nn
 
+from base.contracts import TrainedPart
 from utils.errors import ConfigError, one_line
 from utils.files import write_json
-from utils.pretrained import load_tokenizer, model_folder
+from utils.pretrained import Tokenizer, load_tokenizer, model_folder
 from utils.publish.sections import Section
 from utils.tensors import call
 from utils.types import Json, JsonObject, Nested
@@ -16,8 +19,13 @@ from utils.types import Json, JsonObject, Nested
 class BaseModel(nn.Module):
     """Called as `model(data)` for a tensor and `model(**data)` for a dict. It returns its output, never the loss."""
 
-    # True if its first weights already do the job, with no new head. The run is then validated at step 0 too.
-    starts_trained = False
+    starts_trained = False  # true if its first weights already do the job, so that step 0 is validated too
+    training_only: tuple[str, ...] = ()  # submodules that predictions do not use, and that do not count as new
+    skips_padding = False  # true if padding costs it nothing, so that batches are not cut to save any
+    mixes_rows = False  # true if its loss depends on which rows share a pass, so that batches are not cut either
+    old_names: Sequence[str] = ()  # the labels that its head was trained on, where `adapt_weights` needs them
+    tokenizer: Tokenizer | None = None  # if it has one, and its loader does not
+    trained_part: TrainedPart | None = None  # set by options/lora
 
     def describe(self) -> JsonObject:
         """Constructor arguments, as JSON data, that rebuild this architecture from a checkpoint alone."""
@@ -26,7 +34,7 @@ class BaseModel(nn.Module):
     def adapt_weights(self) -> None:
         """Called once --init has loaded another run's weights."""
 
-    def predict(self, data: dict) -> Nested:
+    def predict(self, data: Json) -> Nested:
         """What the loader's `readable` turns into predictions. Override it to decode or sample."""
         return call(self, data)
 
@@ -80,3 +88,9 @@ class BaseModel(nn.Module):
     def __str__(self) -> str:
         trainable = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
         return f"{super().__str__()}\nTrainable parameters: {trainable}"
+
+
+def model_hook(model: nn.Module, name: str) -> Json:
+    """Return one of the attributes or methods that BaseModel declares. A plain nn.Module gets the default."""
+    default = getattr(BaseModel, name)
+    return getattr(model, name, functools.partial(default, model) if callable(default) else default)

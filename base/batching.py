@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from base.base_model import model_hook
 from utils.errors import ConfigError
 from utils.tensors import map_tensors, to_device
 from utils.types import Nested
@@ -109,16 +110,11 @@ def group_by_length(
 
 
 def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
-    """One more micro-batch takes about as long as this many tokens. None where a cut is harmful, or no help."""
-    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+    """Return how many tokens take as long as one more micro-batch. None where a cut is harmful, or no help."""
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    if has_batch_norm or model_hook(model, "mixes_rows") or model_hook(model, "skips_padding"):
         return None
-    if getattr(model, "mixes_rows", False):
-        return None
-    if getattr(model, "skips_padding", False):
-        return None
-    if device.type == "cpu":
-        return 128
-    return 4096
+    return 128 if device.type == "cpu" else 4096
 
 
 def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from typing import Protocol, SupportsFloat, TypeAlias, TypeVar, runtime_checkabl
 import numpy as np
 from torch import Tensor
 
-from utils.types import Nested, State
+from utils.types import Checkpoint, Nested, State
 
 # A step's loss is the sum of these terms. Each is a mean, and is logged as <name>_loss where there are several.
 Losses: TypeAlias = dict[str, Tensor]
@@ -86,6 +86,16 @@ class StreamingMetric(Protocol[Output, Target]):
         """A few numbers for one batch, which are summed over the batches."""
 
     def score(self, totals: np.ndarray, /) -> SupportsFloat: ...
+
+
+class TrainedPart(Protocol):
+    """What options/lora leaves on a model of which only a part is trained."""
+
+    def leave_out_base(self, checkpoint: Checkpoint) -> None:
+        """Take the pretrained tensors out of a checkpoint that is about to be saved, and name their source in it."""
+
+    def merge(self) -> None:
+        """Make the model a plain one again, with what was learnt in its own weights."""
 
 
 Loss: TypeAlias = MeanLoss | CountedLoss

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from base.batching import interleave_classes
-from utils.config.arguments import is_share
+from utils.config.validation import is_fraction
 from utils.errors import ConfigError
 from utils.log import log
 from utils.seeding import generator
@@ -58,7 +58,7 @@ def assign_folds(clusters: np.ndarray, classes: np.ndarray | None, folds: int, r
 def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
     """`size` of them, or that fraction. They are the start of one order, so a smaller set lies within a larger."""
     count = int(size)
-    if is_share(size):
+    if is_fraction(size):
         count = max(1, round(size * len(indices)))
     elif count == 1:
         log.warning("data_loader.args.train_size is 1, which is one example. For all of them, write 1.0.")

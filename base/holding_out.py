@@ -7,14 +7,14 @@ are scored as held out, so a row that the run has trained on never is.
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 
 from base.batching import hold_out, interleave_classes
 from base.folds import Fold, assign_folds
-from utils.building import parent_checkpoint
-from utils.errors import CheckpointError, ConfigError, DataError, listing
+from utils.errors import CheckpointError, ConfigError, DataError, format_names
 from utils.log import log
 from utils.seeding import generator
 from utils.types import Checkpoint, State
@@ -28,6 +28,29 @@ def text_key(*texts: str) -> int:
     """A signed 64-bit hash, the same on every machine."""
     encoded = "\0".join(texts).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "little", signed=True)
+
+
+class RunHistory:
+    """What earlier training has done with the data, which decides the rows that may be held out.
+
+    `checkpoint` is the one being resumed or tested, and `init_checkpoint` the one that --init starts from.
+    Either may be empty. Only what they say of the data is kept, as a loader is sent to its workers.
+    """
+
+    def __init__(self, checkpoint: Checkpoint | None = None, init_checkpoint: Checkpoint | None = None) -> None:
+        self.checkpoint = _about_data(checkpoint or {})
+        self.init_checkpoint = _about_data(init_checkpoint or {})
+
+    def warn_if_init_trained_on(self, file_digests: Sequence[str]) -> None:
+        if set(file_digests) & set(self.init_checkpoint.get("data_files", {}).get("train", {}).values()):
+            log.warning(
+                "--init: the checkpoint may have trained on the rows that are now held out, which flatters them."
+            )
+
+
+def _about_data(checkpoint: Checkpoint) -> Checkpoint:
+    kept = {key: value for key, value in checkpoint.items() if key in ("config", "data_files", "held_out")}
+    return cast(Checkpoint, kept)
 
 
 @dataclass
@@ -57,26 +80,18 @@ class Split:
     record: State  # for the checkpoint
 
 
-def split_rows(
-    rows: Rows, amount: float, split_seed: int, checkpoint: Checkpoint | None, fold: Fold | None = None
-) -> Split:
-    """Hold out the rows that the run of `checkpoint` did, or else `fold`, or else `amount`: a fraction or a number."""
-    if checkpoint is None and fold:
-        warn_if_parent_trained_on(rows.file_digests or [])
-        fold_of_row = assign_folds(_clusters(rows), rows.classes, fold.of, generator(split_seed, "folds"))
-        return _split_of(rows, np.flatnonzero(fold_of_row == fold.number))
-    if checkpoint is None:
-        return _inherited_split(rows) or _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
+def split_rows(rows: Rows, amount: float, split_seed: int, history: RunHistory, fold: Fold | None = None) -> Split:
+    """Hold out the rows that the run did before, or else `fold`, or else `amount`: a fraction or a number."""
+    if not history.checkpoint:
+        return _new_split(rows, amount, split_seed, history, fold)
 
-    record = remembered(checkpoint, rows.file_digests)
+    record = remembered(history.checkpoint, rows.file_digests)
     if "format_1" in record:  # it drew single rows, by the run's own seed
         rng = generator(record["format_1"]["seed"], "split")
         _, held_out = hold_out(rows.count, record["format_1"]["amount"] or amount, rng, rows.classes)
         split = _split_of(rows, held_out)
-    elif record.get("digest") == rows.digest():
-        split = _split_as_recorded(rows, record)
     else:
-        split = _find_again(rows, record)
+        split = _split_as_recorded(rows, record)
 
     if rows.groups is not None:
         divided = np.intersect1d(rows.groups[split.kept], rows.groups[split.held_out])
@@ -85,26 +100,26 @@ def split_rows(
     return split
 
 
-def _inherited_split(rows: Rows) -> Split | None:
-    """With --init on the same data, the earlier run's split: its weights have learnt all the other rows."""
-    record = parent_checkpoint().get("held_out") or {}
-    is_comparable = rows.keys is not None and "keys" in record and record.get("columns") == list(rows.columns)
-    if not is_comparable or 2 * np.isin(record["keys"].numpy(), rows.identities()).sum() <= len(record["keys"]):
-        warn_if_parent_trained_on(rows.file_digests or [])
-        return None
-    log.info(KEEPS_PARENT_SPLIT)
-    if record.get("digest") == rows.digest():
+def _new_split(rows: Rows, amount: float, split_seed: int, history: RunHistory, fold: Fold | None) -> Split:
+    # With --init on the same data, keep the earlier run's split: its weights have learnt all the other rows.
+    record = history.init_checkpoint.get("held_out") or {}
+    is_comparable = (
+        not fold and rows.keys is not None and "keys" in record and record.get("columns") == list(rows.columns)
+    )
+    if is_comparable and 2 * np.isin(record["keys"].numpy(), rows.identities()).sum() > len(record["keys"]):
+        log.info(KEEPS_PARENT_SPLIT)
         return _split_as_recorded(rows, record)
-    return _find_again(rows, record)
 
-
-def warn_if_parent_trained_on(file_digests: Sequence[str]) -> None:
-    parent = parent_checkpoint()
-    if set(file_digests) & set(parent.get("data_files", {}).get("train", {}).values()):
-        log.warning("--init: the checkpoint may have trained on the rows that are now held out, which flatters them.")
+    history.warn_if_init_trained_on(rows.file_digests or [])
+    if fold:
+        fold_of_row = assign_folds(_clusters(rows), rows.classes, fold.of, generator(split_seed, "folds"))
+        return _split_of(rows, np.flatnonzero(fold_of_row == fold.number))
+    return _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
 
 
 def _split_as_recorded(rows: Rows, record: State) -> Split:
+    if record.get("digest") != rows.digest():
+        return _find_again(rows, record)
     indices = record["indices"].numpy()
     if not 0 < len(indices) < rows.count or not np.isin(indices, np.arange(rows.count)).all():
         raise CheckpointError("The checkpoint's record of its held-out rows is damaged.")
@@ -121,7 +136,7 @@ def remembered(checkpoint: Checkpoint, file_digests: Sequence[str] | None) -> St
 
     if changed := record["format_1"].get("changed"):
         raise ConfigError(
-            f"data_loader: {listing(changed)} changed, and this checkpoint is too old to say which rows it held out. "
+            f"data_loader: {format_names(changed)} changed, and this checkpoint is too old to say which rows it held out. "
             f"Resume once with the earlier settings, which records them. Or: {WAY_OUT}"
         )
     before = list(checkpoint.get("data_files", {}).get("train", {}).values())
@@ -138,8 +153,8 @@ def check_columns(record: State, columns: Sequence[str]) -> None:
     before = record.get("columns", [])
     if before != list(columns):
         raise ConfigError(
-            f"data_loader.args: this run knows its held-out rows by {listing(map(repr, before)) or 'position'}, "
-            f"and cannot find them by {listing(map(repr, columns)) or 'position'}. {WAY_OUT}"
+            f"data_loader.args: this run knows its held-out rows by {format_names(map(repr, before)) or 'position'}, "
+            f"and cannot find them by {format_names(map(repr, columns)) or 'position'}. {WAY_OUT}"
         )
 
 

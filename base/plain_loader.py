@@ -12,6 +12,7 @@ from utils.hardware.processes import world_size
 from utils.run.signals import iterate_shielded
 from utils.seeding import derive_seed, preserve_cpu_generators, seed_cpu
 from utils.tensors import count_rows
+from utils.types import Json
 
 
 class PlainLoader(BaseDataLoader):
@@ -33,6 +34,10 @@ class PlainLoader(BaseDataLoader):
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.loader)
+
+    def split_validation(self) -> Json:
+        """A copy of victoresque's BaseDataLoader has this method too."""
+        return getattr(self.loader, "split_validation", super().split_validation)()
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[list[MicroBatch]]:
         if any(self.micro_limits) and not self.evaluating:

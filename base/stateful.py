@@ -1,6 +1,7 @@
 """`trainer.stateful`: how its parts get into a checkpoint and out again."""
 
 import itertools
+from collections import deque
 from collections.abc import Mapping
 from typing import TypeAlias, cast
 
@@ -10,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from base.contracts import Stateful
-from utils.errors import CheckpointError, ConfigError, listing, one_line
+from utils.errors import CheckpointError, ConfigError, format_names, one_line
 from utils.hardware.gradients import is_sharded
 from utils.hardware.parallel import Parallel
 from utils.log import log
-from utils.run.checkpoint import checked_plain, with_arrays
+from utils.run.checkpoint import checked_serializable, from_serializable
 from utils.tensors import map_tensors, tensors_in
 from utils.types import Checkpoint, Json, State
 
@@ -48,20 +49,25 @@ class StatefulParts(dict[str, Part]):
     def _users(self) -> list[str]:
         return [name for name in self if name not in _OWN_KEYS]
 
-    def check(self) -> None:
-        """Refuse now what would otherwise fail at the first checkpoint."""
+    def check(self, optimizers: list[Optimizer]) -> None:
+        """Refuse now what would otherwise fail at the first checkpoint. `optimizers` are those that the loop steps."""
+        if not set(map(id, optimizers)) <= set(map(id, self.values())):
+            raise ConfigError('An optimizer in self.optimizers must be saved too: self.stateful["name"] = it.')
         for name in self._users():
             part = self[name]
-            state = checked_plain(self._state_of(part), name)
+            if isinstance(part, Optimizer) and part not in optimizers:
+                log.warning(
+                    'stateful["%s"] is not in self.optimizers, so the loop neither unscales nor steps it.', name
+                )
+            state = checked_serializable(self._state_of(part), name)
             tensors = tensors_in([state, getattr(part, "param_groups", None)])
             if any(map(is_sharded, tensors)):
                 problem = f'stateful["{name}"] holds sharded tensors, which cannot be saved'
                 raise ConfigError(f'{problem}. Set trainer.strategy to "ddp" or "zero".')
 
     def versions(self) -> list[object]:
-        """Changes when one of the user's parts does. It reads no tensor, so it is cheap enough for every step."""
-        states = [self._state_of(self[name]) for name in self._users() if not isinstance(self[name], Optimizer)]
-        return [repr(map_tensors(lambda tensor: (tensor.data_ptr(), tensor._version), state)) for state in states]
+        """Return a value that changes when one of the user's parts does. It reads no tensor, so every step can call it."""
+        return [_version(self._state_of(self[name])) for name in self._users() if not isinstance(self[name], Optimizer)]
 
     def _state_of(self, part: Part) -> Mapping[str, object]:
         # These two may be spread over the processes.
@@ -88,17 +94,17 @@ class StatefulParts(dict[str, Part]):
                 continue
             if name not in saved:
                 log.warning('The checkpoint has no stateful["%s"], so that starts afresh.', name)
-            elif saved[name]:
+            elif saved[name] or (isinstance(part, dict) and name not in _OWN_KEYS):
                 self._load(name, part, cast(State, saved[name]))
         self._unclaimed = {name: state for name, state in checkpoint["stateful"].items() if name not in self}
         if self._unclaimed:
             log.warning(
-                f"The run had {listing(self._unclaimed)} in trainer.stateful, and this trainer does not. "
+                f"The run had {format_names(self._unclaimed)} in trainer.stateful, and this trainer does not. "
                 "That state stays in the checkpoints, but no longer changes."
             )
 
     def _load(self, name: str, part: Part, state: State) -> None:
-        state = with_arrays(state)
+        state = from_serializable(state)
         try:
             if part is self.parallel.optimizer:
                 self.parallel.load_optimizer_state(state)
@@ -113,15 +119,30 @@ class StatefulParts(dict[str, Part]):
             ) from error
 
 
+def _version(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value._version
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple | deque):
+        return list(map(_version, value))
+    return repr(value)  # as text, so that NaN equals NaN
+
+
 def _restored(current: object, saved: Json, device: torch.device) -> Json:
     """`current`, changed in place to hold `saved` wherever that can be done, since other names may refer to it."""
     if isinstance(current, dict) and isinstance(saved, dict):
+        olds = dict(current)
+        current.clear()
         for key, value in saved.items():
-            current[key] = _restored(current.get(key), value, device)
+            current[key] = _restored(olds.get(key), value, device)
         return current
-    if isinstance(current, list) and isinstance(saved, list):
-        olds = itertools.chain(current, itertools.repeat(None))
-        current[:] = [_restored(old, new, device) for old, new in zip(olds, saved, strict=False)]
+    if isinstance(current, list | deque) and isinstance(saved, list | deque):
+        items = itertools.chain(list(current), itertools.repeat(None))
+        current.clear()
+        current.extend(_restored(old, new, device) for old, new in zip(items, saved, strict=False))
         return current
     if isinstance(current, Tensor) and isinstance(saved, Tensor):
         if (current.shape, current.dtype) != (saved.shape, saved.dtype):

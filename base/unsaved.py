@@ -25,8 +25,7 @@ class UnsavedStateCheck:
         """`attributes` is the trainer's own __dict__, before the user has added to it."""
         self.attributes = attributes
         self.parts = parts
-        self.ignored = {*attributes, "_unsaved_state", "writer", "progress", "eval_loaders", "test_metrics"}
-        self.ignored.add("distillation")
+        self.ignored = {*attributes, "_unsaved_state", "writer", "progress", "eval_loaders", "test_metrics", "monitor"}
         self.at_start: dict[str, str] = {}
 
     def start(self) -> None:

@@ -2,20 +2,23 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from pydantic import NonNegativeInt
+
 from data_loader.readers import Record, holds_splits, is_empty, kind_of, read_records
-from data_loader.readers.advice import MissingColumn
-from data_loader.readers.splits import NoSuchRows
-from data_loader.sources import check_local_files, find_files
-from utils.building import checkpoint_in_use, keeps_columns
-from utils.config.arguments import Count, conform
-from utils.errors import DataError, MissingSplit, listing
+from data_loader.sources import address_of, find_files
+from utils.config.paths import args_of
+from utils.config.validation import validate
+from utils.errors import DataError, MissingSplit, format_names
 from utils.files import sha256_of
 from utils.log import log
-from utils.types import Json, JsonObject
+from utils.text.advice import MissingColumn
+from utils.text.splits import NoSuchRows
+from utils.types import Checkpoint, Json, JsonObject
 
 Column: TypeAlias = str | list[str]  # one, or several that are read as one
 
@@ -47,8 +50,8 @@ class DataFiles:
         self.skip_empty = skip_empty
         self.options = options
         self.column_settings: dict[str, str] = {}  # such as {"text_column": "text"}, for advice if one is missing
-        self.keeps_columns = keeps_columns()
-        self._checkpoint_files, self._checkpoint_skip_rows = _how_the_run_read(options)
+        self.keeps_columns = False  # whether rows keep all their columns, for predictions
+        self.skip_rows_by_digest: dict[str, int] = {}  # for single files, where `options` has none
         self._found: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, str]] = {}
 
@@ -76,6 +79,26 @@ class DataFiles:
             for split in holds_splits(file, **self.options):
                 self.patterns.setdefault(split, self.patterns["train"])
 
+    def follow(self, checkpoint: Checkpoint) -> None:
+        """--data drops skip_rows, which was about other files. For the run's own it still holds."""
+        if skip_rows := args_of(checkpoint.get("config", {}), "data_loader").get("skip_rows"):
+            digests = [digest for files in checkpoint.get("data_files", {}).values() for digest in files.values()]
+            self.skip_rows_by_digest = dict.fromkeys(digests, validate(skip_rows, NonNegativeInt, "skip_rows"))
+
+    def warn_about_settings(self, other_files: Sequence[str]) -> None:
+        """Warn of a checksum under a misspelt name, and of a missing test file, which would show only after training."""
+        names = [*other_files, *names_of(self.patterns.values())]
+        for key in self.sha256 or {}:
+            if not any("*" in name or f"/{name}".endswith(f"/{key}") for name in names):
+                log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
+
+        for pattern in names_of([self.patterns.get("test", [])]):
+            try:
+                if not re.match("https?://|hf://", address_of(self.data_dir, pattern)):
+                    find_files(self.data_dir, pattern)
+            except (DataError, OSError) as error:
+                log.warning("data_loader.data_files.test: %s Training does not need it, but test.py will.", error)
+
     def name_columns(self, **settings: Column | None) -> None:
         self.column_settings = {key: name for key, name in settings.items() if isinstance(name, str)}
 
@@ -91,13 +114,13 @@ class DataFiles:
                 yield from self.filled(records, required)
                 found = True
         if not found:
-            raise NoSuchRows(listing(self.paths(split)), split, self.options["split_column"])
+            raise NoSuchRows(format_names(self.paths(split)), split, self.options["split_column"])
 
     def records(self, path: Path, columns: Sequence[Column], **options: Json) -> Iterator[Record]:
         """`read_records`, with the config's settings."""
         options = self.options | options
-        if self._checkpoint_skip_rows and sha256_of(path) in self._checkpoint_files:
-            options["skip_rows"] = self._checkpoint_skip_rows
+        if self.skip_rows_by_digest and not options["skip_rows"]:
+            options["skip_rows"] = self.skip_rows_by_digest.get(sha256_of(path), 0)
         try:
             yield from read_records(path, columns=names_of(columns), **options)
         except MissingColumn as error:
@@ -172,16 +195,6 @@ class DataFiles:
             log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
 
 
-def _how_the_run_read(options: JsonObject) -> tuple[set[str], int]:
-    """--data drops skip_rows, which was about other files. These are the run's own, for which it still holds."""
-    checkpoint = checkpoint_in_use()
-    if not checkpoint or options.get("skip_rows") or not keeps_columns():
-        return set(), 0
-    args = (checkpoint["config"].get("data_loader") or {}).get("args") or {}
-    digests = {digest for files in checkpoint.get("data_files", {}).values() for digest in files.values()}
-    return digests, conform(args.get("skip_rows") or 0, Count, "data_loader.args.skip_rows")
-
-
 def _count_lines(lines: list[Record]) -> int:
     """Empty lines at the end of a file are harmless, and do not count."""
     count = len(lines)
@@ -197,26 +210,3 @@ def empty_columns(record: Record, columns: Sequence[Column]) -> list[Column]:
 
 def _looks_like_totals(record: Record) -> bool:
     return len(record) > 1 and any(str(value).lower() in _TOTALS for value in record.values())
-
-
-def warn_about_unused_checksums(files: DataFiles, other_names: Sequence[str] = ()) -> None:
-    """A checksum under a misspelt name would pass in silence."""
-    names = list(other_names)
-    for patterns in files.patterns.values():
-        if isinstance(patterns, str):
-            names.append(patterns)
-        else:
-            names.extend(patterns)
-    if any("*" in name for name in names):  # a glob may match a file of any name
-        return
-    for key in files.sha256 or {}:
-        if not any(name == key or name.endswith(f"/{key}") for name in names):
-            log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
-
-
-def warn_about_missing_test_files(files: DataFiles) -> None:
-    """Better to hear of it now than after training."""
-    try:
-        check_local_files(files.data_dir, files.patterns.get("test", []))
-    except (DataError, OSError) as error:
-        log.warning("data_loader.data_files.test: %s Training does not need it, but test.py will.", error)

@@ -7,24 +7,24 @@ from typing import Self, cast
 
 import numpy as np
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from base.holding_out import text_key
-from data_loader import label_curves, label_report, labels
+from data_loader import label_report, labels
 from data_loader.data_files import Column, names_of
 from data_loader.label_layouts import LabelLayout, read_label_names
-from data_loader.long_texts import batches, cut_texts
 from data_loader.readers import Record
-from data_loader.readers.records import clean, fold
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
-from data_loader.tokenizers import fit_tokenizer
-from utils.config.arguments import Count, Positive
-from utils.errors import ConfigError, DataError, UserError, listing, shorten, suggest
+from utils.errors import ConfigError, DataError, UserError, format_names, shorten, suggest
 from utils.log import log
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
 from utils.publish.sections import Section
 from utils.tensors import logits_of
+from utils.text.long_texts import batches, cut_texts
+from utils.text.records import clean, fold
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
 
 _Arrays = dict[str, np.ndarray]
@@ -85,15 +85,15 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         text_column: Column = "text",
         pair_column: Column | None = None,
         label_column: Column = "label",
-        max_length: Positive = 128,
+        max_length: PositiveInt = 128,
         balanced: bool = False,
         label_names: list[Json] | None = None,
-        label_counts: list[Count] | None = None,
+        label_counts: list[NonNegativeInt] | None = None,
         extra_inputs: list[str] | None = None,
         extra_targets: list[str] | None = None,
         ignore_labels: list[str | float | bool] | None = None,
         label_names_file: str | None = None,
-        top_k: Positive | None = None,
+        top_k: PositiveInt | None = None,
         is_encoder_decoder: Callable[[], bool | None] | None = None,
         **options: Json,
     ) -> None:
@@ -218,7 +218,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             where = "The data"
             if records:
                 where = f"{records[0].path}: {self.label_column!r}"
-            raise DataError(f"{where} has fewer than two labels ({listing(counts)}), so there is nothing to learn.")
+            raise DataError(
+                f"{where} has fewer than two labels ({format_names(counts)}), so there is nothing to learn."
+            )
         if len(counts) > max(20, len(records) / 2):
             log.warning(
                 f"{self.label_column!r} has {len(counts)} labels in {len(records)} rows. Is it the right column? "
@@ -380,8 +382,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def _records_from_texts(self, texts: Sequence[str]) -> Sequence[Record]:
         if self.extra_inputs:
             raise DataError(
-                f"This model reads {listing(map(repr, self.extra_inputs))} as well as the text, so a text alone is not "
-                f"enough. Give a file (--data FILE) with the columns {listing(names_of(self.input_columns()))}."
+                f"This model reads {format_names(map(repr, self.extra_inputs))} as well as the text, so a text alone is not "
+                f"enough. Give a file (--data FILE) with the columns {format_names(names_of(self.input_columns()))}."
             )
         width = len(self.text_columns)
         if len(texts) % width:
@@ -412,8 +414,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         return rows
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
-        curves = label_curves.single_label(self.label_names, predictions)
-        return [*curves, *label_report.single_label(self.label_names, predictions)]
+        return label_report.single_label(self.label_names, predictions)
 
     def usage(self, model: nn.Module) -> str:
         if self.extra_inputs:  # a pipeline would predict without them
@@ -470,8 +471,7 @@ class MultiLabelLoader(TextClassificationLoader):
         return targets
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
-        curves = label_curves.multi_label(self.label_names, predictions)
-        return [*curves, *label_report.multi_label(self.label_names, predictions)]
+        return label_report.multi_label(self.label_names, predictions)
 
     def _readable_target(self, target: np.ndarray) -> list[str]:
         return [self.label_names[index] for index in np.flatnonzero(target)]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from data_loader import labels
 from data_loader.data_files import Column, DataFiles
 from data_loader.readers import Record, is_empty, read_records
-from data_loader.readers.advice import as_flag
 from data_loader.sources import find_files
-from utils.errors import ConfigError, DataError, listing, shorten
+from utils.errors import ConfigError, DataError, format_names, shorten
 from utils.log import log
+from utils.text.advice import as_flag
 from utils.types import Json
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
@@ -141,7 +141,7 @@ class LabelLayout:
         joined = [label for label in counts if _joins_labels(label, counts)]
         if joined and not self.separator:
             log.warning(
-                f"{len(joined)} labels look like several joined ({listing(map(repr, joined), 3)}), and each is trained "
+                f"{len(joined)} labels look like several joined ({format_names(map(repr, joined), 3)}), and each is trained "
                 f"as a class of its own. For several labels to a row, add {labels.MULTI_LABEL}"
             )
 

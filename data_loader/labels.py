@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from data_loader.readers import Record, is_empty
-from utils.errors import DataError, listing, shorten
+from utils.errors import DataError, format_names, shorten
 from utils.log import log
 from utils.types import Json
 
@@ -88,7 +88,7 @@ def warn_about_case(counts: Counter[str]) -> None:
     for alike in spellings.values():
         if len(alike) > 1:
             problem = "These labels differ only in case, width or a full stop, and are separate classes"
-            log.warning("%s: %s.", problem, listing(alike))
+            log.warning("%s: %s.", problem, format_names(alike))
 
 
 def numbers(records: Sequence[Record], column: str) -> list[float]:

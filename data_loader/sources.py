@@ -3,20 +3,21 @@
 import fnmatch
 import glob
 import importlib
+import itertools
 import re
 from pathlib import Path
 
-from data_loader import downloads
-from data_loader.readers import EXTENSIONS, extension
-from data_loader.readers.binary import is_datasets_folder
-from data_loader.readers.plain_text import subfolders
-from utils import compression
-from utils.building import check_may_read_data
-from utils.config.lookup import definitions
-from utils.errors import DataError, listing, suggest
-from utils.files import build_once, cache_folder, sha256_of
+from data_loader.readers import EXTENSIONS
+from utils.config.lookup import definitions, folder_definitions
+from utils.errors import DataError, format_names, suggest
+from utils.files import build_once, cache_folder
 from utils.log import log, warn_once
-from utils.text_files import local_path, natural_order
+from utils.text import downloads
+from utils.text.binary import is_datasets_folder
+from utils.text.compression import archive_of, extension, files_in
+from utils.text.files import local_path, natural_order, stands_alone
+from utils.text.plain_text import subfolders
+from utils.untrusted import check_may_read_data
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
 
@@ -31,35 +32,27 @@ def find_files(
     if isinstance(patterns, str):
         patterns = [patterns]
     checksums = {name: digest.lower() for name, digest in (sha256 or {}).items()}
+    check_may_read_data(data_dir)
     files = []
     for pattern in patterns:
         check_may_read_data(pattern)
         for file in _resolve(data_dir, pattern, checksums, class_folders):
-            _verify(file, pattern, checksums)
+            # A file given by its absolute path, as --data does, is not the config's file of the same name.
+            by_name = None if local_path(pattern).is_absolute() else checksums.get(file.name)
+            downloads.check_sha256(file, checksums.get(pattern) or by_name, file)
+            if archive := archive_of(file):
+                downloads.check_sha256(archive, checksums.get(archive.name), archive)
             files.append(file)
     return files
 
 
-def check_local_files(data_dir: str | None, patterns: str | list[str]) -> None:
-    """Raise if a file on this machine is missing. Nothing is downloaded."""
-    if isinstance(patterns, str):
-        patterns = [patterns]
-    for pattern in patterns:
-        _, address = _folder_and_address(data_dir, pattern)
-        if not address.startswith(("https://", "http://", "hf://")):
-            find_files(data_dir, pattern)
-
-
-def _folder_and_address(data_dir: str | None, pattern: str) -> tuple[str, str]:
-    stands_alone = "://" in pattern or local_path(pattern).is_absolute()
-    if data_dir and not stands_alone:
-        return data_dir, f"{data_dir.rstrip('/')}/{pattern}"
-    return "", pattern
+def address_of(data_dir: str | None, pattern: str) -> str:
+    return f"{data_dir.rstrip('/')}/{pattern}" if data_dir and not stands_alone(pattern) else pattern
 
 
 def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], class_folders: bool = False) -> list[Path]:
     """The files that one pattern stands for, fetched or built first if need be."""
-    folder, address = _folder_and_address(data_dir, pattern)
+    address = address_of(data_dir, pattern)
     if "://" in address and (match := _IN_ARCHIVE.fullmatch(address)):
         archive = _resolve(None, match["archive"], checksums)[0]
         return _local_files(archive, match["member"])
@@ -74,27 +67,13 @@ def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], clas
         return _local_files(_sample_folder(sample), inside)
     if "://" in address:
         raise DataError(f"{address}: use a folder, https://, hf://datasets/OWNER/NAME or sample://NAME.")
-    return _local_files(local_path(folder), pattern, class_folders)
-
-
-def _verify(file: Path, pattern: str, checksums: dict[str, str]) -> None:
-    expected = checksums.get(pattern)
-    # A file given by its absolute path, as --data does, is not the config's file of the same name.
-    if not expected and not local_path(pattern).is_absolute():
-        expected = checksums.get(file.name)
-    if (archive := compression.archive_of(file)) and archive.name in checksums:
-        _verify(archive, archive.name, checksums)
-    if not expected:
-        return
-    actual = sha256_of(file)
-    if actual != expected:
-        raise DataError(f"{file} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
+    return _local_files(local_path(data_dir or ""), pattern, class_folders)
 
 
 def _local_files(folder: Path, pattern: str, class_folders: bool = False) -> list[Path]:
     """`pattern` is a folder of files, a file or a glob."""
     path = folder / local_path(pattern)
-    if archive := compression.archive_of(path):
+    if archive := archive_of(path):
         return _files_in_archive(archive, path)
     if _is_plain_folder(path) and not class_folders:
         return _data_files_in(path)
@@ -119,7 +98,7 @@ def _is_plain_folder(path: Path) -> bool:
 
 
 def _files_in_archive(archive: Path, path: Path) -> list[Path]:
-    files = compression.files_in(archive)
+    files = files_in(archive)
     if path in files:
         return [path]
     name = path.relative_to(archive).as_posix()
@@ -143,10 +122,10 @@ def _data_files_in(folder: Path) -> list[Path]:
     if inner and not files:
         return [folder]
     if not files:
-        raise DataError(f"The folder {folder} has no {listing(EXTENSIONS, 12)} files. A glob can name others.")
+        raise DataError(f"The folder {folder} has no {format_names(EXTENSIONS, 12)} files. A glob can name others.")
     if len(inner) > 1:
         warn_once(
-            f"{folder}: its own files are read, and not its folders ({listing(path.name for path in inner)}). "
+            f"{folder}: its own files are read, and not its folders ({format_names(path.name for path in inner)}). "
             'If each of those is a class, set data_loader.args.format to "folders".'
         )
     return sorted(files, key=natural_order)
@@ -163,12 +142,9 @@ def _glob(folder: Path, pattern: str) -> list[Path]:
 
 
 def _sample_folder(name: str) -> Path:
-    """sample://NAME is written on first use by the function sample_NAME(folder), anywhere in this package."""
-    package = importlib.import_module("data_loader")
-    builders = {}
-    for function_name, functions in definitions(package).items():
-        if function_name.startswith("sample_"):
-            builders[function_name.removeprefix("sample_")] = functions[0]
+    """sample://NAME is written on first use by the function sample_NAME(folder), in data_loader/ or in a recipe."""
+    found = itertools.chain(definitions(importlib.import_module("data_loader")), folder_definitions(f"sample_{name}"))
+    builders = {key.removeprefix("sample_"): function for key, function in found if key.startswith("sample_")}
     if name not in builders:
         raise DataError(f"sample://{name}: there is no such sample. {suggest(name, builders)}")
     folder = cache_folder("samples") / name

@@ -4,38 +4,32 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, Protocol, Self, TypeVar, cast
+from typing import Literal, Self, TypeVar, cast
 
 import numpy as np
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from base.base_data_loader import BaseDataLoader, Input, Output
+from base.contracts import Dataset
 from base.folds import checked_fold
-from base.holding_out import SPLIT_SEED, Rows, Split, split_rows, text_key
+from base.holding_out import SPLIT_SEED, Rows, Split, text_key
 from data_loader.data_files import (
     Column,
     DataFiles,
     empty_columns,
-    warn_about_missing_test_files,
-    warn_about_unused_checksums,
 )
 from data_loader.readers import Format, Record, holds_splits, is_empty
-from data_loader.readers.records import fold
 from data_loader.sources import find_files
-from utils.config.arguments import Amount, Count, Positive, conform
+from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, UserError, shorten
 from utils.log import log
-from utils.pretrained import Tokenizer
-from utils.types import Checkpoint, Json, JsonObject
+from utils.text.records import fold
+from utils.types import Json, JsonObject
 
 _Item = TypeVar("_Item")
 _Numbers = Sequence[float] | np.ndarray | Tensor  # one row to pad
-
-
-class _Dataset(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> object: ...
 
 
 class TextLoader(BaseDataLoader[Input, Output]):
@@ -45,7 +39,6 @@ class TextLoader(BaseDataLoader[Input, Output]):
     for predicting.
     """
 
-    tokenizer: Tokenizer
     takes_group_column = False  # true for a subclass that gives its training set `group_keys`
     key_columns: Sequence[str] = ()  # those that a training set's `text_keys` are made from
     shown_columns: Sequence[Column | None] = ()  # those that `readable` shows. Predictions get a copy of the others.
@@ -62,15 +55,16 @@ class TextLoader(BaseDataLoader[Input, Output]):
         encoding: str | None = None,
         delimiter: str | None = None,
         quoting: Literal["auto", "csv", "none"] = "auto",
-        skip_rows: Count | None = 0,
+        skip_rows: NonNegativeInt | None = 0,
         sheet: str | None = None,
-        pad_multiple: Positive = 1,
+        pad_multiple: PositiveInt = 1,
         training: bool = True,
         group_column: str | None = None,
         columns: list[str] | None = None,
         quote: str | None = None,
         split_column: str | None = None,
         split_values: dict[str, list[str | int]] | None = None,
+        keeps_columns: bool = False,
         **options: Json,
     ) -> None:
         self.files = DataFiles(
@@ -89,28 +83,27 @@ class TextLoader(BaseDataLoader[Input, Output]):
             split_column=split_column,
             split_values=split_values,
         )
+        self.run_history = options.get("run_history")
+        self.split_seed = options.get("split_seed", SPLIT_SEED)
+        self.files.keeps_columns = keeps_columns
+        if keeps_columns:
+            self.files.follow(self.history.checkpoint)
+
         patterns = self.files.patterns
-        if training:
+        if training or ("train" in patterns and "test" not in patterns):
             self.files.add_inner_splits()
-            warn_about_unused_checksums(self.files, self.other_files)
-            warn_about_missing_test_files(self.files)
-            wanted = ["train", "valid"]
-        else:
-            if "train" in patterns and "test" not in patterns:
-                self.files.add_inner_splits()
-            if data_files:
-                self.files.paths("test")  # raises if there is none
-            wanted = ["test"]
+        if training:
+            self.files.warn_about_settings(self.other_files)
+        elif data_files:
+            self.files.paths("test")  # raises if there is none
 
         # A fold is held out in the same way as a validation_split, and in place of a validation file.
-        fold = checked_fold(options.pop("folds", None), options.pop("fold", None))
-        if not training:
-            options.pop("train_size", None)
-        elif fold:
-            self.fold = fold
-            options["validation_split"] = 1 / fold.of
+        self.fold = checked_fold(options.get("folds"), options.get("fold"))
+        if training and self.fold:
+            options["validation_split"] = 1 / self.fold.of
             if patterns.pop("valid", None):
                 log.info("The folds are of the training data, so data_loader.data_files.valid is not used.")
+        wanted = ["train", "valid"] if training else ["test"]
         self.splits = [split for split in wanted if split in patterns]
 
         # Rows are held out only from training data that comes with no validation file.
@@ -118,7 +111,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
             options["validation_split"] = 0.0
         self.options = options  # for BaseDataLoader, in `start`
         self.pad_multiple = pad_multiple
-        self.valid_dataset: _Dataset | None = None
+        self.valid_dataset: Dataset | None = None
 
         if group_column and not self.takes_group_column:
             raise self._no_groups()
@@ -164,31 +157,17 @@ class TextLoader(BaseDataLoader[Input, Output]):
             raise self._no_groups()
         return text_keys(group_of(record, self.group_column) for record in records)
 
-    def hold_out_rows(self, checkpoint: Checkpoint | None) -> None:
-        rows = Rows(len(self.dataset), self._array("strata"), self._array("text_keys"), self._array("group_keys"))
-        split = self.split_training_rows(rows, self._validation_split, checkpoint)
-        self.sampler = split.kept
-        self.held_out = split.held_out
-
     def take_validation_split(self) -> float:
         """For a subclass that holds out rows before `start`, which then holds out no more."""
-        amount = self.options.pop("validation_split", None)
-        return conform(amount, Amount | None, "data_loader.args.validation_split") or 0
+        amount = self.options.get("validation_split")
+        self.options |= dict.fromkeys(["validation_split", "folds", "fold"])
+        return validate(amount, NonNegativeFloat | None, "data_loader.args.validation_split") or 0
 
-    @property
-    def split_seed(self) -> int:
-        return self.options.get("split_seed", SPLIT_SEED)
-
-    def split_training_rows(self, rows: Rows, amount: float, checkpoint: Checkpoint | None) -> Split:
-        """`split_rows`, for rows from the training files. It sets `held_out_record`."""
+    def split_training_rows(self, rows: Rows, amount: float) -> Split:
         if self.group_column and rows.groups is None:
             raise self._no_groups()
-        if "train" in self.files.patterns:
-            rows.file_digests = list(self.files.digests("train").values())
         rows.columns = [fold(name) for name in self.key_columns]
-        split = split_rows(rows, amount, self.split_seed, checkpoint, self.fold)
-        self.held_out_record = split.record
-        return split
+        return super().split_training_rows(rows, amount)
 
     # Reading and batching
 
@@ -202,9 +181,9 @@ class TextLoader(BaseDataLoader[Input, Output]):
             found[unused] = read(unused)
         return found
 
-    def start(self, datasets: Mapping[str, _Dataset], collate_fn: Callable[..., object] | None) -> None:
+    def start(self, datasets: Mapping[str, Dataset], collate_fn: Callable[..., object] | None) -> None:
         """Finish construction, given a data set for each of `self.splits`."""
-        dataset: _Dataset = EmptyDataset()
+        dataset: Dataset = EmptyDataset()
         if self.splits:
             dataset = datasets[self.splits[0]]
         self.valid_dataset = datasets.get("valid")
@@ -234,10 +213,6 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
     # Predicting
 
-    def input_columns(self) -> Sequence[Column]:
-        """Those that the model reads. A subclass that names them gets `read_inputs`, and has its files streamed."""
-        return ()
-
     def as_input(self, record: Record) -> Input | str:
         """What `for_inputs` takes, from a record of the `input_columns`."""
         return cast(Input, record)
@@ -245,12 +220,11 @@ class TextLoader(BaseDataLoader[Input, Output]):
     def read_inputs(self, path: str) -> Sequence[Input | str]:
         if not self.input_columns():
             return super().read_inputs(path)
-        records = self.input_records(path, self.input_columns(), verbatim=self.verbatim_columns)
-        return [self.as_input(record) for record in records]
+        return list(map(self.as_input, self.input_records(path, self.input_columns(), (), self.verbatim_columns)))
 
     def stream_inputs(self, path: str) -> Iterator[tuple[Input | str, JsonObject]]:
         if self.input_columns() and type(self).read_inputs is TextLoader.read_inputs:
-            for record in self.iterate_inputs(path, self.input_columns(), (), self.verbatim_columns):
+            for record in self.input_records(path, self.input_columns(), (), self.verbatim_columns):
                 yield self.as_input(record), self.other_columns_of(record)
         else:
             for item in self.read_inputs(path):
@@ -258,17 +232,11 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
     def input_records(
         self, path: str, columns: Sequence[Column], unchecked: Sequence[str] = (), verbatim: Sequence[str] = ()
-    ) -> list[Record]:
-        """For a `read_inputs` of your own. No row is left out, so that predictions line up with the file.
+    ) -> Iterator[Record]:
+        """Yield a file's rows to predict on. No row is left out, so that predictions line up with the file.
 
         An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
         """
-        return list(self.iterate_inputs(path, columns, unchecked, verbatim))
-
-    def iterate_inputs(
-        self, path: str, columns: Sequence[Column], unchecked: Sequence[str], verbatim: Sequence[str]
-    ) -> Iterator[Record]:
-        """`input_records`, a row at a time."""
         options = {"split": "test", "split_column": None, "keep_blank": True, "keep_raw": True, "verbatim": verbatim}
         empty = 0
         first_empty = ""

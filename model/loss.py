@@ -9,10 +9,11 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from utils.config.arguments import Amount, Share
-from utils.errors import ConfigError, listing
+from utils.config.validation import Fraction
+from utils.errors import ConfigError, format_names
 from utils.log import LogDestination, handler, log
 from utils.tensors import labels_of, logits_of, to_device
 from utils.types import Nested
@@ -20,7 +21,7 @@ from utils.types import Nested
 _runs_checked: weakref.WeakSet[LogDestination] = weakref.WeakSet()  # by nll_loss. Each run has a log of its own.
 
 
-def cross_entropy(output: Nested, target: Nested, label_smoothing: Share | None = 0.0) -> Tensor:
+def cross_entropy(output: Nested, target: Nested, label_smoothing: Fraction | None = 0.0) -> Tensor:
     """Logits [batch, classes] and class indices [batch]."""
     labels = _class_labels(target, "cross_entropy")
     logits = logits_of(output)
@@ -53,7 +54,7 @@ def _warn_about_logits(log_probs: Tensor) -> None:
         )
 
 
-def binary_cross_entropy(output: Nested, target: Nested, pos_weight: list[Amount] | None = None) -> Tensor:
+def binary_cross_entropy(output: Nested, target: Nested, pos_weight: list[NonNegativeFloat] | None = None) -> Tensor:
     """Logits and 0/1 targets, both [batch, labels]. `pos_weight` weighs each label's positive rows."""
     labels = _labels_alone(target, "binary_cross_entropy")
     logits = logits_of(output)
@@ -83,8 +84,8 @@ class WeightedCrossEntropy:
 
     def __init__(
         self,
-        weights: Literal["balanced"] | list[Amount] | dict[str, Amount] = "balanced",
-        label_smoothing: Share | None = 0.0,
+        weights: Literal["balanced"] | list[NonNegativeFloat] | dict[str, NonNegativeFloat] = "balanced",
+        label_smoothing: Fraction | None = 0.0,
         label_names: list[str] | None = None,
         label_counts: list[int] | None = None,
     ) -> None:
@@ -94,7 +95,7 @@ class WeightedCrossEntropy:
         elif isinstance(weights, dict):
             weights = _weights_in_order(weights, names)
         if names and len(weights) != len(names):
-            raise ConfigError(f"loss.args.weights has {len(weights)} values for the labels {listing(names)}.")
+            raise ConfigError(f"loss.args.weights has {len(weights)} values for the labels {format_names(names)}.")
         self.weights = torch.tensor(weights, dtype=torch.float32)
         self.label_smoothing = label_smoothing or 0.0
 
@@ -125,7 +126,7 @@ def _weights_in_order(weights: dict[str, float], names: list[str]) -> list[float
     """A label that is not named gets 1."""
     unknown = [name for name in weights if name not in names]
     if unknown:
-        raise ConfigError(f"loss.args.weights: {listing(unknown)} is not among the labels: {listing(names)}.")
+        raise ConfigError(f"loss.args.weights: {format_names(unknown)} is not among the labels: {format_names(names)}.")
     return [weights.get(name, 1.0) for name in names]
 
 
@@ -133,7 +134,7 @@ def _labels_alone(target: Nested, loss: str) -> Tensor:
     """A dict is refused, since a column beside the labels, such as a weight, would be ignored in silence."""
     if isinstance(target, Mapping):
         raise ConfigError(
-            f"loss: {loss} reads one tensor of labels, but the loader's target is a dict of {listing(target)}. "
+            f"loss: {loss} reads one tensor of labels, but the loader's target is a dict of {format_names(target)}. "
             "Use the loss that goes with this loader, or write a loss that reads the dict: see docs/editing.md."
         )
     return labels_of(target)

@@ -2,11 +2,12 @@
 
 import math
 
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from utils.config.arguments import Positive, Share, StepsOrShare, is_share
+from utils.config.validation import Fraction, StepsOrFraction, is_fraction
 from utils.types import State
 
 
@@ -34,10 +35,10 @@ class _Curve(LRScheduler):
 class WarmupConstant(_Curve):
     """Rises from 0 over `warmup` (steps, or a fraction of the run), then stays."""
 
-    def __init__(self, optimizer: Optimizer, total_steps: Positive, warmup: StepsOrShare | None = 0) -> None:
+    def __init__(self, optimizer: Optimizer, total_steps: PositiveInt, warmup: StepsOrFraction | None = 0) -> None:
         self.total_steps = total_steps
         self.warmup = int(warmup or 0)
-        if warmup and is_share(warmup):
+        if warmup and is_fraction(warmup):
             self.warmup = math.ceil(round(warmup * total_steps, 6))  # 0.1 * 30 is a little over 3
         super().__init__(optimizer)
 
@@ -70,7 +71,9 @@ class WarmupInverseSqrt(WarmupConstant):
 class Triangular(_Curve):
     """Up from `floor` to the configured lr, down to `floor` again, and then level."""
 
-    def __init__(self, optimizer: Optimizer, steps_up: Positive, steps_down: Positive, floor: Share = 0.0) -> None:
+    def __init__(
+        self, optimizer: Optimizer, steps_up: PositiveInt, steps_down: PositiveInt, floor: Fraction = 0.0
+    ) -> None:
         self.steps_up = steps_up
         self.steps_down = steps_down
         self.floor = floor

@@ -12,10 +12,10 @@ from typing import Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveInt
 from torch import Tensor
 
 from base.weighted_score import WeightedScore, mean_score
-from utils.config.arguments import Positive
 from utils.errors import ConfigError
 from utils.tensors import labels_of, logits_of
 from utils.types import Nested
@@ -35,7 +35,7 @@ def accuracy(output: Nested, target: Nested) -> float:
     return mean_score(correct.reshape(len(correct), -1).double().mean(1).cpu().numpy())
 
 
-def top_k_acc(output: Nested, target: Nested, k: Positive = 3) -> float:
+def top_k_acc(output: Nested, target: Nested, k: PositiveInt = 3) -> float:
     """The share of rows whose label is among the `k` classes that score highest."""
     logits = logits_of(output)
     labels = labels_of(target)

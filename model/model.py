@@ -5,9 +5,8 @@ import inspect
 import torch
 from torch import Tensor, nn
 
-from model.padding_free import sequence_logits
-from model.transformer import TransformerModel, check_length, make_config, make_transformer
-from utils.errors import ConfigError, UserError, listing
+from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
+from utils.errors import ConfigError, UserError, format_names
 from utils.log import log
 from utils.pretrained import PretrainedModel, Tokenizer
 from utils.types import JsonObject
@@ -29,6 +28,7 @@ class TextClassifier(TransformerModel):
         max_length: int | None = None,
         problem_type: str | None = None,
         stored_config: JsonObject | None = None,
+        pretrained_base: PretrainedBase | None = None,
     ) -> None:
         from transformers import AutoModelForSequenceClassification
 
@@ -40,7 +40,9 @@ class TextClassifier(TransformerModel):
         config.problem_type = problem_type
 
         pretrained_name = None if stored_config else name  # a checkpoint brings its own weights
-        self.transformer = make_transformer(AutoModelForSequenceClassification, config, pretrained_name)
+        self.transformer = make_transformer(
+            AutoModelForSequenceClassification, config, pretrained_name, pretrained_base
+        )
         check_length(self.transformer, max_length)
         self._known_inputs = _input_names(self.transformer, tokenizer)
         if pretrained_name:
@@ -56,7 +58,7 @@ class TextClassifier(TransformerModel):
                 )
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
-        return sequence_logits(self.transformer, **inputs)
+        return self.passes.sequence_logits(self.transformer, **inputs)
 
     def adapt_weights(self) -> None:
         """A head trained on the same labels in another order is reordered, so that each output keeps its meaning.
@@ -75,9 +77,11 @@ class TextClassifier(TransformerModel):
         self.starts_trained = False
         if len(old) == len(new):
             renamed = [f"{before} as {after}" for before, after in zip(self.old_names, new_names, strict=True)]
-            log.warning("The head was trained on other labels, and is used with %s.", listing(renamed))
+            log.warning("The head was trained on other labels, and is used with %s.", format_names(renamed))
         elif set(new) < set(old):
-            log.warning("To keep the head, set data_loader.args.label_names to its own: %s.", listing(self.old_names))
+            log.warning(
+                "To keep the head, set data_loader.args.label_names to its own: %s.", format_names(self.old_names)
+            )
 
     def _reorder_head(self, order: list[int]) -> None:
         for parameter in self._head().parameters():

@@ -3,25 +3,20 @@
 import json
 import re
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import torch
+from torch import nn
 
 from base import BaseModel
-from model.adapters import Adapter, freeze
-from model.fast_layers import speed_up
-from model.half_weights import allow_half_weights
-from model.keep_layers import keep_layers
-from model.loading import AutoClass, load_base, load_pretrained
-from model.padding_free import allow_padding_free
+from model.loading import AutoClass, load_pretrained
+from model.passes import Passes, mark_as_built
 from model.stored_config import checked_stored_config, limited_modules
-from utils.base_weights import BaseWeights
-from utils.building import base_weights, may_skip_padding, uses_fast_paths
-from utils.config.arguments import conform
-from utils.config.trained_part import TrainedPart
-from utils.errors import CheckpointError, ConfigError, RunError, UserError, listing, one_line, shorten, suggest
+from utils.config.validation import validate
+from utils.errors import CheckpointError, ConfigError, RunError, format_names, one_line, shorten, suggest
 from utils.log import log
 from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, without_unsafe
-from utils.types import Json, JsonObject
+from utils.types import JsonObject
 
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers")
 
@@ -30,9 +25,7 @@ class TransformerModel(BaseModel):
     """Holds a transformers model as `transformer`, the same name in every recipe, so that --init finds its weights."""
 
     transformer: PretrainedModel
-    training_only: tuple[str, ...] = ()  # other attributes with weights, which predicting does without
-    trained_part = TrainedPart()  # false, unless the config has lora or freeze
-    adapter: Adapter | None = None
+    passes = Passes()
     _starts_trained: bool | None = None
 
     @property
@@ -56,6 +49,10 @@ class TransformerModel(BaseModel):
         """Whether it takes token_type_ids, which the tokenizer may give all the same."""
         return getattr(self.transformer.config, "type_vocab_size", 0) > 1
 
+    def head_input(self) -> nn.Module | None:
+        """Return the module whose first output a vocabulary head reads, so that the fast paths can narrow it."""
+        return None
+
     def describe(self) -> JsonObject:
         config = json.loads(self.transformer.config.to_json_string(use_diff=False))
         return {"stored_config": without_unsafe(config)}
@@ -63,59 +60,15 @@ class TransformerModel(BaseModel):
     def card_metadata(self) -> JsonObject:
         return {"library_name": "transformers"}
 
-    def with_layers(self, chosen: Json) -> tuple[JsonObject, dict[str, torch.Tensor]]:
-        """For model.args.keep_layers: the description of this model with only those layers, and weights for it."""
-        description = self.describe()
-        config, weights = keep_layers(self.transformer, description["stored_config"], chosen)
-        state = self.state_dict() | {f"transformer.{name}": tensor for name, tensor in weights.items()}
-        return description | {"stored_config": config}, state
-
-    def train_part(self, part: TrainedPart) -> None:
-        """Apply model.args.lora, freeze and dtype, in place of any earlier ones. It follows the constructor."""
-        if self.trained_part:
-            self.float().requires_grad_(True)
-        if self.adapter:
-            self.adapter.merge()
-            self.adapter = None
-            self.requires_grad_(True)
-        self.trained_part = part
-        if not part:
-            return
-
-        base = part.base or BaseWeights("")
-        if part.lora:
-            part.tokens = sorted({*part.tokens, *base.added_rows})
-            self.adapter = Adapter(self.transformer, part.lora, part)
-        freeze(self, part.freeze)
-        if base.added_rows and not part.lora and not self.transformer.get_input_embeddings().weight.requires_grad:
-            log.warning("model.args.freeze covers the embeddings, so those of the added tokens will not be learnt.")
-
-        if part.dtype != "float32":
-            in_half = allow_half_weights(self.transformer, with_vocabulary=not (part.lora and part.tokens))
-            for parameter in self.parameters():
-                base.convert(parameter, getattr(torch, part.dtype) if parameter in in_half else torch.float32)
-        base.name_parameters(self)
-
-    def export_adapter(self, folder: Path) -> str:
-        """For export.py --adapter. Returns the code for the model card."""
-        base = self.trained_part.base
-        if not self.adapter:
-            raise UserError("--adapter is for a run with model.args.lora.")
-        if not base:
-            raise UserError("--adapter needs a base to name, and --init or keep_layers leaves none. Export it merged.")
-        unchanged = base.unchanged(self, self.state_dict())
-        names = [name for name, _ in self.transformer.named_parameters()]
-        self.adapter.export(folder, base, changed=[name for name in names if f"transformer.{name}" not in unchanged])
-        return self.adapter.usage(base)
-
     def export(self, folder: Path, arguments: JsonObject) -> None:
         """In transformers' own format, to be loaded by its Auto classes. LoRA is merged into the weights, for good."""
-        self.train_part(TrainedPart())
+        if self.trained_part:
+            self.trained_part.merge()
         self.transformer._keys_to_ignore_on_save = set()  # Marian would leave out its positions, though they train
         self.transformer.save_pretrained(folder)
         if left_out := self._own_parts():
             log.warning(
-                f"The export holds the transformer without {listing(left_out)}, so it will not predict as the "
+                f"The export holds the transformer without {format_names(left_out)}, so it will not predict as the "
                 f"checkpoint does. To keep all the weights, set export = BaseModel.export in {type(self).__name__}."
             )
         # The tokenizer is saved next, and must not give the model an input that it would misread.
@@ -205,10 +158,10 @@ def _from_tokenizer(default: PretrainedConfig, tokenizer: Tokenizer) -> JsonObje
     if tokenizer is None:
         return {}
     fields = {"vocab_size": len(tokenizer)}
-    for role, stand_in in {"pad": "pad", "bos": "cls", "eos": "sep", "cls": "bos", "sep": "eos"}.items():
+    for role, fallback in {"pad": "pad", "bos": "cls", "eos": "sep", "cls": "bos", "sep": "eos"}.items():
         token_id = getattr(tokenizer, f"{role}_token_id")
         if token_id is None:
-            token_id = getattr(tokenizer, f"{stand_in}_token_id")
+            token_id = getattr(tokenizer, f"{fallback}_token_id")
         if hasattr(default, f"{role}_token_id"):
             fields[f"{role}_token_id"] = token_id
     if default.is_encoder_decoder:
@@ -227,9 +180,9 @@ def _checked(fields: JsonObject, config: PretrainedConfig) -> JsonObject:
         if field not in defaults:
             raise ConfigError(f"{path}: {config.model_type} has no such field. {suggest(key, [*defaults, *aliases])}")
         if value is not None and type(defaults[field]) is int:
-            value = conform(value, int | float, path)
+            value = validate(value, int | float, path)
         elif value is not None and type(defaults[field]) is float:
-            value = conform(value, float, path)
+            value = validate(value, float, path)
         if _LAYER_COUNT.fullmatch(field) and isinstance(value, int | float) and value <= 0:
             log.warning("%s is %s, so the model has none of those layers.", path, value)
         checked[field] = value
@@ -243,21 +196,26 @@ def _construct(kind: type[PretrainedConfig], fields: JsonObject) -> PretrainedCo
         raise ConfigError(f"model.args.architecture: {one_line(error)}") from None
 
 
-def make_transformer(auto_class: AutoClass, config: PretrainedConfig, name: str | None) -> PretrainedModel:
-    """With float32 weights: those of `name`, or else random ones."""
+@runtime_checkable
+class PretrainedBase(Protocol):
+    """What options/lora gives a constructor, for a run whose checkpoints name the base in place of holding it."""
+
+    def load(self, auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel: ...
+
+
+def make_transformer(
+    auto_class: AutoClass, config: PretrainedConfig, name: str | None, base: PretrainedBase | None = None
+) -> PretrainedModel:
+    """Build it with float32 weights: those of `base`, or of `name`, or else random ones."""
     if type(config) not in auto_class._model_mapping:
         raise ConfigError(f"model.args: {auto_class.__name__} does not support {config.model_type} models.")
-    base = base_weights()
-    if base and not base.auto_class and (base.is_from_checkpoint or name == base.name):
-        model = load_base(auto_class, config, base)
+    if base:
+        model = base.load(auto_class, config)
     elif name:
         model = load_pretrained(auto_class, config, name)
     else:
         model = _random(auto_class, config)
-    if uses_fast_paths():
-        speed_up(model)
-        if may_skip_padding():
-            allow_padding_free(model)
+    mark_as_built(model)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-import recipes
+import trials
 from support import write_csv
 
 import data_loader as module_data
@@ -26,7 +26,7 @@ VARIANTS = {
     "ranking": {"ranking": {"query_column": "text", "objective": "naive_pointwise"}},
     "tagging": {"tagging": {"span_column": "spans"}},
 }
-RECIPE_OF = {variant: recipe for recipe in recipes.NAMES for variant in VARIANTS.get(recipe, {})}
+RECIPE_OF = {variant: recipe for recipe in trials.NAMES for variant in VARIANTS.get(recipe, {})}
 BUILT_IN = [variant for variant, recipe in RECIPE_OF.items() if variant == recipe]
 TEXT_SETTING = {"generation": "input_column", "ranking": "query_column"}
 
@@ -55,7 +55,7 @@ class Marked:
         tokenizer.save_pretrained(root / "tokenizer")
         args = {"data_dir": str(root), "validation_split": 0.25, **VARIANTS[self.recipe][variant]}
         files = {"train": self.file.name, "valid": None, "test": None}
-        config = next(iter(recipes.configs_of(self.recipe, root).values()))
+        config = next(iter(trials.configs_of(self.recipe, root).values()))
         self.config = merge(config, {"data_loader": {"args": args, "data_files": files}})
         self.config["tokenizer"] = str(root / "tokenizer")
 

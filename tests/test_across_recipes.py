@@ -4,11 +4,11 @@ import re
 import sys
 
 import pytest
-import recipes
+import trials
 import torch
 from recipes import classification, masked_lm
 from support import ROOT, assert_same_run, finish, last
-from teachers import SGD, built, taught
+from options.distillation.tests.teachers import SGD, built, taught
 from test_masked_lm import ARCHITECTURES, SMALL
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -53,7 +53,7 @@ def test_another_recipe_s_part_is_refused_before_step_1(project, topics, change)
 
 def test_a_missing_tokenizer_for_bleu_is_refused_before_step_1(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "MeCab", None)
-    config = recipes.configs_of("generation", project.root)["seq2seq"]
+    config = trials.configs_of("generation", project.root)["seq2seq"]
     config["metrics"] = [{"type": "bleu", "args": {"tokenize": "ja-mecab"}}]
     with register_optimizer_step_pre_hook(lambda *_: pytest.fail("it took a step")):
         assert "bleu" in project.refused(config)
@@ -63,7 +63,7 @@ def test_a_missing_tokenizer_for_bleu_is_refused_before_step_1(project, monkeypa
 @pytest.mark.parametrize("name", ["classification", "masked_lm", "seq2seq", "causal_lm"])
 def test_the_benchmark_runs_every_trainer(project, name):
     kind = {"seq2seq": "generation", "causal_lm": "generation"}.get(name, name)
-    config = project.write_config(recipes.configs_of(kind, project.root)[name])
+    config = project.write_config(trials.configs_of(kind, project.root)[name])
     output = finish(project.start("-m", "benchmarks.speed", config, "--steps", 2, "--repeats", 1, "--cpu"))
     assert {"firelighter", "trainer", "lightning"} <= set(
         re.findall(r"^\| \S+ \| (\w+) \| [1-9]", output, re.MULTILINE)
@@ -92,22 +92,22 @@ def test_the_gpu_check_passes_on_the_cpu(project):
 
 @pytest.mark.parametrize("recipe", ["ranking", "infilling"])
 def test_a_recipe_with_no_logits_to_compare_refuses_a_teacher(project, recipe):
-    config = next(iter(recipes.configs_of(recipe, project.root).values()))
+    config = next(iter(trials.configs_of(recipe, project.root).values()))
     config["trainer"]["max_steps"] = 1
     assert "trainer.teacher cannot teach" in project.refused(taught(config, checkpoint=project.train(config).folder))
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 @pytest.mark.quick_cases(2)
 def test_a_run_is_the_same_without_the_fast_paths(project, recipe):
-    for config in recipes.configs_of(recipe, project.root).values():
+    for config in trials.configs_of(recipe, project.root).values():
         config = merge(config, SGD | {"trainer": {"max_steps": 3, "monitor": "min val_loss"}})
         plain = project.train(config, "--set", "trainer.fast_paths=false").folder
         assert_same_run(project.train(config).folder, plain, 1e-5)
 
 
 def test_auto_micro_batches_follow_the_device(project):
-    config = recipes.configs_of("classification", project.root)["classification"]
+    config = trials.configs_of("classification", project.root)["classification"]
     with built(project, merge(config, {"trainer": {"micro_batch_tokens": "auto"}})) as trainer:
         assert trainer.data_loader.micro_limits == (None, 192)
         assert trainer.config.micro_limits_on("cuda") == (None, 2048)

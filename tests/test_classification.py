@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from recipes.classification import TINY_BERT, tiny
+from tiny_classifier import TINY_BERT, tiny
 from sklearn.metrics import accuracy_score, f1_score
 from support import ROOT, WORDS, assert_same_run, finish, last, load, records, topic_rows, write_csv
 

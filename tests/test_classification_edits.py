@@ -9,7 +9,7 @@ import edits
 import pytest
 import torch
 import torch.nn.functional as F
-from recipes.classification import tiny
+from tiny_classifier import tiny
 from support import assert_same_run, finish, last, logged, topic_rows, write_csv
 
 import data_loader as module_data

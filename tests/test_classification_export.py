@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from huggingface_hub import ModelCard
-from recipes.classification import tiny
+from tiny_classifier import tiny
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from support import last, records, topic_rows, write_csv
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from recipes.classification import tiny
+from tiny_classifier import tiny
 from support import last, load
 
 

@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from recipes.classification import TINY_BERT, tiny
+from tiny_classifier import TINY_BERT, tiny
 from support import last, records, topic_rows, write_csv
 
 from data_loader.data_loaders import MultiLabelLoader, TextClassificationLoader, TextRegressionLoader

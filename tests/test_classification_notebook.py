@@ -5,7 +5,7 @@ import json
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from recipes.classification import tiny
+from tiny_classifier import tiny
 from support import ROOT
 
 DEFAULT = ROOT / "config.json"

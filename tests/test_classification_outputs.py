@@ -13,7 +13,7 @@ import threading
 
 import markdown
 import pytest
-from recipes.classification import tiny
+from tiny_classifier import tiny
 from support import ROOT, Page, load, records, topic_rows, write_csv
 
 import predict

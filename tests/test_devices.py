@@ -6,7 +6,7 @@ import re
 import threading
 
 import pytest
-import recipes
+import trials
 import torch
 import toys
 from support import assert_same_run, finish, last, logged, records, toy_config
@@ -26,10 +26,10 @@ needs_stand_in = pytest.mark.skipif(
 
 
 @needs_stand_in
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 def test_a_recipe_trains_resumes_tests_predicts_and_exports_on_a_device(project, recipe):
     jobs, expected = [["stand-in"]], {}
-    for name, config in recipes.configs_of(recipe, project.root).items():
+    for name, config in trials.configs_of(recipe, project.root).items():
         config = merge(config, SGD | {"name": name})
         config["trainer"]["max_steps"] = 3
         reference = project.train(config).folder

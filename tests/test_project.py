@@ -12,7 +12,7 @@ import sys
 import tomllib
 
 import pytest
-import recipes
+import trials
 import torch
 from support import ROOT, SCRIPTS
 from warm import run_python
@@ -116,7 +116,7 @@ def test_a_shipped_config_names_only_what_exists(path):
 
 def test_no_recipe_is_imported_from_outside_it():
     """A recipe's code is under data_loader/ and model/, in a file or folder of its name."""
-    homes = {f"{package}.{name}": name for package in ("data_loader", "model") for name in recipes.NAMES}
+    homes = {f"{package}.{name}": name for package in ("data_loader", "model") for name in trials.NAMES}
     homes |= dict.fromkeys(
         ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report", "data_loader.label_layouts"],
         "classification",
@@ -135,9 +135,9 @@ def keys_in(page, start, end="\n## "):
 
 
 def test_the_docs_list_the_other_keys_and_the_flags(capsys):
-    assert keys_in("config.md", "## Top level") == {"extends", *Signature.of(TopLevel).hints}
+    assert keys_in("config.md", "## Top level") == {"extends", *Signature(TopLevel).hints}
     given = {"dataset", "collate_fn", "seed", "training", "data_files"}  # by the program
-    loader = {*Signature.of(BaseDataLoader).hints, *Signature.of(TextLoader).hints} - given
+    loader = {*Signature(BaseDataLoader).hints, *Signature(TextLoader).hints} - given
     assert keys_in("config.md", "## Batches") | keys_in("data.md", "## Settings") == loader
     commands = (ROOT / "docs/config.md").read_text(encoding="utf-8").split("```")[1].split("python ")
     for name, script in SCRIPTS.items():

@@ -10,7 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-import recipes
+import trials
 import torch
 import toys
 import transformers
@@ -234,9 +234,9 @@ def process_state():
 TEXTS = ["my [MASK] ___ kitten", "the [MASK] ___ puppy is old"]
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 def test_calls_leave_the_process_as_it_was_and_predict_as_the_script_does(project, monkeypatch, recipe):
-    config = next(iter(recipes.configs_of(recipe, project.root).values()))
+    config = next(iter(trials.configs_of(recipe, project.root).values()))
     changes = {"trainer.save_dir": project.saved, "trainer.deterministic": True, "trainer.tensorboard": True}
     opened, open_library = [], ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda name, *a, **k: opened.append(name) or open_library(name, *a, **k))

@@ -1,7 +1,7 @@
 """The guarantees, tried on every config in tests/recipes/."""
 
 import pytest
-import recipes
+import trials
 import torch
 from support import assert_same_run, finish, records
 
@@ -12,9 +12,9 @@ SGD = {"optimizer": {"type": "SGD", "args": {"lr": 0.05, "momentum": 0.5}}}
 BY_LOSS = {"trainer": {"monitor": "min val_loss"}}
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 def test_resume_is_exact(project, recipe):
-    for config in recipes.configs_of(recipe, project.root).values():
+    for config in trials.configs_of(recipe, project.root).values():
         reference = project.train(config).folder
         run_id = f"job{project.configs}"
         folder = project.train_until(2, config, "--run-id", run_id).folder
@@ -23,30 +23,30 @@ def test_resume_is_exact(project, recipe):
         assert_same_run(folder, reference)
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 @pytest.mark.parametrize("limit", ["size=3", "size=1", "tokens=40", "padding=2"])
-@pytest.mark.quick_cases(len(recipes.NAMES))
+@pytest.mark.quick_cases(len(trials.NAMES))
 def test_micro_batches_change_nothing(project, recipe, limit):
-    for config in recipes.configs_of(recipe, project.root).values():
+    for config in trials.configs_of(recipe, project.root).values():
         config = merge(config, SGD | BY_LOSS)
         reference = project.train(config).folder
         assert_same_run(project.train(config, "--set", f"trainer.micro_batch_{limit}").folder, reference, 1e-5)
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 @pytest.mark.exhaustive
 def test_rounding_lengths_up_changes_nothing(project, recipe):
-    for config in recipes.configs_of(recipe, project.root).values():
+    for config in trials.configs_of(recipe, project.root).values():
         config = merge(config, SGD | BY_LOSS)
         rounded = project.train(config, "--set", "data_loader.args.pad_multiple=7").folder
         assert_same_run(rounded, project.train(config).folder, 1e-5)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 def test_a_compiled_run_matches_and_resumes(project, recipe):
     torch.compiler.reset()
-    config = merge(next(iter(recipes.configs_of(recipe, project.root).values())), SGD | BY_LOSS)
+    config = merge(next(iter(trials.configs_of(recipe, project.root).values())), SGD | BY_LOSS)
     folder = project.train_until(3, config, "--set", "trainer.compile=true").folder
     project.train("-r", folder)
     assert_same_run(folder, project.train(config).folder, 1e-4)
@@ -56,8 +56,8 @@ def test_a_compiled_run_matches_and_resumes(project, recipe):
 def test_two_processes_change_nothing(project, strategies):
     """Every recipe under every strategy in one torchrun, as starting it costs more than the runs."""
     jobs, expected = [], {}
-    for recipe in recipes.NAMES:
-        for name, config in recipes.configs_of(recipe, project.root).items():
+    for recipe in trials.NAMES:
+        for name, config in trials.configs_of(recipe, project.root).items():
             config = merge(config, SGD | BY_LOSS | {"name": name})
             reference = project.train(config).folder
             project.run("test", "-r", reference)

@@ -5,7 +5,7 @@ import json
 import zipfile
 
 import pytest
-import recipes
+import trials
 import torch
 import toys
 from support import ROOT, assert_same_run, last, load, records, toy_config
@@ -24,7 +24,7 @@ def test_a_format_1_run_predicts_and_resumes_as_it_did(project, archive):
     expected = json.loads((project.root / "expected.json").read_text())
     assert last(project.root / "run")["format_version"] == 1
     with contextlib.chdir(project.root):
-        recipes.configs_of(archive.stem.removeprefix("format1_"), project.root / "data")
+        trials.configs_of(archive.stem.removeprefix("format1_"), project.root / "data")
         assert_close(project.run("predict", "-r", "run", *expected["texts"]).rows, expected["predictions"])
         project.run("test", "-r", "run")
         project.export(project.root / "run")
@@ -51,7 +51,7 @@ def test_renamed_members_and_arguments_still_work(tmp_path):
     from utils.batching import MicroBatch, share_out
     from utils.losses import add, loss_counts, loss_means, loss_sums
     from utils.monitor import RunState
-    from utils.resume import Found
+    from utils.resume import CheckpointSource
 
     from base import batching
     from utils.files import try_lock
@@ -59,7 +59,7 @@ def test_renamed_members_and_arguments_still_work(tmp_path):
     state = RunState(stale=2, settled=False)
     state.stale += 1
     assert (state.bad_validations, state.validated, state.settled) == (3, False, False)
-    assert Found(None, None, home="here").run_dir == Found(None, None, "here").home == "here"
+    assert CheckpointSource(None, None, home="here").run_dir == CheckpointSource(None, None, "here").home == "here"
     assert (MicroBatch, share_out) == (batching.MicroBatch, batching.shard_batch)
 
     output, target = torch.randn(5, 3), torch.tensor([0, 1, 2, 0, 1])

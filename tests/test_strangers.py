@@ -9,7 +9,7 @@ import shutil
 import zipfile
 
 import pytest
-import recipes
+import trials
 import torch
 from support import last, toy_config
 
@@ -51,10 +51,10 @@ def test_pushes_trackers_and_save_dir_apply_only_if_given_again(project, monkeyp
     assert asked == ["me/y", "wandb", "them/x"]
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 @pytest.mark.quick_cases(2)
 def test_predicting_and_exporting_read_and_fetch_nothing_that_it_names(project, monkeypatch, recipe):
-    config = [*recipes.configs_of(recipe, project.root).values()][-1]
+    config = [*trials.configs_of(recipe, project.root).values()][-1]
     folder = project.train(merge(config, {"trainer": {"max_steps": 1}})).folder
     good, exported = last(folder), str(project.export(folder)[0])
     monkeypatch.setattr(downloads, "from_web", lambda *_: pytest.fail("it fetched an address"))
@@ -75,9 +75,9 @@ def test_predicting_and_exporting_read_and_fetch_nothing_that_it_names(project, 
     assert not (project.root / "out").exists()
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 def test_its_settings_cannot_claim_more_memory_than_its_weights(project, recipe):
-    config = next(iter(recipes.configs_of(recipe, project.root).values()))
+    config = next(iter(trials.configs_of(recipe, project.root).values()))
     checkpoint = last(project.train(merge(config, {"trainer": {"max_steps": 1}})).folder)
     if "stored_config" in checkpoint["model"]:
         checkpoint["model"]["stored_config"]["vocab_size"] = 10**11

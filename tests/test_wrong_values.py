@@ -7,7 +7,7 @@ import random
 import re
 
 import pytest
-import recipes
+import trials
 from support import ROOT
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -80,19 +80,19 @@ def faults(project, config, changes):
             yield f"{key}={value!r}: {status} after {len(steps)} steps. {last_line}"
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 def test_a_sample_of_keys(project, recipe):
-    config = next(iter(recipes.configs_of(recipe, project.root).values()))
+    config = next(iter(trials.configs_of(recipe, project.root).values()))
     rng = random.Random(recipe)
     changes = [(key, rng.choice(WRONG)) for key in rng.sample(keys_of(recipe, config), 10)]
     assert not list(faults(project, config, changes))
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", trials.NAMES)
 @pytest.mark.parametrize("value", WRONG, ids=json.dumps)
 def test_every_key(project, recipe, value):
-    config = next(iter(recipes.configs_of(recipe, project.root).values()))
+    config = next(iter(trials.configs_of(recipe, project.root).values()))
     keys = keys_of(recipe, config)
     assert len(keys) > 70
     assert "\n".join(faults(project, config, [(key, value) for key in keys])) == ""

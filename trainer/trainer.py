@@ -14,13 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from base import BaseTrainer
 from base.batching import MicroBatch
 from base.contracts import Batch, Loss, Losses, Metric
-from trainer.distillation import Distillation
-from trainer.dry_run import dry_run
-from trainer.evaluation import evaluate
-from trainer.losses import TrainingLoss
+from base.dry_run import dry_run
+from base.evaluation import Evaluator
+from base.experiment import Experiment
+from base.step.losses import TrainingLoss
 from utils.hardware.gradients import clip_gradients
 from utils.hardware.processes import world_size
-from utils.run.experiment import Experiment
 from utils.run.state import StepLoss, read_together
 from utils.tensors import call
 from utils.types import Nested
@@ -40,15 +39,11 @@ class Trainer(BaseTrainer):
         lr_scheduler: LRScheduler | None = None,
         scaler: torch.amp.GradScaler | None = None,
         test_data_loader: Iterable[Batch] | None = None,
-        distillation: Distillation | None = None,
     ) -> None:
         # This keeps the arguments as attributes, loads the first weights, and moves the model to self.device.
         super().__init__(model, criterion, metrics, optimizer, config, device, data_loader, lr_scheduler, scaler)
         self.set_eval_loaders(val=valid_data_loader, test=test_data_loader)
         self.loss_fn = TrainingLoss(criterion, self.parameters, self.data_loader, self.state)
-        self.distillation = distillation  # None without trainer.teacher
-        if distillation:
-            distillation.join(self, self.loss_fn)
         self.stateful["loss"] = self.loss_fn
 
         # Set up your own parts here. The model is the same in every process, and is sharded only under "fsdp".
@@ -90,8 +85,6 @@ class Trainer(BaseTrainer):
 
         Of the run's self.total_steps steps, self.state.step are done before this one.
         """
-        if self.distillation:
-            micro_batches = self.distillation.for_step(micro_batches, self.state.step)
         loss = self.backward(micro_batches)
 
         # From here on, every process has the same gradients.
@@ -150,8 +143,6 @@ class Trainer(BaseTrainer):
         """
         output = call(model, batch.data)  # model(**data), or model(data). A classifier gives logits [rows, classes].
         losses = self.loss_fn(output, batch.target)  # the config's loss, as {"loss": mean} or a mean for each term
-        if self.distillation and model.training:
-            losses = self.distillation.mix(losses, output, batch)
         return output, losses
 
     def validate(self) -> None:
@@ -164,18 +155,17 @@ class Trainer(BaseTrainer):
     def score(self, split: str) -> dict[str, float]:
         """The loss and the metrics on one split, under names such as val_loss."""
         with self.parallel.whole_model() as model:
-            result = evaluate(
+            result = Evaluator(
                 model,
                 self.eval_loaders[split],
                 self.device,
                 self.autocast,
                 self.loss_fn,
                 self.metric_ftns,
-                predict=None,
                 max_batches=2 if self.config.debug else None,
                 stop=self.stop,
                 compute_loss=self.compute_loss,
-            )
+            ).run()
         if result.predictions:
             self.writer.write_predictions(split, self.state.step, result.predictions)
         return {f"{split}_{name}": value for name, value in result.scores.items()}

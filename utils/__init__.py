@@ -1,6 +1,10 @@
 """Support for the loop. Nothing here knows of a recipe, a loader or the trainer."""
 
-from utils import compat
+import pkgutil
 
-compat.install()
-__getattr__ = compat.old_names_of(__name__)
+
+def __getattr__(name: str) -> object:
+    """Provide `from utils import prepare_device` lazily, so that train.py --help need not import torch."""
+    if name != "prepare_device":
+        raise AttributeError(f"module 'utils' has no attribute {name!r}")
+    return pkgutil.resolve_name("utils.hardware.devices:prepare_device")

@@ -77,10 +77,10 @@ def suggest(name: object, valid: Iterable[str]) -> str:
         return "There are none to choose from."
     if match := nearest(name, options):
         return f"Did you mean {shorten(match, 80)!r}?"
-    return f"Choose from: {listing(options, 30)}."
+    return f"Choose from: {format_names(options, 30)}."
 
 
-def listing(names: Iterable[object], most: int = 8) -> str:
+def format_names(names: Iterable[object], most: int = 8) -> str:
     """The first `most` names, joined by commas. Long ones are cut, unless they are paths."""
     texts = []
     for name in names:

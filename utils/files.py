@@ -18,9 +18,8 @@ from typing import IO
 
 from filelock import FileLock
 
-from utils import compat
-from utils.compression import DAMAGED, open_stored
-from utils.errors import DataError, RunError
+from utils.errors import RunError
+from utils.text.compression import open_binary
 
 TEMPORARY = ".*.tmp"  # matches the name that a file has while it is being written
 _PAUSES = (0.05, 0.2, 0.75, 2)  # seconds between tries at replacing a file that is in use
@@ -154,19 +153,12 @@ def write_json(path: Path, value: object) -> None:
 
 
 def sha256_of(path: Path) -> str:
-    """Of a file's bytes, or of all the files in a folder."""
+    """Return the digest of a file's bytes, or of all the files in a folder."""
     if path.is_dir():
         files = [child for child in sorted(path.rglob("*")) if child.is_file()]
-        digests = "".join(map(sha256_of, files))
-        return hashlib.sha256(digests.encode()).hexdigest()
-    digest = hashlib.sha256()
-    with open_stored(path) as file:
-        try:
-            while chunk := file.read(2**20):
-                digest.update(chunk)
-        except DAMAGED as error:
-            raise DataError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
-    return digest.hexdigest()
+        return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
+    with open_binary(path, unpack=False) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def is_free(path: Path) -> bool:
@@ -241,6 +233,3 @@ def _has_ended(pid: int) -> bool:
     except ProcessLookupError:
         return True
     return False
-
-
-__getattr__ = compat.old_names_of(__name__)

@@ -45,7 +45,7 @@ class LogDestination:
             with contextlib.suppress(OSError):  # a closed terminal must not end the run
                 ProgressBar.write(text, file=sys.stderr)
         self.unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-        if self.file:
+        if self.file and self.main_process:
             # A full disk is reported by the next checkpoint, with more to say than we have here.
             with contextlib.suppress(OSError), self.file.open("a", encoding="utf-8", errors="replace") as file:
                 file.writelines(self.unwritten)

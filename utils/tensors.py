@@ -1,13 +1,14 @@
 """A batch or an output is a tensor, or a dict or list of them. These helpers take any of those."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from utils.errors import ConfigError, listing
+from utils.errors import ConfigError, format_names
 from utils.types import Nested
 
 IGNORE = -100  # the target of a position that has none, as in torch's cross_entropy
@@ -108,7 +109,7 @@ def _entry(value: Nested, key: str, subject: str) -> Tensor:
     elif isinstance(entry := value.get(key), Tensor):
         return entry
     else:
-        found = f"has {listing(value)}"
+        found = f"has {format_names(value)}"
     raise ConfigError(
         f'{subject} must be a tensor, or a dict with one under "{key}", but it {found}. '
         "Use a model, loader, loss and metrics that go together."
@@ -209,3 +210,8 @@ def _concatenate_padded(batches: Sequence[Tensor], fill: float) -> Tensor:
         rows[corner] = tensor
         padded.append(rows)
     return torch.cat(padded)
+
+
+def checksum(tensor: Tensor) -> int:
+    as_bytes = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
+    return zlib.crc32(as_bytes.numpy().data)

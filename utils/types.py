@@ -1,7 +1,7 @@
 """The shapes of the data that passes between the parts."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Union
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, Union
 
 if TYPE_CHECKING:  # so that train.py --help need not import torch
     from torch import Tensor
@@ -23,6 +23,16 @@ State: TypeAlias = dict[str, Json]
 
 class Unfinished(str):
     """A generated text that ran into its length limit. As a target, it gets no end token."""
+
+
+class Calibration(Protocol):
+    """What test.py --fit has folded into a model's last layer. See options/statistics."""
+
+    def record(self) -> JsonObject:
+        """Return it as JSON data."""
+
+    def sentence(self) -> str:
+        """Return what a report or a model card should say of it."""
 
 
 class Checkpoint(TypedDict, total=False):

@@ -13,7 +13,7 @@ from base.batching import Plan
 from benchmarks.speed.clock import WARM_UP, matmul_rate, time_steps
 from parse_config import ConfigParser
 from trainer import Trainer
-from utils.config.trained_part import TrainedPart
+from utils.config.trained_part import PeftSettings
 from utils.errors import UserError
 from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.hardware.tuning import tune_process
@@ -76,7 +76,7 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
     lora = model.trained_part.lora
     if model.trained_part and (kind != "chat" or model.trained_part.freeze):
         raise UserError("Of lora and freeze, the peers take only lora, and only for a chat model.")
-    model.train_part(TrainedPart())  # they add their own adapter
+    model.train_part(PeftSettings())  # they add their own adapter
     model.transformer.save_pretrained(folder)
     loader.tokenizer.save_pretrained(folder)
     loader.pad_multiple = 1  # the peers pad for themselves

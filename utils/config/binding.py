@@ -4,79 +4,53 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
-from utils.compat import keeps_old_names
-from utils.config.arguments import Signature
-from utils.config.lookup import Definition, Modules, find_type
-from utils.config.trained_part import PART_KEYS, TrainedPart
-from utils.errors import ConfigError
+from utils.config.lookup import Definition
+from utils.config.validation import Signature
+from utils.errors import ConfigError, suggest
 from utils.types import Built, Json, JsonObject
 
 # Values for the arguments that a target names and the config leaves out. Each is computed only if it is wanted.
-Defaults: TypeAlias = Mapping[str, Callable[[], object]]
+Defaults: TypeAlias = Mapping[str, Callable[[], Json]]
 
 
-@keeps_old_names
 class Binding:
-    """Made early, so that a misspelt name is reported before anything slow is built."""
+    """A class or function with its checked arguments. It is made early, so that mistakes show before slow work."""
 
-    def __init__(
-        self,
-        spec: Json,
-        path: str,
-        modules: Modules,
-        fits: Callable[[Definition], bool] = callable,
-        extra: Sequence[Definition] = (),
-    ) -> None:
-        """`spec` is the config's entry at `path`."""
-        if spec is None:
-            raise ConfigError(f"{path} is missing from the config.")
-        type_path = f"{path}.type"
-        if isinstance(spec, str):  # a bare name is short for {"type": name}
-            spec = {"type": spec}
-            type_path = path
-        if not isinstance(spec, dict) or not isinstance(spec.get("type"), str):
-            raise ConfigError(f'{path}: expected {{"type": NAME, "args": {{...}}}}.')
-        spec = copy.deepcopy(spec)  # so that a constructor which changes its arguments does not change the config
-        self.spec: JsonObject = spec
+    def __init__(self, spec: JsonObject, path: str, target: Definition, reserved: Collection[str] = ()) -> None:
+        """`spec` is the config's entry at `path`. Arguments in `reserved` are kept aside, unless the target names them."""
+        self.spec = copy.deepcopy(spec)  # so that a constructor which changes its arguments does not change the config
         self.path = path
-        self.target = find_type(spec["type"], modules, type_path, fits, extra)
-        self.signature = Signature.of(self.target)
-        if "schedulers" in self.signature.hints:  # they are built from config entries of their own
+        self.target = target
+        self.signature = Signature(target)
+        if self.takes("schedulers"):  # they are built from config entries of their own
             self.signature.hints["schedulers"] = list[JsonObject]
-        # A model's `train_part` gets these, unless its constructor has arguments of the same names.
-        for_part = {}
-        if hasattr(self.target, "train_part"):
-            for_part = {key: hint for key, hint in PART_KEYS.items() if not self.takes(key)}
-        for_layers: dict[str, object] = {}
-        if hasattr(self.target, "with_layers") and not self.takes("keep_layers"):
-            for_layers = {"keep_layers": list[int] | JsonObject | None}
-        accepted = replace(self.signature, hints=self.signature.hints | for_part | for_layers)
-        self.args = accepted.check(spec.get("args") or {}, f"{path}.args")
-        self.keep_layers = self.args.pop("keep_layers", None) if for_layers else None
-        self.trained_part = TrainedPart.of({key: self.args.pop(key, None) for key in for_part})
+
+        aside = [key for key in reserved if not self.takes(key)]
+        accepted = copy.copy(self.signature)
+        accepted.hints = self.signature.hints | dict.fromkeys(aside, object)
+        self.args = accepted.check(self.spec.get("args") or {}, f"{path}.args")
+        self.reserved = {key: value for key in aside if (value := self.args.pop(key, None)) is not None}
 
     def takes(self, name: str) -> bool:
         return name in self.signature.hints
 
     def partial(
         self, args: tuple[object, ...], kwargs: Mapping[str, object], defaults: Defaults, later: int | None = 0
-    ) -> functools.partial[Built]:
-        """`later` is how many more positional arguments the call will bring, if that is known."""
+    ) -> functools.partial:
+        """Fill in the arguments. `later` is how many more positional ones the call will bring, if that is known."""
         positional = self.signature.positional[: len(args) + (later or 0)]
-        for name in positional:
-            if name in self.args:
-                raise ConfigError(f"{self.path}.args.{name} is given by the program, not by the config.")
+        for name in self.args.keys() & positional:
+            raise ConfigError(f"{self.path}.args.{name} is given by the program, not by the config.")
 
         values = {**self.args, **kwargs}
         for name, compute in defaults.items():
-            if self.takes(name) and name not in positional and values.get(name) is None:
-                value = compute()
-                if value is not None:
-                    values[name] = value
+            is_wanted = self.takes(name) and name not in positional and values.get(name) is None
+            if is_wanted and (value := compute()) is not None:
+                values[name] = value
+
         for name in self.signature.required:
             if name not in values and name not in positional and later is not None:
                 raise self._missing(name)
@@ -91,11 +65,7 @@ class Binding:
         try:
             return make()
         except (TypeError, ValueError, KeyError, AssertionError, RuntimeError) as error:
-            if key := self._refused_key(error):
-                self.signature.hints.pop(key, None)
-                raise self.signature.unknown(key, f"{self.path}.args") from None
-            if key := self._missing_key(error):
-                raise self._missing(key) from None
+            self._check_passed_on(error)
             if self.target.__module__.startswith("torch."):  # no code of the user's is at fault, so the values are
                 raise ConfigError(f"{self.path}.args: {self.spec['type']} refuses them: {error}") from None
             raise
@@ -103,46 +73,23 @@ class Binding:
     def _missing(self, name: str) -> ConfigError:
         return ConfigError(f"{self.path}.args.{name} is missing: {self.spec['type']} needs it.")
 
-    def _missing_key(self, error: Exception) -> str | None:
-        """The argument, if `error` says that a parent class needs one which **kwargs did not bring."""
-        match = re.search(r"(\w+)\.__init__\(\) missing \d+ required [\w-]+ arguments?: '(\w+)'", str(error))
-        parents = [parent.__name__ for parent in getattr(self.target, "__mro__", ())]
-        if match and match[1] in parents and self.takes(match[2]) and match[2] not in self.args:
-            return match[2]
-        return None
-
-    def _refused_key(self, error: Exception) -> str | None:
-        """The config's key, if `error` says that **kwargs passed it on to something that does not take it."""
-        match = re.search(r"(?:unexpected|multiple values for)(?: keyword)? argument '(\w+)'", str(error))
-        if not match or match[1] not in self.args:
-            return None
-        key = match[1]
-        # A constructor that got the key under its own name has used it, so the error is a bug in what it did next.
-        entry = error.__traceback__
-        while entry:
-            code = entry.tb_frame.f_code
-            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            if key in parameters and code.co_filename != __file__:
-                return None
-            entry = entry.tb_next
-        return key
+    def _check_passed_on(self, error: Exception) -> None:
+        """Raise a ConfigError if a parent's constructor has refused what **kwargs passed on to it."""
+        match = re.search(r"(\w+)\.__init__\(\) (got|missing) .*?'(\w+)'", str(error))
+        if not match or match[1] not in [parent.__name__ for parent in getattr(self.target, "__mro__", ())]:
+            return
+        key = match[3]
+        if match[2] == "missing":
+            raise self._missing(key) from None
+        if key in self.args:
+            others = self.signature.hints.keys() - {key}
+            raise ConfigError(f"{self.path}.args.{key}: unknown key. {suggest(key, others)}") from None
 
     def scorer(self, defaults: Defaults) -> Built:
-        """A loss or metric: an instance of a class, or a function waiting for (output, target)."""
+        """Build a loss or a metric: an instance of a class, or a function that waits for (output, target)."""
         if inspect.isclass(self.target):
             scorer = self.build((), {}, defaults)
         else:
             scorer = self.partial((), {}, defaults, later=2)
         scorer.__name__ = self.spec.get("name") or self.spec["type"]
         return scorer
-
-
-def is_scorer(target: Definition) -> bool:
-    """Whether it could be a loss or a metric."""
-    if not inspect.isclass(target):
-        takes_two = len(Signature.of(target).positional) >= 2
-        return takes_two or bool(inspect.getfullargspec(target).varargs)
-    if hasattr(target, "statistics"):
-        return True
-    is_callable = any("__call__" in vars(parent) for parent in target.__mro__)
-    return is_callable and not hasattr(target, "predict")  # a model is callable too

@@ -1,16 +1,21 @@
 """Checking a config against the schema, and which of its keys may change once there is a checkpoint."""
 
+import contextlib
+import copy
 import re
+from collections.abc import Iterable, Mapping, Sequence
 
-from utils.config.arguments import Signature, check_finite, conform
-from utils.config.read import differences
-from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings, check_section
-from utils.config.trained_part import model_args
-from utils.errors import ConfigError, listing, nearest, suggest
+from utils.config.paths import args_of, differences, set_value
+from utils.config.read import as_json
+from utils.config.sample import leave_sample_data
+from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings
+from utils.config.validation import check_finite, check_section, validate
+from utils.errors import ConfigError, format_names, nearest, suggest
 from utils.log import log
 from utils.types import Config, JsonObject
 
-_TOP_LEVEL = Signature.of(TopLevel).hints
+_TOP_LEVEL = TopLevel.__annotations__
+_TRAINER = TrainerSettings.__annotations__
 
 # Names that people bring from other trainers, with the place where each belongs here.
 _USUAL_NAMES = {
@@ -36,15 +41,14 @@ _USUAL_TRAINER_NAMES = {
     "seed": "seed",
     "n_gpu": "n_gpu",
 }
-_PLACES = _USUAL_NAMES | {key: f"trainer.{key}" for key in TrainerSettings.names()}
+_PLACES = _USUAL_NAMES | {key: f"trainer.{key}" for key in _TRAINER}
 
 _CHANGEABLE_ON_RESUME = re.compile(
-    r"trainer\.(?!monitor$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
+    r"trainer\.(?!monitor$|type$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
     r"|n_gpu|optimizer\.args\.lr|test_metrics|data_loader\.data_files.*"
     r"|data_loader\.args\.(data_dir|sha256.*|encoding|num_workers|eval_batch_size|eval_max_tokens)"
 )
-_FIXED_BY_WEIGHTS = re.compile(r"model\.(type|args\.(name|architecture.*|keep_layers.*))|tokenizer.*")
-_PART_SETTINGS = re.compile(r"model\.args\.(lora.*|freeze|dtype)")
+_FIXED_BY_WEIGHTS = r"model\.(type|args\.(name|architecture.*|keep_layers.*))|tokenizer.*"
 
 
 def check_config(config: Config) -> Config:
@@ -53,7 +57,7 @@ def check_config(config: Config) -> Config:
     for key, value in config.items():
         check_finite(value, key)
         if key in _TOP_LEVEL:
-            checked[key] = conform(value, _TOP_LEVEL[key], key)
+            checked[key] = validate(value, _TOP_LEVEL[key], key)
         elif match := _misspelt_top_level_key(key):
             raise ConfigError(f"{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
 
@@ -83,12 +87,11 @@ def _misspelt_top_level_key(key: str) -> str | None:
 
 
 def _check_trainer(section: JsonObject) -> JsonObject:
-    hints = Signature.of(TrainerSettings).hints
     elsewhere = _USUAL_NAMES | _USUAL_TRAINER_NAMES
     checked = dict(section)
     for key, value in section.items():
-        if key in hints:
-            checked[key] = conform(value, hints[key], f"trainer.{key}")
+        if key in _TRAINER:
+            checked[key] = validate(value, _TRAINER[key], f"trainer.{key}")
         elif match := _misspelt_trainer_key(key):
             raise ConfigError(f"trainer.{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
         elif key in elsewhere and value is not None:
@@ -99,18 +102,8 @@ def _check_trainer(section: JsonObject) -> JsonObject:
 
 def _misspelt_trainer_key(key: str) -> str | None:
     """epoch, moniter and epcohs are misspellings. ema_every and unfreeze_epoch are the user's own."""
-    for name in TrainerSettings.names():
-        if sorted(key) == sorted(name):
-            return name
-    return nearest(key, TrainerSettings.names(), 0.85)
-
-
-def warn_about_wrong_letters(own_trainer_keys: list[str]) -> None:
-    """In a name as short as epochs, one wrong letter is too large a difference for the check above to refuse."""
-    for key in own_trainer_keys:
-        match = nearest(key, TrainerSettings.names(), 0.8)
-        if match and len(match) == len(key):
-            log.warning("trainer.%s is not a setting of ours. Did you mean %r?", key, match)
+    same_length = [name for name in _TRAINER if len(name) == len(key)]
+    return nearest(key, same_length, 0.8) or nearest(key, _TRAINER, 0.85)
 
 
 def check_folder_name(name: str, path: str) -> None:
@@ -118,19 +111,14 @@ def check_folder_name(name: str, path: str) -> None:
         raise ConfigError(f"{path}: {name!r} becomes the name of one folder, so it cannot be empty or a path.")
 
 
-def warn_about_misplaced(config: Config, places: dict[str, str] = _PLACES) -> None:
-    """`places` maps a name to the path at which it would have an effect."""
+def warn_about_misplaced(config: Config, loader_args: Iterable[str]) -> None:
+    """Warn of top-level keys that belong in a section. `loader_args` are the names that the loader takes."""
+    places = {name: f"data_loader.args.{name}" for name in loader_args} | _PLACES
     for key in config:
-        match = nearest(key, places, 0.85)
-        if match and key not in _TOP_LEVEL:
+        if key not in _TOP_LEVEL and (match := nearest(key, places, 0.85)):
             log.warning(
                 f"The top-level key {key} has no effect, unless your code reads it. Did you mean {places[match]}?"
             )
-
-
-def warn_about_misplaced_loader_args(config: Config, names: list[str]) -> None:
-    """Once the loader's class is known, so are the `names` of its arguments."""
-    warn_about_misplaced(config, {name: f"data_loader.args.{name}" for name in names if name not in _PLACES})
 
 
 def check_not_misplaced(config: Config, path: str) -> None:
@@ -156,7 +144,7 @@ def check_not_misplaced(config: Config, path: str) -> None:
 
 
 def _trains_part(config: Config) -> bool:
-    args = model_args(config)
+    args = args_of(config, "model")
     return args.get("lora") is not None or bool(args.get("freeze"))
 
 
@@ -172,19 +160,37 @@ def check_resume_changes(saved: Config, config: Config) -> list[str]:
     fixed = [path for path in ours if not _CHANGEABLE_ON_RESUME.fullmatch(path) and not _moves_base(path, saved)]
     if fixed:
         raise ConfigError(
-            f"{listing(fixed)} cannot change on resume. "
+            f"{format_names(fixed)} cannot change on resume. "
             "To start a new run from these weights, use: python train.py -c CONFIG --init CHECKPOINT"
         )
     return changed
 
 
-def check_inference_changes(saved: Config, config: Config, loader_args: tuple[str, ...] = ()) -> None:
-    """`loader_args` are those that the loader's class lists under `fixed_by_weights`."""
-    loader_paths = [f"data_loader.args.{name}" for name in loader_args]
-    changed = differences(saved, config)
-    fixed = [path for path in changed if path in loader_paths or _FIXED_BY_WEIGHTS.fullmatch(path)]
-    fixed = [path for path in fixed if not _moves_base(path, saved)]
+def check_inference_changes(saved: Config, config: Config, loader_args: Sequence[str] = ()) -> None:
+    """Refuse changes to what the weights depend on. `loader_args` are the loader's `fixed_by_weights`."""
+    patterns = [_FIXED_BY_WEIGHTS, *(rf"data_loader\.args\.{name}" for name in loader_args)]
     if _trains_part(saved):
-        fixed += [path for path in changed if _PART_SETTINGS.fullmatch(path)]
-    if fixed:
-        raise ConfigError(f"{listing(fixed)} cannot change: the checkpoint's weights depend on it.")
+        patterns.append(r"model\.args\.(lora.*|freeze|dtype)")
+    changed = [path for path in differences(saved, config) if not _moves_base(path, saved)]
+    if fixed := [path for path in changed if re.fullmatch("|".join(patterns), path)]:
+        raise ConfigError(f"{format_names(fixed)} cannot change: the checkpoint's weights depend on it.")
+
+
+def changed_config(config: Config, changes: Mapping[str, object], is_new_run: bool = True) -> Config:
+    """Return a checked copy of `config`, with `changes`, which map dotted paths to values as --set does."""
+    changed = copy.deepcopy(config)
+    for path, value in changes.items():
+        check_not_misplaced(changed, path)
+        set_value(changed, path, as_json(value, path))
+    if is_new_run:
+        leave_sample_data(changed, config, given_settings({}, changes))
+    return check_config(changed)
+
+
+def given_settings(config: Config, changes: Mapping[str, object]) -> Config:
+    """Return what the user's own command sets, as one config."""
+    given = copy.deepcopy(config)
+    for path, value in changes.items():
+        with contextlib.suppress(ConfigError):  # a path that makes sense only in the whole config
+            set_value(given, path, as_json(value, path))
+    return given

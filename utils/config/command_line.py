@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from utils.config.read import parse_override
 from utils.errors import UserError
-from utils.text_files import locate
+from utils.text.files import locate
 from utils.types import JsonObject
 
 

@@ -3,66 +3,76 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
+from torch import Tensor
+
 from utils.errors import ConfigError, suggest
+from utils.options import load_option
 
 Modules: TypeAlias = ModuleType | Sequence[ModuleType]
 Definition: TypeAlias = Callable[..., object]  # a class or a function
 
 
-def definitions(module: ModuleType) -> dict[str, list[Definition]]:
-    """Public classes and functions by name, leaving out those merely imported from elsewhere."""
-    found: dict[str, list[Definition]] = {}
-    for member in _modules_in(module):
-        for name, value in vars(member).items():
-            if name.startswith("_") or not (inspect.isclass(value) or inspect.isfunction(value)):
-                continue
-            defined_here = f"{value.__module__}.".startswith(f"{module.__name__}.")
-            if defined_here and value not in found.get(name, []):
-                found.setdefault(name, []).append(value)
-    return found
+_PROJECT = Path(__file__).parents[2]
 
 
-def _modules_in(package: ModuleType) -> list[ModuleType]:
-    is_torch = package.__name__.partition(".")[0] == "torch"  # it exports what it means to
-    if is_torch or not hasattr(package, "__path__"):
-        return [package]
-    inside = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-    return [package, *(importlib.import_module(found.name) for found in inside)]
+def definitions(module: ModuleType) -> Iterator[tuple[str, Definition]]:
+    """Yield the public classes and functions of a module or package, leaving out those merely imported into it."""
+    members = [module]
+    if not module.__name__.startswith("torch."):  # which exports all that it means to
+        inside = pkgutil.walk_packages(vars(module).get("__path__", []), f"{module.__name__}.")
+        members += [importlib.import_module(found.name) for found in inside]
+    for member in members:
+        yield from _defined_in(member)
+
+
+def _defined_in(module: ModuleType) -> Iterator[tuple[str, Definition]]:
+    for name, value in vars(module).items():
+        is_public = not name.startswith("_") and (inspect.isclass(value) or inspect.isfunction(value))
+        if is_public and f"{value.__module__}.".startswith(f"{module.__name__}."):
+            yield name, value
+
+
+def folder_definitions(name: str = "") -> Iterator[tuple[str, Definition]]:
+    """Yield what the recipes define and the options export. Only the files that mention `name` are imported."""
+    for file in sorted([*_PROJECT.glob("recipes/*/**/*.py"), *_PROJECT.glob("options/*/__init__.py")]):
+        parts = file.relative_to(_PROJECT).with_suffix("").parts
+        if "tests" not in parts and name in file.read_text(encoding="utf-8"):
+            yield from _defined_in(importlib.import_module(".".join(parts).removesuffix(".__init__")))
 
 
 def find_type(
     name: str, modules: Modules, path: str, fits: Callable[[Definition], bool], extra: Sequence[Definition] = ()
 ) -> Definition:
-    """The one definition called `name` that `fits`. Of several modules, the first that has it wins."""
+    """Return the one definition called `name` that `fits`: from the first of `modules` that has it, or from a folder."""
     if isinstance(modules, ModuleType):
         modules = [modules]
-    matches: list[Definition] = []
-    valid = {item.__name__ for item in extra}
-    for module in modules:
-        for key, values in definitions(module).items():
-            fitting = list(filter(fits, values))
-            if fitting:
-                valid.add(key)
-            if key == name:
-                matches = fitting
+
+    matches: set[Definition] = set()
+    for found in [*map(definitions, modules), folder_definitions(name)]:
+        matches = {value for key, value in found if key == name and fits(value)}
         if matches:
             break
+    matches.update(item for item in extra if item.__name__ == name)
 
-    places = [match.__module__.replace(".", "/") + ".py" for match in matches]
-    for item in extra:
-        if item.__name__ == name and item not in matches:
-            matches.append(item)
-            places.append("extra")
     if len(matches) > 1:
+        places = sorted("extra" if match in extra else match.__module__.replace(".", "/") + ".py" for match in matches)
         raise ConfigError(f"{path}: {name} is defined twice, in {' and '.join(places)}. Rename one.")
-    if not matches:
-        hint = "If it is defined outside the project, list it in the argument extra of train() or load()."
-        raise ConfigError(f"{path}: unknown type {name!r}. {suggest(name, valid)}\n{hint}")
-    return matches[0]
+    if matches:
+        return matches.pop()
+
+    if name == "MuonAdamW":
+        load_option("muon", name)  # which raises, with the command that adds it
+    known = [key for found in [*map(definitions, modules), folder_definitions()] for key, value in found if fits(value)]
+    raise ConfigError(
+        f"{path}: unknown type {name!r}. {suggest(name, {*known, *(item.__name__ for item in extra)})}\n"
+        "If it is of a recipe that this project lacks, add that with: firelighter update --recipe NAME\n"
+        "If it is defined outside the project, list it in the argument extra of train() or load()."
+    )
 
 
 def check_extra(extra: Sequence[Definition], earlier: Sequence[Definition] = ()) -> list[Definition]:
@@ -89,3 +99,12 @@ def makes(method: str) -> Callable[[Definition], bool]:
         return inspect.isclass(returned) and hasattr(returned, method)
 
     return fits
+
+
+def is_scorer(target: Definition) -> bool:
+    """Return whether it could be a loss or a metric."""
+    if not inspect.isclass(target):
+        spec = inspect.getfullargspec(target)
+        return (len(spec.args) >= 2 or bool(spec.varargs)) and spec.annotations.get("return", Tensor) is not None
+    is_callable = any("__call__" in vars(parent) for parent in target.__mro__)
+    return hasattr(target, "statistics") or (is_callable and not hasattr(target, "predict"))  # a model is callable too

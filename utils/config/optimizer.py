@@ -1,123 +1,122 @@
-"""Sorting parameters into an optimizer's groups, by the `weight_decay` and `groups` of its config."""
+"""Building an optimizer, with its parameters in groups by the `weight_decay` and `groups` of its config."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Iterable, Mapping
+from typing import Protocol, cast, runtime_checkable
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from utils.config.arguments import Signature
-from utils.errors import ConfigError, listing
-from utils.log import log
-from utils.types import JsonObject
+from utils.config.binding import Binding, Defaults
+from utils.config.schema import OptimizerSection
+from utils.config.validation import Signature
+from utils.errors import ConfigError, format_names
+from utils.types import Built, JsonObject
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 NamedParameters = Iterable[tuple[str, nn.Parameter]]
 
 
-@dataclass
-class _Rule:
-    pattern: re.Pattern[str]
-    settings: JsonObject
+@runtime_checkable
+class SortsParameters(Protocol):
+    """An optimizer class that needs some of a model's parameters in groups of their own."""
+
+    def group_settings(self, model: nn.Module, vectors: set[Tensor]) -> dict[Tensor, JsonObject]:
+        """Return the settings of those parameters. `vectors` are the biases and the normalisation weights."""
 
 
 class GroupRules:
     """Kept after the optimizer is built, so that parameters which are unfrozen later get the same settings."""
 
-    def __init__(self, spec: JsonObject, signature: Signature, path: str = "optimizer") -> None:
-        self.path = path
-        in_args = "weight_decay" in (spec.get("args") or {})
-        supported = "weight_decay" in signature.hints
-        if spec.get("weight_decay") is not None and in_args:
-            raise ConfigError(f"{path}.weight_decay is also set in {path}.args. Keep one.")
-        if spec.get("weight_decay") is not None and not supported:
-            raise ConfigError(f"{path}.weight_decay is not supported by {spec['type']}.")
+    def __init__(self, binding: Binding) -> None:
+        self.path = path = binding.path
+        self.optimizer_class = binding.target
+        own_keys = {key: binding.spec[key] for key in OptimizerSection.__annotations__ if key in binding.spec}
+        spec = Signature(OptimizerSection).check(own_keys, path)
 
         # None leaves weight decay to the optimizer, which applies it to every parameter.
         self.weight_decay: float | None = None
-        if "weight_decay" in spec and supported and not in_args:
+        if "weight_decay" in spec and binding.takes("weight_decay") and "weight_decay" not in binding.args:
             self.weight_decay = spec["weight_decay"] or 0.0
+        elif spec.get("weight_decay") is not None:
+            problem = f"also set in {path}.args" if binding.takes("weight_decay") else "not supported by this type"
+            raise ConfigError(f"{path}.weight_decay is {problem}. Remove it.")
 
-        self.has_muon = "muon" in signature.hints  # a group's switch between Muon and AdamW
-        self.rules = []
+        self.patterns = []
+        self.settings = []
         for index, entry in enumerate(spec.get("groups") or []):
             settings = dict(entry)
             try:
-                pattern = re.compile(settings.pop("pattern"))
+                self.patterns.append(re.compile(settings.pop("pattern")))
             except (KeyError, TypeError, re.error) as error:
                 problem = f'needs a "pattern", a regular expression for names ({error})'
                 raise ConfigError(f"{path}.groups.{index}: {problem}.") from None
-            self.rules.append(_Rule(pattern, signature.check(settings, f"{path}.groups.{index}")))
+            self.settings.append(binding.signature.check(settings, f"{path}.groups.{index}"))
 
-    def check_all_match(self, model: nn.Module, loss: object) -> None:
-        """A rule that matches only frozen parameters is fine, as they may be unfrozen."""
+    def trainable_groups(self, model: nn.Module, loss: object = None) -> list[JsonObject]:
+        """Return the first groups. A rule may be meant for frozen parameters or the loss's, which join later."""
         names = [name for name, _ in model.named_parameters()]
         used = set(map(self._rule_for, [*names, *dict(module_of(loss).named_parameters())]))
-        for index, rule in enumerate(self.rules):
+        for index, pattern in enumerate(self.patterns):
             if index not in used:
                 raise ConfigError(
-                    f"{self.path}.groups.{index}: {rule.pattern.pattern!r} matches no parameter that is left. "
-                    f"The names look like: {listing(names[:2] + names[-2:])}."
+                    f"{self.path}.groups.{index}: {pattern.pattern!r} matches no parameter that is left. "
+                    f"The names look like: {format_names(names[:2] + names[-2:])}."
                 )
+        return self.groups(model, [pair for pair in model.named_parameters() if pair[1].requires_grad])
 
     def groups(self, model: nn.Module, parameters: NamedParameters) -> list[JsonObject]:
-        """The groups for some of `model`'s parameters."""
-        norms = [module for module in model.modules() if isinstance(module, _NORMS)]
-        norm_weights = {parameter for module in norms for parameter in module.parameters()}
-        hidden = _hidden_weights(model)
+        """Return the groups for some of `model`'s parameters."""
+        vectors: set[Tensor] = {parameter for parameter in model.parameters() if parameter.ndim < 2}
+        for module in model.modules():
+            if isinstance(module, _NORMS):
+                vectors.update(module.parameters())
+        special = {}
+        if isinstance(self.optimizer_class, SortsParameters):
+            special = self.optimizer_class.group_settings(model, vectors)
+
         groups: dict[tuple[int, bool, bool], JsonObject] = {}
         for name, parameter in parameters:
-            is_bias_or_norm = parameter.ndim < 2 or parameter in norm_weights
-            skips_decay = is_bias_or_norm and self.weight_decay is not None
-            skips_muon = self.has_muon and (is_bias_or_norm or parameter not in hidden)
-            key = self._rule_for(name), skips_decay, skips_muon
-            if key not in groups:
-                groups[key] = {"params": [], **self._settings(*key)}
-            groups[key]["params"].append(parameter)
+            settings = dict(special.get(parameter, {}))
+            if self.weight_decay is not None:
+                settings["weight_decay"] = 0.0 if parameter in vectors else self.weight_decay
+            rule = self._rule_for(name)
+            if rule >= 0:  # its own weight_decay applies to all that it matches
+                settings |= self.settings[rule]
+            key = rule, parameter in vectors and self.weight_decay is not None, parameter in special
+            groups.setdefault(key, {"params": [], **settings})["params"].append(parameter)
+
         # The unmatched parameters come first, so that the logged lr is the one in optimizer.args.
         return [groups[key] for key in sorted(groups)]
 
     def _rule_for(self, name: str) -> int:
-        """The first rule that matches, or -1."""
-        for index, rule in enumerate(self.rules):
-            if rule.pattern.search(name):
-                return index
-        return -1
-
-    def _settings(self, rule: int, skips_decay: bool, skips_muon: bool) -> JsonObject:
-        settings: JsonObject = {}
-        if skips_muon:
-            settings["muon"] = False
-        if skips_decay:
-            settings["weight_decay"] = 0.0
-        elif self.weight_decay is not None:
-            settings["weight_decay"] = self.weight_decay
-        if rule >= 0:  # its own weight_decay applies to all that it matches
-            settings |= self.rules[rule].settings
-        return settings
-
-    def trainable_groups(self, model: nn.Module, loss: object = None) -> list[JsonObject]:
-        """The parameters of `loss` join later, but a rule may be meant for them."""
-        self.check_all_match(model, loss)
-        trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-        groups = self.groups(model, trainable)
-        if self.has_muon and not any(group.get("muon", True) for group in groups):
-            log.warning(
-                f"{self.path}: no matrix is in an nn.ModuleList of layers, so AdamW trains them all. "
-                f'Choose some for Muon in {self.path}.groups, with "muon": true.'
-            )
-        return groups
+        """Return the number of the first rule that matches, or -1."""
+        return next((index for index, pattern in enumerate(self.patterns) if pattern.search(name)), -1)
 
 
-def _hidden_weights(model: nn.Module) -> set[Tensor]:
-    """Those inside the model's list of layers, which leaves out its embeddings and its heads."""
-    weights: set[Tensor] = set()
-    for module in model.modules():
-        if isinstance(module, nn.ModuleList):
-            weights.update(module.parameters())
-    return weights - {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+def build_optimizer(
+    binding: Binding, source: Built, loss: object, kwargs: Mapping[str, object], defaults: Defaults
+) -> tuple[Optimizer, GroupRules]:
+    """`source` is a module, parameters, or ready-made groups. Only a module gives the names that `groups` matches."""
+    is_main = binding.path == "optimizer"
+    if is_main and binding.target in (torch.optim.LBFGS, torch.optim.SparseAdam):
+        raise ConfigError(f"optimizer.type: {binding.spec['type']} needs a step of its own kind. Try AdamW.")
+
+    if not isinstance(source, nn.Module):
+        source = list(source)
+        if all(isinstance(item, Tensor) for item in source):  # nn.ParameterList would copy one that is no Parameter
+            source, tensors = nn.Module(), source
+            source._parameters.update({str(index): tensor for index, tensor in enumerate(tensors)})
+    rules = GroupRules(binding)
+    groups = rules.trainable_groups(source, loss) if isinstance(source, nn.Module) else source
+
+    is_adam = binding.target in (torch.optim.Adam, torch.optim.AdamW)
+    if is_main and is_adam and not {"foreach", "differentiable"} & binding.args.keys():
+        can_fuse = all(parameter.is_floating_point() for group in groups for parameter in group["params"])
+        defaults = {**defaults, "fused": lambda: can_fuse or None}
+    return binding.build((groups,), kwargs, defaults), rules
 
 
 def module_of(loss: object) -> nn.Module:

@@ -2,21 +2,20 @@
 
 import glob
 
+from utils.config.paths import args_of, value_at
 from utils.log import log
-from utils.text_files import local_path, locate
+from utils.text.files import local_path, locate, stands_alone
 from utils.types import Config, Json, JsonObject
 
 _SAMPLE = "sample://"
 
 
 def leave_sample_data(config: Config, inherited: Config, own: Config) -> None:
-    """`config` is `own` merged over `inherited`. Like --data, it drops the sample's splits and holds out a tenth."""
-    files, args = _loader_entries(config)
-    inherited_files, inherited_args = _loader_entries(inherited)
-    own_files, own_args = _loader_entries(own)
-    data_dir = str(args.get("data_dir") or ".")
+    """Drop the sample's splits and hold out a tenth, as --data does. `config` is `own` merged over `inherited`."""
+    files, inherited_files, own_files = map(_data_files, (config, inherited, own))
+    data_dir = str(value_at(config, "data_loader.args.data_dir") or ".")
     in_sample = data_dir.startswith(_SAMPLE)
-    has_left_sample = str(inherited_args.get("data_dir")).startswith(_SAMPLE) and "://" not in data_dir
+    was_in_sample = str(value_at(inherited, "data_loader.args.data_dir")).startswith(_SAMPLE)
 
     # A name that is not one of the sample's, and that is here, means the file here.
     for split, patterns in own_files.items():
@@ -28,47 +27,32 @@ def leave_sample_data(config: Config, inherited: Config, own: Config) -> None:
         else:
             files[split] = locate(patterns) if isinstance(patterns, str) else list(map(locate, patterns))
 
-    def is_sample(patterns: Json) -> bool:
-        return any(name.startswith(_SAMPLE) or (in_sample and not _stands_alone(name)) for name in _listed(patterns))
+    def is_of_sample(name: str) -> bool:
+        """Return whether it is one of the sample's files, or the name of one that the user's data_dir lacks."""
+        if stands_alone(name):
+            return name.startswith(_SAMPLE)
+        return in_sample or (was_in_sample and "://" not in data_dir and not _is_here(f"{data_dir}/{name}"))
 
-    if not own_files.get("train") or is_sample(files["train"]):
+    if not own_files.get("train") or any(map(is_of_sample, _listed(files["train"]))):
         return
-
-    def is_left_behind(patterns: Json) -> bool:
-        """A name of the sample's, which the user's own data_dir has no file for."""
-        names = [name for name in _listed(patterns) if not _stands_alone(name)]
-        return has_left_sample and any(not _is_here(f"{data_dir}/{name}") for name in names)
-
-    inherited_splits = [split for split in ("valid", "test") if split in files and split not in own_files]
-    dropped = [split for split in inherited_splits if is_sample(files[split]) or is_left_behind(files[split])]
-    for split in dropped:
+    for split in ("valid", "test"):
+        if split in own_files or not any(map(is_of_sample, _listed(files.get(split)))):
+            continue
         del files[split]
-    if "valid" in dropped and "validation_split" not in own_args and not args.get("validation_split"):
-        config["data_loader"]["args"] = args | {"validation_split": 0.1}
+        args = args_of(config, "data_loader")
+        if split == "valid" and "validation_split" not in args_of(own, "data_loader"):
+            config["data_loader"]["args"] = args | {"validation_split": args.get("validation_split") or 0.1}
 
 
-def _loader_entries(config: Config) -> tuple[JsonObject, JsonObject]:
-    """Its data_files and its args. The config has not been checked yet, so either may be anything."""
-    loader = _as_object(config.get("data_loader"))
-    return _as_object(loader.get("data_files")), _as_object(loader.get("args"))
-
-
-def _as_object(value: Json) -> JsonObject:
-    if isinstance(value, dict):
-        return value
-    return {}
+def _data_files(config: Config) -> JsonObject:
+    """The config has not been checked yet, so anything may stand in their place."""
+    files = value_at(config, "data_loader.data_files")
+    return files if isinstance(files, dict) else {}
 
 
 def _listed(patterns: Json) -> list[str]:
-    if isinstance(patterns, str):
-        return [patterns]
-    if isinstance(patterns, list) and all(isinstance(name, str) for name in patterns):
-        return patterns
-    return []
-
-
-def _stands_alone(name: str) -> bool:
-    return "://" in name or local_path(name).is_absolute()
+    names = patterns if isinstance(patterns, list) else [patterns]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _is_here(name: str) -> bool:

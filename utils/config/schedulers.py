@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
@@ -31,7 +31,7 @@ def interval_of(scheduler: object) -> str:
 @dataclass
 class SchedulerBuilder:
     settings: TrainerSettings
-    steps_per_epoch: Callable[[], int | None]
+    loader: Sized | None
     bind: Callable[[Json, str], Binding]  # from an entry of `schedulers` and its path
     defaults: Defaults
 
@@ -65,10 +65,8 @@ class SchedulerBuilder:
 
     def _total_steps(self, interval: str) -> int | None:
         """How many times the scheduler will step."""
-        steps_per_epoch = self.steps_per_epoch()
-        if steps_per_epoch is None:
+        if self.loader is None:
             return None
-        steps = self.settings.total_steps(max(steps_per_epoch, 1))
-        if interval == "step":
-            return steps
-        return math.ceil(steps / max(steps_per_epoch, 1))
+        steps_per_epoch = max(len(self.loader), 1)
+        steps = self.settings.total_steps(steps_per_epoch)
+        return steps if interval == "step" else math.ceil(steps / steps_per_epoch)

@@ -14,6 +14,7 @@ from utils.config.schema import TrainerSettings
 from utils.errors import ConfigError, one_line
 from utils.hardware.drivers import check_can_compile
 from utils.hardware.processes import world_size
+from utils.options import load_option
 from utils.types import Built, State
 
 
@@ -137,3 +138,10 @@ def _enable_gradient_checkpointing(model: nn.Module) -> None:
                 getattr(module, name)({"use_reentrant": False})
                 return
     raise ConfigError("trainer.gradient_checkpointing: no part of this model has gradient_checkpointing_enable().")
+
+
+def parallel_class(strategy: str) -> type[Parallel]:
+    """Return the class that carries out a `trainer.strategy`."""
+    if strategy in ("zero", "fsdp"):
+        return load_option("sharding", "trainer.strategy").parallel_class(strategy)
+    return Parallel

@@ -1,7 +1,6 @@
 """Changes to the whole process that cannot be undone. The scripts make them, and train() and load() do not."""
 
 import ctypes
-import functools
 import os
 import platform
 
@@ -34,14 +33,3 @@ def keep_few_kernels() -> None:
     """oneDNN makes a kernel for each shape, and would keep 1,024 of them in hundreds of MiB. Few are used again."""
     for name, value in KERNEL_CACHES.items():
         os.environ.setdefault(name, value)
-
-
-@functools.cache
-def onednn_is_faster() -> bool:
-    """Than MKL, at multiplying matrices in float32. That is so on AMD's processors with AVX-512."""
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
-    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
-        return False
-    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"

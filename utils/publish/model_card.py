@@ -1,6 +1,5 @@
 """The README.md of an exported model. It is meant to be shared, so it holds no local paths."""
 
-import dataclasses
 import html
 import json
 import math
@@ -8,11 +7,12 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePath
 
-from utils.errors import printable, shorten
+from utils.config.paths import args_of
+from utils.errors import format_names, printable, shorten
 from utils.files import to_json
 from utils.log import log
-from utils.run.calibration import Calibration
-from utils.types import Checkpoint, Config, JsonObject
+from utils.publish.report import template
+from utils.types import Calibration, Checkpoint, Config, JsonObject
 
 # Loader settings that cannot change a prediction.
 _NO_EFFECT = re.compile(r"data_dir|sha256|encoding|skip_rows|num_workers|eval_.*")
@@ -20,7 +20,7 @@ _NO_EFFECT = re.compile(r"data_dir|sha256|encoding|skip_rows|num_workers|eval_.*
 
 def what_was_tested(checkpoint: Checkpoint, config: Config, calibration: Calibration | None = None) -> JsonObject:
     """The weights, and the settings that decide what they predict."""
-    args = config["data_loader"].get("args") or {}
+    args = args_of(config, "data_loader")
     tested = {
         "run": checkpoint.get("run", {}).get("id"),
         "step": checkpoint.get("step"),
@@ -28,38 +28,35 @@ def what_was_tested(checkpoint: Checkpoint, config: Config, calibration: Calibra
         "data_loader": {key: value for key, value in args.items() if not _NO_EFFECT.fullmatch(key)},
     }
     if calibration:
-        tested["calibration"] = dataclasses.asdict(calibration)
+        tested["calibration"] = calibration.record()
     return tested
 
 
 def file_names(paths: Collection[str]) -> str:
-    names = [PurePath(path).name for path in paths]
-    shown = ", ".join(names[:5])
-    if len(names) > 5:
-        shown += " and more"
-    return shown
+    return format_names((PurePath(path).name for path in paths), 5)
 
 
 def model_card(
     checkpoint: Checkpoint,
     config: Config,
     tested: Path,
+    calibration: Calibration | None,
+    metadata: JsonObject,
+    loader_settings: JsonObject,
     source: str,
-    model: object,
-    loader: object,
-    calibration: Calibration | None = None,
-    adapter_code: str | None = None,
+    code: str,
 ) -> str:
-    """`tested` is test.py's folder. `source` is what a reader will load it by: its Hub name, or its folder's."""
-    sections = [
-        _header(checkpoint, model, is_adapter=bool(adapter_code)),
-        _introduction(checkpoint, config),
-        _calibration(calibration),
-        _scores(checkpoint, config, tested, calibration),
-        _usage(source, model, loader, adapter_code),
-        _training(config, loader),
-    ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+    """Fill in model_card.md.jinja. `tested` is test.py's folder, and `source` the name that `code` loads it by."""
+    return template("model_card.md.jinja", text=_as_text, code=_as_code, names=file_names, python=repr).render(
+        checkpoint=checkpoint,
+        config=config,
+        calibration=calibration,
+        metadata=metadata,
+        loader_settings=loader_settings,
+        scores=_scores(checkpoint, config, tested, calibration),
+        source=source,
+        code=code,
+    )
 
 
 def _as_text(name: object) -> str:
@@ -75,38 +72,10 @@ def _as_code(value: object) -> str:
     return re.sub("[`|<>\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", to_json(value))
 
 
-def _header(checkpoint: Checkpoint, model: object, is_adapter: bool) -> list[str]:
-    """The YAML that the Hub reads. JSON values are valid YAML."""
-    fields: JsonObject = {"tags": ["pytorch"]}
-    if hasattr(model, "card_metadata"):
-        fields |= model.card_metadata()
-    if is_adapter:
-        fields["library_name"] = "peft"
-    fields["base_model"] = checkpoint.get("base_model")
-    return ["---", *(f"{key}: {_as_code(value)}" for key, value in fields.items() if value), "---"]
-
-
-def _introduction(checkpoint: Checkpoint, config: Config) -> list[str]:
-    sentence = f"A {_as_text(config['model']['type'])}"
-    if base_model := checkpoint.get("base_model"):
-        sentence += f" that started from {_as_text(base_model)}"
-    sentence += f", trained for {checkpoint['step']:,} steps"
-    if training_files := checkpoint.get("data_files", {}).get("train"):
-        sentence += f" on {_as_text(file_names(training_files))}"
-    return [f"# {_as_text(config['name'])}", "", f"{sentence}."]
-
-
-def _calibration(calibration: Calibration | None) -> list[str]:
-    if not calibration:
-        return []
-    text = f"Its last layer includes {calibration}, fitted on validation data."
-    if calibration.thresholds:
-        text += " A score above 0.5 means that a label is past its threshold, and is no calibrated probability."
-    return [text]
-
-
-def _scores(checkpoint: Checkpoint, config: Config, tested: Path, calibration: Calibration | None) -> list[str]:
-    """Only those measured on these very weights, with these settings."""
+def _scores(
+    checkpoint: Checkpoint, config: Config, tested: Path, calibration: Calibration | None
+) -> list[tuple[str, str, float]]:
+    """Return (data, name, value) for only those scores that were measured on these very weights, with these settings."""
     exported = what_was_tested(checkpoint, config, calibration)
     scores = []
     is_current = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores
@@ -116,13 +85,7 @@ def _scores(checkpoint: Checkpoint, config: Config, tested: Path, calibration: C
                 scores.append(("validation", name.removeprefix("val_"), value))
     scores += _test_scores(tested, exported)
 
-    rows = []
-    for data, name, value in scores:
-        if value is not None and math.isfinite(value):
-            rows.append(f"| {_as_text(data)} | {_as_text(name)} | {value:.4g} |")
-    if not rows:
-        return ["## Scores", "", "None were measured at this step, with these settings."]
-    return ["## Scores", "", "| Data | Score | Value |", "| --- | --- | --- |", *rows]
+    return [(data, name, value) for data, name, value in scores if value is not None and math.isfinite(value)]
 
 
 def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, float]]:
@@ -137,19 +100,3 @@ def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, flo
         log.warning("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
         return []
     return [(tested["data"], name, value) for name, value in scores.items()]
-
-
-def _usage(source: str, model: object, loader: object, code: str | None) -> list[str]:
-    if not code and hasattr(loader, "usage"):
-        code = loader.usage(model)
-    if not code:
-        return []
-    return ["## Use", "", "```python", f"NAME = {source!r}", "", code.strip(), "```"]
-
-
-def _training(config: Config, loader: object) -> list[str]:
-    settings = {key: config.get(key) for key in ("seed", "optimizer", "lr_scheduler", "loss")}
-    for key in ("batch_size", *getattr(loader, "decides", ())):
-        settings[key] = getattr(loader, key, None)
-    rows = [f"| {key} | `{_as_code(value)}` |" for key, value in settings.items() if value is not None]
-    return ["## Training", "", "| Setting | Value |", "| --- | --- |", *rows]

@@ -13,21 +13,21 @@ from typing import IO
 from utils.errors import UserError
 from utils.files import atomic_write, sha256_of, writing
 from utils.log import log
-from utils.run.resume import Found
-from utils.text_files import local_path
+from utils.run.resume import CheckpointSource
+from utils.text.files import local_path
 from utils.types import Config, JsonObject
 
 TEST_RESULTS = ("metrics.json", "predictions.jsonl", "report.html", "tested.json", "intervals.json", "resamples.json")
 
 
-def files_of_run(found: Found, config: Config) -> list[Path]:
+def files_of_run(source: CheckpointSource, config: Config) -> list[Path]:
     """The checkpoint, its run's records, and the data files that either it or the config names."""
     files = []
-    if found.path:
-        files += [found.path, *found.path.parent.glob("*.pth")]
-    if found.run_dir:
-        files += [found.run_dir.path / name for name in ("config.json", "run.json", "metrics.jsonl", "train.log")]
-    for digests in (found.checkpoint or {}).get("data_files", {}).values():
+    if source.path:
+        files += [source.path, *source.path.parent.glob("*.pth")]
+    if source.run_dir:
+        files += [source.run_dir.path / name for name in ("config.json", "run.json", "metrics.jsonl", "train.log")]
+    for digests in (source.checkpoint or {}).get("data_files", {}).values():
         files += map(local_path, digests)
 
     loader = config["data_loader"] or {}
@@ -43,11 +43,11 @@ def files_of_run(found: Found, config: Config) -> list[Path]:
     return files
 
 
-def check_spares_run(output: Path, found: Found, config: Config) -> None:
+def check_spares_run(output: Path, source: CheckpointSource, config: Config) -> None:
     """Data files are also known by their content, as their paths are relative to where the run was started."""
     what = "a file of the run or of its data"
-    check_is_none_of(output, files_of_run(found, config), what)
-    recorded = (found.checkpoint or {}).get("data_files", {})
+    check_is_none_of(output, files_of_run(source, config), what)
+    recorded = (source.checkpoint or {}).get("data_files", {})
     digests = {digest for files in recorded.values() for digest in files.values()}
     if digests and output.is_file() and sha256_of(output) in digests:
         raise _would_overwrite(output, what)

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from utils.compression import CODECS, packing
 from utils.errors import UserError, require
 from utils.files import to_json, writing
 from utils.publish import spreadsheet, typed_tables
 from utils.publish.outputs import output_file
+from utils.text.compression import CODECS, packing
 from utils.types import JsonObject
 
 _PACKED = (*CODECS, ".zip")
@@ -36,10 +36,8 @@ def with_other_columns(prediction: JsonObject, others: JsonObject, reserved: Col
 
 
 def _format_of(path: Path) -> str:
-    """The suffix, looking past that of the compression."""
-    if path.suffix.lower() in _PACKED:
-        path = path.with_suffix("")
-    return path.suffix.lower()
+    """Return the suffix, looking past that of the compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _PACKED else path).suffix.lower()
 
 
 def check_can_write(path: Path) -> None:

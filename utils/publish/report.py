@@ -1,56 +1,27 @@
-"""report.html: one page with no scripts and nothing to fetch."""
+"""report.html: one page with no scripts and nothing to fetch. Its layout is in report.html.jinja."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from utils.publish.charts import draw, escaped
+import jinja2
+import numpy as np
+
+from utils.errors import shorten
 from utils.publish.outputs import write_output_lines
-from utils.publish.sections import Curves, Section
+from utils.publish.sections import Curves, Section, is_number_column, number_text
 from utils.run.logs import read_records
 
-STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1f2430; max-width: 1180px; margin: 2em auto; padding: 0 1em }
-h1 { margin: 0 } h2 { font-size: 1.1em; margin: 1.6em 0 .3em } p { color: #586070; margin: .2em 0 .5em }
-section { overflow-x: auto }
-section.curves { display: inline-block; vertical-align: top; width: 380px; max-width: 100% }
-table { border-collapse: collapse } th { text-align: left; font-weight: 600 }
-td, th { padding: .25em .8em .25em 0; border-bottom: 1px solid #e3e6ec; vertical-align: top }
-td { white-space: pre-wrap; word-break: keep-all; overflow-wrap: anywhere; min-width: 5em }
-.number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
-.scores b { font-size: 1.7em; display: block; color: #1f2430 }
-.scores span { display: inline-block; vertical-align: top; margin: .8em 2em 0 0 }
-svg { max-width: 100%; height: auto } svg text { font-size: 11px; fill: #414857 } .key { margin-right: 1em }
-"""
+MOST_POINTS = 300  # of a curve. More are averaged.
 
 
-def _logged(folder: Path) -> dict[str, list[tuple[float, float]]]:
-    """The (step, value) points of each score in a run's metrics.jsonl."""
-    points: dict[str, list[tuple[float, float]]] = {}
-    for record in read_records(folder):
-        for key, value in record.items():
-            if key not in ("step", "epoch", "lr", "grad_norm") and isinstance(value, int | float | None):
-                points.setdefault(key, []).append((record["step"], record[key]))
-    return points
-
-
-def training_curves(folder: Path) -> list[Curves]:
-    """A chart for each score, with a line for each split."""
-    charts: dict[str, Curves] = {}
-    for key, points in _logged(folder).items():
-        split, name = "train", key
-        if key.startswith(("val_", "test_")):
-            split, _, name = key.partition("_")
-        charts.setdefault(name, Curves(name, "step", {})).series[split] = points
-    return list(charts.values())
-
-
-def overlaid_curves(folders: Mapping[str, Path]) -> list[Curves]:
-    """A chart for each score, with a line for each of these named runs."""
-    charts: dict[str, Curves] = {}
-    for run, folder in folders.items():
-        for key, points in _logged(folder).items():
-            charts.setdefault(key, Curves(key, "step", {})).series[run] = points
-    return list(charts.values())
+def template(name: str, **filters: Callable[..., object]) -> jinja2.Template:
+    """Return a template from this folder. In one of HTML, every value is escaped."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=".html" in name, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= filters
+    return environment.get_template(name)
 
 
 def write_report(
@@ -61,25 +32,60 @@ def write_report(
     sections: Sequence[Section],
     intervals: Mapping[str, tuple[float, float]] | None = None,
 ) -> None:
-    headlines = []
-    for name, value in scores.items():
-        caption = escaped(name)
-        if intervals and name in intervals:
-            low, high = intervals[name]
-            caption += f"<br><small>95%: {escaped(low)} to {escaped(high)}</small>"
-        headlines.append(f"<span><b>{escaped(value)}</b>{caption}</span>")
+    page = template("report.html.jinja", text=_text, points=_points, ticks=_ticks, is_number_column=is_number_column)
+    html = page.render(title=title, about=about, scores=scores, sections=sections, intervals=intervals or {})
+    write_output_lines(path, [html])
 
-    page = [
-        '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-        f"<title>{escaped(title)}</title><style>{STYLE}</style><h1>{escaped(title)}</h1><p>{escaped(about)}</p>",
-        '<p class="scores">',
-        *headlines,
-        "</p>",
-    ]
-    for section in sections:
-        heading = f"<h2>{escaped(section.title)}</h2>"
-        if section.note:
-            heading += f"<p>{escaped(section.note)}</p>"
-        page.append(f'<section class="{type(section).__name__.lower()}">{heading}{draw(section)}</section>')
-    write_output_lines(path, page)
+
+def logged_points(folder: Path) -> dict[str, list[tuple[float, float]]]:
+    """Return the (step, value) points of each score in a run's metrics.jsonl."""
+    points = defaultdict(list)
+    for record in read_records(folder):
+        for key, value in record.items():
+            if key not in ("step", "epoch", "lr", "grad_norm") and isinstance(value, int | float | None):
+                points[key].append((record["step"], record[key]))
+    return points
+
+
+def training_curves(folder: Path) -> list[Section]:
+    """Return a chart for each score, with a line for each split."""
+    charts: dict[str, Curves] = {}
+    for key, points in logged_points(folder).items():
+        split, name = key.split("_", 1) if key.startswith(("val_", "test_")) else ("train", key)
+        charts.setdefault(name, Curves(name, "step", {})).series[split] = points
+    return list(charts.values())
+
+
+def _text(value: object, most: int = 500) -> str:
+    """Return any value as a text of at most `most` characters. A list gets a line for each of its first items."""
+    if isinstance(value, list | tuple):
+        items = value if len(value) <= 5 else [*value[:4], f"and {len(value) - 4} more"]
+        return "\n".join(_text(item, most) for item in items)
+    if isinstance(value, float):
+        return number_text(value)
+    return "" if value is None else shorten(str(value), most)
+
+
+def _points(curves: Curves) -> dict[str, list[list[float]]]:
+    """Return the finite points of each line that has any, where they are to be drawn."""
+    series = {}
+    for name, given in curves.series.items():
+        points = np.array(given, dtype=float).reshape(-1, 2)
+        if curves.log_x:
+            points[:, 0] = np.log10(points[:, 0])
+        points = points[np.isfinite(points).all(1)]
+        if len(points):
+            runs = np.array_split(points, min(len(points), MOST_POINTS))
+            series[name] = [(run[0] if name in curves.scattered else run.mean(0)).tolist() for run in runs]
+    return series
+
+
+def _ticks(values: Sequence[float]) -> list[float]:
+    """Return about five round numbers that span the values."""
+    low, high = min(values), max(values)
+    if high - low <= 1e-9 * abs(high):  # a flat line still needs a range
+        low -= abs(low) / 10 or 1
+        high += abs(high) / 10 or 1
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(power * size for size in (1, 2, 5, 10) if (high - low) / (power * size) <= 5)
+    return [step * count for count in range(math.floor(low / step), math.ceil(high / step) + 1)]

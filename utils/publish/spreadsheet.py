@@ -4,14 +4,12 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import IO
 
-from utils.errors import listing
+from utils.errors import format_names
 from utils.files import to_json
 from utils.log import log
-from utils.publish.outputs import output_file
 from utils.types import JsonObject
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -52,12 +50,7 @@ def write_delimited(file: IO[bytes], predictions: Iterable[JsonObject], delimite
         guarded.update(key for key, value in row.items() if isinstance(value, str) and _cell(value) != value)
     if guarded:
         log.warning(
-            f"{guarded.total():,} cells of {listing(guarded)} got an apostrophe before them, so as not to run as "
+            f"{guarded.total():,} cells of {format_names(guarded)} got an apostrophe before them, so as not to run as "
             "formulas. To keep them as they are, write .jsonl, .parquet or .xlsx."
         )
     text.detach()
-
-
-def write_table(path: Path, predictions: Sequence[JsonObject]) -> None:
-    with output_file(path) as file:
-        write_delimited(file, predictions, DELIMITERS[path.suffix.lower()])

@@ -2,8 +2,7 @@
 
 import pickle
 import zipfile
-import zlib
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from pathlib import Path
 from typing import cast
 
@@ -13,60 +12,58 @@ from torch import Tensor
 
 from utils.errors import CheckpointError, ConfigError, is_out_of_memory, one_line
 from utils.files import atomic_write
-from utils.run.contents import OddContents, check_archive, check_layout, check_size, check_state
-from utils.run.migrations import migrate
+from utils.run.contents import OddContents, check_archive, vetted
 from utils.tensors import map_tensors
-from utils.types import Checkpoint, Json, State
+from utils.types import Checkpoint, Json
+from utils.untrusted import Untrusted
 
 FORMAT_VERSION = 2
-_REQUIRED = {"format_version": int, "step": int, "epoch": int, "config": dict, "state_dict": dict}
 _TRAINING_STATE = ("parameters", "optimizer", "lr_scheduler", "scaler", "progress", "logs")
-_ARRAY_KEYS = {"numpy_values", "numpy_dtype", "numpy_shape"}  # of a dict that stands for a NumPy array
 
 
 class DamagedCheckpoint(CheckpointError):
     pass
 
 
-def plain(value: object) -> Json:
-    """`value` as what `torch.load(weights_only=True)` accepts. Raises TypeError if there is no such form."""
+def to_serializable(value: object) -> Json:
+    """Return `value` as what `torch.load(weights_only=True)` accepts. Raises TypeError if there is no such form."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, float):  # or a kind of float, as a metric may return
         return float(value)
-    if isinstance(value, np.ndarray):
-        return _store_array(value)
+    if isinstance(value, Untrusted):
+        return "".join(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufcU":  # numbers and text
+        content = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+        return {"numpy_values": content, "numpy_dtype": value.dtype.str, "numpy_shape": value.shape}
+    if isinstance(value, deque):
+        return {"deque_items": list(map(to_serializable, value)), "deque_maxlen": value.maxlen}
     if isinstance(value, dict) and type(value) in (dict, OrderedDict, Counter):
-        return type(value)({plain(key): plain(item) for key, item in value.items()})
+        return type(value)({to_serializable(key): to_serializable(item) for key, item in value.items()})
     if isinstance(value, list | tuple | set) and type(value) in (list, tuple, set):
-        return type(value)(map(plain, value))
+        return type(value)(map(to_serializable, value))
     if value is None or type(value) in (bool, int, str, bytes) or isinstance(value, Tensor | torch.dtype):
         return value
     raise TypeError(f"a {type(value).__name__}")
 
 
-def _store_array(array: np.ndarray) -> State:
-    if array.dtype.kind not in "biufcU":  # numbers and text
-        raise TypeError(f"a NumPy array of {array.dtype}")
-    content = np.frombuffer(bytearray(array.tobytes()), np.uint8)
-    return {"numpy_values": torch.from_numpy(content), "numpy_dtype": array.dtype.str, "numpy_shape": array.shape}
-
-
-def with_arrays(value: Json) -> Json:
-    """Undoes what `plain` did to NumPy arrays."""
-    if isinstance(value, dict) and value.keys() == _ARRAY_KEYS:
+def from_serializable(value: Json) -> Json:
+    """Undo what `to_serializable` did to NumPy arrays and deques."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(from_serializable, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"numpy_values", "numpy_dtype", "numpy_shape"}:
         content = bytearray(value["numpy_values"].numpy())
         return np.frombuffer(content, value["numpy_dtype"]).reshape(value["numpy_shape"])
-    if isinstance(value, dict):
-        return type(value)({key: with_arrays(item) for key, item in value.items()})
-    if isinstance(value, list | tuple):
-        return type(value)(map(with_arrays, value))
-    return value
+    if value.keys() == {"deque_items", "deque_maxlen"}:
+        return deque(from_serializable(value["deque_items"]), value["deque_maxlen"])
+    return type(value)({key: from_serializable(item) for key, item in value.items()})
 
 
-def checked_plain(value: object, name: str) -> Json:
+def checked_serializable(value: object, name: str) -> Json:
     try:
-        return plain(value)
+        return to_serializable(value)
     except TypeError as error:
         problem = f"The {name} state holds {error}, but a checkpoint takes only tensors, arrays and plain data"
         raise ConfigError(f"{problem}: numbers, text, lists and dicts.") from None
@@ -86,60 +83,43 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
     contents = {}
     for key, value in checkpoint.items():
-        contents[key] = map_tensors(on_cpu, checked_plain(value, key))
+        contents[key] = map_tensors(on_cpu, checked_serializable(value, key))
     contents["format_version"] = FORMAT_VERSION
     with atomic_write(path) as file:
         torch.save(contents, file)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    """Open a checkpoint from anyone: sizes and checksums first, then tensors and plain data only."""
+    """Open a checkpoint from anyone: sizes and checksums first, then tensors and plain data only, then their layout."""
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint at {path}.")
     try:
-        _verify_archive(path)
-        contents = _unpickle(path)
-        version = contents.get("format_version")
+        contents = _read(path)
+        version = contents.get("format_version") if isinstance(contents, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{path} has format version {version}, newer than this code reads ({FORMAT_VERSION}). Update the code."
             )
-        for key, kind in _REQUIRED.items():
-            if not isinstance(contents.get(key), kind):
-                raise OddContents(f"it has no {key}")
-        check_size(contents, path.stat().st_size)
-        check_layout(contents)
-        migrate(cast(Checkpoint, contents))
-        check_state(contents)
+        return vetted(contents, path.stat().st_size)
     except OddContents as problem:
         raise CheckpointError(f"{path} is not a checkpoint of this project: {problem}.") from None
-    return cast(Checkpoint, contents)
 
 
-def _verify_archive(path: Path) -> None:
+def _read(path: Path) -> Json:
     try:
         with zipfile.ZipFile(path) as archive:
             check_archive(archive, path.stat().st_size)
             if broken := archive.testzip():  # torch.load does not verify the checksums that it wrote
                 raise zipfile.BadZipFile(f"bad checksum in {broken}")
-    except PermissionError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({one_line(error, 100)}).") from None
-
-
-def _unpickle(path: Path) -> State:
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise OddContents("it holds Python objects, which are unsafe to load") from None
-    except Exception as error:  # a pickle can fail in any way
+    except (OddContents, PermissionError):
+        raise
+    except Exception as error:  # an archive or a pickle can fail in any way
         if is_out_of_memory(error):
             raise
         raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({one_line(error, 100)}).") from None
-    if not isinstance(contents, dict):
-        raise OddContents("it has no format_version")
-    return contents
 
 
 def peek(path: Path) -> Checkpoint:

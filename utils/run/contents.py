@@ -1,17 +1,19 @@
 """Checks that a checkpoint from anyone must pass: that it is plain data, of the size that it seems, in our layout."""
 
-import dataclasses
 import pickletools
 import re
 import zipfile
 
+import pydantic
 import torch
+from pydantic import JsonValue, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
-from utils.config.arguments import Amount, Count, Positive, conform
-from utils.errors import ConfigError, shorten
+from utils.config.validation import validate
+from utils.errors import ConfigError, format_names, shorten
+from utils.run.migrations import migrate
 from utils.run.state import RunState
-from utils.types import Json, JsonObject
+from utils.types import Checkpoint, Json, JsonObject
 
 _SLACK = 2**20  # bytes or items, so that the limits never bind a small file
 _MAX_DEPTH = 120
@@ -22,39 +24,6 @@ _ALLOWED_CALLS = re.compile(
     r"|torch (Size|Tensor|\w+Storage)|torch\.storage UntypedStorage|torch\.serialization _get_layout"
     r"|torch\._utils _rebuild_(tensor_v[23]|parameter|sparse_tensor)|torch\._tensor _rebuild_from_type_v2"
 )
-
-_LAYOUT = {
-    "format_version": Count,
-    "step": Count,
-    "epoch": Count,
-    "config": JsonObject,
-    "model": JsonObject,
-    "data_loader": JsonObject,
-    "tokenizer": dict[str, str] | None,
-    "scores": dict[str, float],
-    "scores_step": Count | None,
-    "data_files": dict[str, dict[str, str]],
-    "base_model": str | None,
-    "run": dict[str, str | None],
-    "held_out": JsonObject | None,
-    "validation_size": Count | None,
-    "frozen": list[str] | None,
-    "logs": dict[str, Count],
-    "stateful": dict[str, JsonObject],
-    **dict.fromkeys(["loss", "parameters", "optimizer", "lr_scheduler", "scaler", "progress"], JsonObject),
-}
-# The entries that each of these must have.
-_INNER_LAYOUT: dict[str, dict[str, object]] = {
-    "loss": {"whole_batch": bool | None, "state": JsonObject | None},
-    "parameters": {"requires_grad": dict[str, bool], "added_groups": list[list[str]]},
-    "optimizer": {"state": dict[int, JsonObject], "param_groups": list[JsonObject]},
-    "lr_scheduler": {"base_rates": list[float], "state": JsonObject},
-}
-# Under "model", for a run with lora or freeze.
-_PART_LAYOUT: dict[str, dict[str, object]] = {
-    "trained_part": {"tokens": list[Count]},
-    "base_weights": {"name": str, "revision": str | None, "folder": str | None, "checksums": dict[str, Count]},
-}
 
 
 class OddContents(Exception):
@@ -101,87 +70,121 @@ def _is_inflated(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() > tensor.untyped_storage().nbytes() + _SLACK
 
 
-def check_layout(contents: JsonObject) -> None:
+class _Strict(pydantic.BaseModel, strict=True, arbitrary_types_allowed=True):
+    """A part of a checkpoint. A field with a default may be missing."""
+
+
+class _Header(_Strict):
+    """What every format has, which is all that a migration may rely on."""
+
+    format_version: NonNegativeInt
+    step: NonNegativeInt
+    epoch: NonNegativeInt
+    config: dict[str, JsonValue]
+    state_dict: dict[str, object]
+    model: dict[str, JsonValue] = {}
+    data_loader: dict[str, JsonValue] = {}
+    tokenizer: dict[str, str] | None = None
+    scores: dict[str, float] = {}
+    scores_step: NonNegativeInt | None = None
+    data_files: dict[str, dict[str, str]] = {}
+    base_model: str | None = None
+    run: dict[str, str | None] = {}
+    logs: dict[str, NonNegativeInt] = {}
+
+
+class _FirstFormatSplit(_Strict):
+    seed: int
+    amount: NonNegativeFloat | None
+
+
+class _HeldOut(_Strict):
+    """A loader knows its held-out rows by their `keys`, or by a `threshold` on their hashes."""
+
+    format_1: _FirstFormatSplit | None = None
+    digest: str | None = None
+    threshold: int = 0
+    spacing: float = 0
+    split_seed: NonNegativeInt = 0
+    columns: list[str] = []
+
+    @pydantic.model_validator(mode="before")
+    @staticmethod
+    def has_its_tensors(record: Json) -> Json:
+        if not isinstance(record, dict) or not record or record.get("format_1"):
+            return record
+        assert "spacing" not in record or record.get("digest"), "spacing needs a digest"
+        needed = record.keys() & {"keys", "groups"}
+        if "threshold" not in record:
+            needed.add("keys")
+        if record.get("digest") and "spacing" not in record:
+            needed.add("indices")
+        for name in needed:
+            value = record.get(name)
+            assert isinstance(value, Tensor) and value.dtype == torch.int64 and value.ndim == 1, f"{name} is no list"
+        return record
+
+
+class _Loss(_Strict):
+    whole_batch: bool | None
+    state: JsonObject | None
+
+
+class _Parameters(_Strict):
+    requires_grad: dict[str, bool]
+    added_groups: list[list[str]]
+
+
+class _Group(_Strict):
+    params: list[int]
+
+
+class _Optimizer(_Strict):
+    state: dict[int, JsonObject]
+    param_groups: list[_Group]
+
+
+class _Scheduler(_Strict):
+    base_rates: list[float]
+    state: JsonObject
+
+
+class _State(_Strict):
+    """The rest, once it is in today's format."""
+
+    held_out: _HeldOut | None = None
+    validation_size: NonNegativeInt | None = None
+    frozen: list[str] | None = None
+    stateful: dict[str, JsonObject] = {}
+    scaler: JsonObject = {}
+    progress: JsonObject = {}
+    loss: _Loss = _Loss.model_construct()
+    parameters: _Parameters = _Parameters.model_construct()
+    optimizer: _Optimizer = _Optimizer.model_construct()
+    lr_scheduler: _Scheduler = _Scheduler.model_construct()
+
+
+def vetted(contents: Json, file_size: int) -> Checkpoint:
+    """Return what a file held as a checkpoint of today's format, or raise OddContents."""
+    check_size(contents, file_size)
     try:
-        for key, hint in _LAYOUT.items():
-            if key in contents:
-                conform(contents[key], hint, key)
-        for key in ("config", "model", "data_loader"):
-            _check_is_json(contents.get(key), key)
-        conform(contents["config"].get("trainer", {}), JsonObject, "config.trainer")
-        _check_trained_part(contents.get("model", {}))
-    except ConfigError as error:
-        raise OddContents(str(error).removesuffix(".")) from None
-    if not all(isinstance(name, str) for name in contents["state_dict"]):
-        raise OddContents("its weights have no names")
-
-
-def _check_trained_part(model: JsonObject) -> None:
-    for key, entries in _PART_LAYOUT.items():
-        if key in model:
-            record = conform(model[key], JsonObject, f"model.{key}")
-            for name, hint in entries.items():
-                conform(record.get(name, ...), hint, f"model.{key}.{name}")
-
-
-def check_state(contents: JsonObject) -> None:
-    """What lies inside the training state, once that is in today's format."""
-    try:
-        for key, entries in _INNER_LAYOUT.items():
-            for name, hint in entries.items():
-                if key in contents:
-                    conform(contents[key].get(name, ...), hint, f"{key}.{name}")
-        for group in contents.get("optimizer", {}).get("param_groups", []):
-            conform(group.get("params"), list[int], "optimizer.param_groups.params")
+        _Header.model_validate(contents)
+        validate(contents["config"].get("trainer", {}), JsonObject, "config.trainer")
+        migrate(contents)
+        _State.model_validate(contents)
         if "progress" in contents:
             _check_progress(contents["progress"])
-        _check_held_out(contents.get("held_out") or {})
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise OddContents(f"{shorten('.'.join(map(str, first['loc'])))}: {first['msg']}") from None
     except ConfigError as error:
         raise OddContents(str(error).removesuffix(".")) from None
+    return contents
 
 
 def _check_progress(progress: JsonObject) -> None:
-    hints = {field.name: field.type for field in dataclasses.fields(RunState)}
-    if unknown := progress.keys() - hints.keys() or {"step", "best_step"} - progress.keys():
-        raise ConfigError(f"progress: {shorten(str(unknown))} is out of place")
+    hints = RunState.__annotations__
+    if misplaced := progress.keys() - hints.keys() or {"step", "best_step"} - progress.keys():
+        raise OddContents(f"progress: {format_names(misplaced)} is missing or out of place")
     for name, value in progress.items():
-        conform(value, hints[name], f"progress.{name}")
-    conform(progress.get("micro_limits"), tuple[Positive | None, Positive | None] | None, "progress.micro_limits")
-
-
-def _check_held_out(record: JsonObject) -> None:
-    """A loader knows its held-out rows by their `keys`, or by a `threshold` on their hashes."""
-    if not record:
-        return
-    if "format_1" in record:
-        drawn = conform(record["format_1"], JsonObject, "held_out.format_1")
-        conform(drawn.get("seed"), int, "held_out.format_1.seed")
-        conform(drawn.get("amount", ...), Amount | None, "held_out.format_1.amount")
-        return
-    conform(record.get("digest"), str | None, "held_out.digest")
-    needed = set()
-    if "threshold" in record:
-        conform(record["threshold"], int, "held_out.threshold")
-    else:
-        needed.add("keys")
-    if "spacing" in record:
-        conform(record["spacing"], float, "held_out.spacing")
-        conform(record.get("digest"), str, "held_out.digest")
-    elif record.get("digest"):
-        needed.add("indices")
-    conform(record.get("split_seed", 0), Count, "held_out.split_seed")
-    conform(record.get("columns", []), list[str], "held_out.columns")
-    for name in needed | (record.keys() & {"keys", "groups"}):
-        value = record.get(name)
-        if not isinstance(value, Tensor) or value.dtype != torch.int64 or value.ndim != 1:
-            raise ConfigError(f"held_out.{name}: expected a list of whole numbers")
-
-
-def _check_is_json(value: Json, path: str) -> None:
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            _check_is_json(item, path)
-    elif not isinstance(value, str | int | float | None):
-        raise ConfigError(f"{path}: expected JSON data, got a {type(value).__name__}")
+        progress[name] = validate(value, hints[name], f"progress.{name}")

@@ -11,14 +11,13 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from utils.compat import keeps_old_names
 from utils.config.schema import TrainerSettings
 from utils.errors import UserError
 from utils.files import TEMPORARY, FileInUse, atomic_link, remove_unless_in_use, write_json, writing
 from utils.log import log
 from utils.run.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint, without_training_state
 from utils.run.provenance import provenance
-from utils.text_files import local_path
+from utils.text.files import local_path
 from utils.types import Checkpoint, Config, Json, JsonObject
 
 # The names under which save_dir holds the newest and the best checkpoint of the latest run.
@@ -33,7 +32,6 @@ def child_folder(parent: Path, name: str) -> Path:
     return parent / local_path(f"./{name}")
 
 
-@keeps_old_names
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,7 +43,7 @@ class RunFolder:
         self._linked_best: tuple[int, int] | None = None
 
     @classmethod
-    def create(cls, parent: Path, run_id: str | None, **info: Json) -> "RunFolder":
+    def create(cls, parent: Path, run_id: str | None, config: Config, **info: Json) -> "RunFolder":
         """A new, locked folder. Without a `run_id` it is named by the time, and never one that exists."""
         with writing(parent):
             if run_id:
@@ -60,6 +58,7 @@ class RunFolder:
         folder.lock()
         folder.is_unused = True
         write_json(folder.path / "run.json", {"id": uuid.uuid4().hex, **info, **provenance()})
+        write_json(folder.path / "config.json", config)
         return folder
 
     @property
@@ -97,6 +96,13 @@ class RunFolder:
         for leftover in self.path.glob(TEMPORARY):
             remove_unless_in_use(leftover)
 
+    def claim(self, steps: list[int]) -> None:
+        """Lock the folder, which must still hold the checkpoints of `steps` and no others."""
+        if self.path.is_dir():
+            self.lock()
+        if not self.path.is_dir() or self.steps() != steps:
+            raise UserError(f"{self.path} is no longer as this trainer left it. Build the trainer again.")
+
     def close(self) -> None:
         """Unlock the folder, and remove it if nothing was trained in it."""
         is_shared = False
@@ -131,14 +137,6 @@ class RunFolder:
     def checkpoints(self, after: int = -1) -> list[Path]:
         """Newest first."""
         return [self.checkpoint_path(step) for step in self.steps() if step > after]
-
-    def load_intact(self, paths: list[Path]) -> Iterator[tuple[Path, Checkpoint]]:
-        """Those of `paths` that exist and are not damaged."""
-        for path in filter(Path.exists, paths):
-            try:
-                yield path, load_checkpoint(path)
-            except DamagedCheckpoint as error:
-                log.warning("%s Falling back to an earlier checkpoint.", error)
 
     def save(self, checkpoint: Checkpoint, is_best: bool, settings: TrainerSettings) -> None:
         """Older checkpoints are deleted last, so that a crash at any point leaves a whole one."""
@@ -209,3 +207,12 @@ def _make_dated_folder(parent: Path, debug: bool) -> Path:
                 raise
             path = parent / f"{name}_{attempt}"
     return path
+
+
+def load_intact(paths: list[Path]) -> Iterator[tuple[Path, Checkpoint]]:
+    """Yield those of `paths` that exist and are not damaged."""
+    for path in filter(Path.exists, paths):
+        try:
+            yield path, load_checkpoint(path)
+        except DamagedCheckpoint as error:
+            log.warning("%s Falling back to an earlier checkpoint.", error)

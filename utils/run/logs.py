@@ -7,7 +7,7 @@ import textwrap
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, SupportsFloat
+from typing import TYPE_CHECKING, Protocol, SupportsFloat
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,7 @@ from utils.config.schema import TrainerSettings
 from utils.errors import ConfigError, shorten
 from utils.files import atomic_write, to_json, write_lines, writing
 from utils.hardware.processes import is_main
-from utils.run.trackers import Trackers
+from utils.options import load_option
 from utils.types import Config, JsonObject
 
 if TYPE_CHECKING:
@@ -62,6 +62,14 @@ def _quiet_tensorboard_thread() -> Iterator[None]:
         threading.excepthook = previous
 
 
+class Tracker(Protocol):
+    """What options/trackers gives."""
+
+    def write(self, step: int, values: dict[str, float]) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
 class RunLog:
     """In any process but the main one, it writes nothing."""
 
@@ -71,7 +79,9 @@ class RunLog:
         if is_main():
             settings = TrainerSettings.from_section(config["trainer"])
         self.folder = folder
-        self.trackers = Trackers(settings, config, folder, info)
+        self.trackers: Tracker | None = None
+        if "trackers" in settings.options().values():
+            self.trackers = load_option("trackers", "A tracker").Trackers(settings, config, folder, info)
         self.tensorboard: SummaryWriter | None = None  # for images, text and the like
         self._cleanup = contextlib.ExitStack()
         if settings.tensorboard:
@@ -98,7 +108,8 @@ class RunLog:
             with writing(self.folder):
                 for name, value in numbers.items():
                     self.tensorboard.add_scalar(name, value, step)
-        self.trackers.write(step, {"epoch": epoch, **numbers})
+        if self.trackers:
+            self.trackers.write(step, {"epoch": epoch, **numbers})
 
     def write_predictions(self, split: str, step: int, rows: list[JsonObject]) -> None:
         if not is_main():
@@ -120,7 +131,8 @@ class RunLog:
 
     def close(self, failed: bool) -> None:
         with self._cleanup:
-            self.trackers.close(failed)
+            if self.trackers:
+                self.trackers.close(failed)
             if self.tensorboard:
                 with contextlib.suppress(OSError):  # all that counts was flushed at the last checkpoint
                     self.tensorboard.close()

@@ -1,6 +1,9 @@
 """Reading checkpoints of earlier format versions. The file itself is never changed."""
 
-from utils.types import Checkpoint, State
+from collections.abc import Sequence
+
+from utils.config.paths import args_of
+from utils.types import Checkpoint, Config, State
 
 
 def migrate(checkpoint: Checkpoint) -> Checkpoint:
@@ -28,10 +31,7 @@ def _from_version_1(checkpoint: Checkpoint) -> None:
 def _held_out_in_version_1(checkpoint: Checkpoint) -> State | None:
     """It did not record the rows, but its config says how to draw them again."""
     config = checkpoint["config"]
-    loader = config.get("data_loader")
-    args = loader.get("args") if isinstance(loader, dict) else None
-    if not isinstance(args, dict):
-        args = {}
+    args = args_of(config, "data_loader")
     files = checkpoint.get("data_files", {})
     # A loader of the user's may hold rows out by default. Those that read files do not.
     by_default = "validation_split" not in args and not files
@@ -41,3 +41,16 @@ def _held_out_in_version_1(checkpoint: Checkpoint) -> State | None:
     if seed is None:
         seed = config.get("seed", 42)
     return {"format_1": {"seed": seed, "amount": args.get("validation_split")}}
+
+
+def note_changed_settings(checkpoint: Checkpoint, config: Config, row_settings: Sequence[str]) -> State | None:
+    """Return the record of held-out rows. Format 1 draws them again, so note the settings that now give other rows."""
+    record = checkpoint.get("held_out")
+    if not record or "format_1" not in record:
+        return record
+    before = args_of(checkpoint["config"], "data_loader")
+    now = args_of(config, "data_loader")
+    names = [*(name for name in before | now if name.endswith("_column")), *row_settings]
+    if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
+        names.append("validation_split")
+    return {"format_1": record["format_1"] | {"changed": [name for name in names if before.get(name) != now.get(name)]}}

@@ -36,6 +36,16 @@ class Monitor:
             "If your own code gives it, add its name to the trainer's score_names."
         )
 
+    def warn_about_settings(self, early_stop: int) -> None:
+        """Those that will train, but hardly as they were meant to."""
+        name = self.name or ""
+        if early_stop < 0 or (early_stop and not name):
+            log.warning("trainer.early_stop has no effect, as it is negative or trainer.monitor watches nothing.")
+        if self.mode == "max" and name.endswith(("loss", "perplexity")):
+            log.warning(f'trainer.monitor will keep the highest {name} as the best. Did you mean "min {name}"?')
+        if self.mode == "min" and name.endswith(("accuracy", "f1", "precision", "recall", "auc")):
+            log.warning(f'trainer.monitor will keep the lowest {name} as the best. Did you mean "max {name}"?')
+
     def score_for(self, mode: str | None) -> str | None:
         """What a plateau scheduler with this mode follows: the monitored value, or else the loss."""
         if mode is None:

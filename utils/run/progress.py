@@ -11,17 +11,11 @@ from utils.hardware.devices import peak_memory
 from utils.hardware.processes import is_main
 from utils.log import ProgressBar, log, progress_bar
 from utils.run.folder import RunFolder
-from utils.run.timetable import Timetable
+from utils.run.intervals import Intervals
 
 
 def format_scores(scores: dict[str, float]) -> str:
-    parts = []
-    for name, value in scores.items():
-        if name == "lr":
-            parts.append(f"{name} {value:.4g}")
-        else:
-            parts.append(f"{name} {value:.4f}")
-    return "  ".join(parts)
+    return "  ".join(f"{name} {value:{'.4g' if name == 'lr' else '.4f'}}" for name, value in scores.items())
 
 
 class Progress:
@@ -30,18 +24,22 @@ class Progress:
         self.step = step
         self.total = total
         self.started = time.monotonic()
-        self.stepping_since = self.started
+        self.stepping_since = self.step_started = self.started
         # Of the steps alone, leaving out validation and saving.
         self.tokens = 0.0
         self.seconds = 0.0
         self.bar = progress_bar("", total, "step", initial=step, smoothing=0.05)
 
-    def advance(self, epoch: int, loss: float, tokens: float, seconds: float) -> None:
+    def start_clock(self) -> None:
+        """Call as the work on a step begins."""
+        self.step_started = time.monotonic()
+
+    def advance(self, epoch: int, loss: float, tokens: float) -> None:
         if self.step == self.first_step:  # the checks and the validation before it say nothing of the time left
-            self.stepping_since = time.monotonic() - seconds
+            self.stepping_since = self.step_started
         self.step += 1
         self.tokens += tokens
-        self.seconds += seconds
+        self.seconds += time.monotonic() - self.step_started
         self.bar.set_description(f"epoch {epoch}", refresh=False)
         self.bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
         self.bar.update()
@@ -69,17 +67,17 @@ class Progress:
 
 
 def print_result(
-    timetable: Timetable, monitored: str | None, run: RunFolder, resumed_from: Path | None, already: bool
+    intervals: Intervals, monitored: str | None, run: RunFolder, resumed_from: Path | None, already: bool
 ) -> None:
     """The result, where the model is and what to run next. `already` means that there was nothing left to train."""
     if not is_main():
         return
-    state = timetable.state
+    state = intervals.state
     subject = "Training"
     if already:
         subject = "This run has already"
     outcome = "finished"
-    if timetable.out_of_patience:
+    if intervals.out_of_patience:
         outcome = f"stopped early, after {state.bad_validations} validations with no improvement"
     print(f"{subject} {outcome} (step {state.step}, epoch {state.epoch}).")
     if state.best is not None:
@@ -95,17 +93,17 @@ def print_result(
     else:
         print(printable(f"Model: {run.checkpoint_path(state.step)}"))
     if already:
-        print(f"To train it further: python train.py -r {source} {_flags_to_go_on(timetable)}")
+        print(f"To train it further: python train.py -r {source} {_flags_to_go_on(intervals)}")
     print(f"Next: python test.py -r {source}")
 
 
-def _flags_to_go_on(timetable: Timetable) -> str:
-    state = timetable.state
+def _flags_to_go_on(intervals: Intervals) -> str:
+    state = intervals.state
     flags = []
-    if timetable.settings.epochs and state.epoch >= timetable.settings.epochs:
+    if intervals.settings.epochs and state.epoch >= intervals.settings.epochs:
         flags.append(f"--set trainer.epochs={state.epoch + 1}")
-    if timetable.out_of_steps:
+    if intervals.out_of_steps:
         flags.append(f"--set trainer.max_steps={2 * state.step}")
-    if timetable.out_of_patience:
+    if intervals.out_of_patience:
         flags.append(f"--set trainer.early_stop={2 * state.bad_validations}")
     return " ".join(flags)

@@ -1,105 +1,105 @@
 """What -r refers to, which folder the run continues in, and making that folder agree with the checkpoint."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from utils.compat import keeps_old_names
+from utils.config.read import read_config
 from utils.config.schema import TrainerSettings
 from utils.errors import CheckpointError
 from utils.files import atomic_link
 from utils.log import log
 from utils.run.checkpoint import DamagedCheckpoint, can_resume, load_checkpoint, peek
-from utils.run.folder import BEST, LATEST, RunFolder, child_folder
+from utils.run.folder import BEST, LATEST, RunFolder, child_folder, load_intact
 from utils.run.logs import rewind_logs
-from utils.text_files import local_path
-from utils.types import Checkpoint
+from utils.text.files import local_path
+from utils.types import Checkpoint, Config
 
 
-@keeps_old_names
 @dataclass
-class Found:
-    """The checkpoint that a command starts from."""
+class CheckpointSource:
+    """The checkpoint that a command starts from. Finding one writes nothing and takes no lock."""
 
-    path: Path | None  # None for a run that was stopped before its first checkpoint
-    checkpoint: Checkpoint | None
-    run_dir: RunFolder | None  # the folder of the run that wrote it, if that still exists
+    path: Path | None = None  # None for a new run, and for one that was stopped before its first checkpoint
+    checkpoint: Checkpoint | None = None
+    run_dir: RunFolder | None = None  # the folder of the run that wrote it, if that still exists
     in_place: bool = False  # whether the run can go on there without overwriting later work
 
+    @property
+    def is_trusted(self) -> bool:
+        """A checkpoint outside its own run folder may be anyone's."""
+        if not self.checkpoint:
+            return True
+        run_id = self.checkpoint.get("run", {}).get("id")
+        return bool(run_id and self.run_dir and self.run_dir.info.get("id") == run_id)
 
-def find_for_inference(path: Path) -> tuple[Path, Checkpoint, RunFolder | None]:
-    """The file itself, or a run folder's best checkpoint (its newest, if nothing was monitored)."""
-    if not path.is_dir():
-        checkpoint = load_checkpoint(path)
-        run_dir = _run_dir_of(path, checkpoint)
-        _mention_better_sibling(path, checkpoint, run_dir)
-        return path, checkpoint, run_dir
-    folder = RunFolder(path)
-    for file, checkpoint in folder.load_intact([folder.best, *folder.checkpoints()]):
-        best_step = checkpoint.get("progress", {}).get("best_step")
-        if file != folder.best and best_step not in (None, checkpoint["step"]):
-            log.warning("%s is gone, so this is the newest checkpoint and not the best.", folder.best)
-        return file, checkpoint, folder
-    raise _no_checkpoint(path)
+    def saved_config(self) -> Config:
+        if self.checkpoint:
+            return self.checkpoint["config"]
+        return read_config(self.run_dir.path / "config.json") if self.run_dir else {}
 
 
-def _mention_better_sibling(path: Path, checkpoint: Checkpoint, run_dir: RunFolder | None) -> None:
-    best_step = checkpoint.get("progress", {}).get("best_step")
-    where = "Its folder is not here"
-    if run_dir and (best := peek(run_dir.best)):  # which may be later than this checkpoint
-        best_step = best.get("step")
-        where = f"To use that, give -r {run_dir.best}"
-    if best_step not in (None, checkpoint["step"]):
-        log.warning(f"{path} is step {checkpoint['step']}, but the best of its run is step {best_step}. {where}.")
-
-
-def find_for_training(path: Path) -> Found:
-    """Locks the folder if the run goes on in it."""
+def find_for_inference(path: Path) -> CheckpointSource:
+    """Return the file itself, or a run folder's best checkpoint (its newest, if nothing was monitored)."""
     if path.is_dir():
-        return _resume_folder(RunFolder(path))
+        folder = RunFolder(path)
+        for file, checkpoint in load_intact([folder.best, *folder.checkpoints()]):
+            return _with_warning_unless_best(CheckpointSource(file, checkpoint, folder), checkpoint)
+        raise _no_checkpoint(path)
+    checkpoint = load_checkpoint(path)
+    return _with_warning_unless_best(CheckpointSource(path, checkpoint, _run_dir_of(path, checkpoint)), checkpoint)
+
+
+def _with_warning_unless_best(source: CheckpointSource, checkpoint: Checkpoint) -> CheckpointSource:
+    best_step = checkpoint.get("progress", {}).get("best_step")
+    where = "That checkpoint is gone, or its folder is not here"
+    if source.run_dir and source.path != source.run_dir.best and (best := peek(source.run_dir.best)):
+        best_step = best.get("step")  # which may be later than this checkpoint
+        where = f"To use that, give -r {source.run_dir.best}"
+    if best_step not in (None, checkpoint["step"]):
+        log.warning(
+            f"{source.path} is step {checkpoint['step']}, but the best of its run is step {best_step}. {where}."
+        )
+    return source
+
+
+def find_for_training(path: Path) -> CheckpointSource:
+    """Return the checkpoint that train.py -r continues from."""
+    if path.is_dir():
+        return _newest_in(RunFolder(path))
+
     try:
         checkpoint = load_checkpoint(path)
     except DamagedCheckpoint as error:
         raise CheckpointError(f"{error} Give -r the run's folder, to use its newest whole checkpoint.") from None
     if not can_resume(checkpoint):
         raise CheckpointError(f"{path} holds no training state. Give -r the run's folder, or start anew with --init.")
+
     run_dir = _run_dir_of(path, checkpoint)
     if run_dir is None:
-        return Found(path, checkpoint, None)
-
-    # saved/ckpt.pth stands for its run, and a crash can leave it one save behind.
-    save_dir = run_dir.path.resolve().parent.parent
-    stands_for_run = path.name == LATEST and path.resolve().parent == save_dir
-    if stands_for_run:
-        run_dir.lock()
-    for later_path, later in run_dir.load_intact(run_dir.checkpoints(after=checkpoint["step"])):
-        if stands_for_run:
-            return Found(later_path, later, run_dir, in_place=True)
-        return Found(path, checkpoint, run_dir, in_place=False)
-    run_dir.lock()
-    return Found(path, checkpoint, run_dir, in_place=True)
+        return CheckpointSource(path, checkpoint)
+    for later_path, later in load_intact(run_dir.checkpoints(after=checkpoint["step"])):
+        # saved/ckpt.pth stands for its run, and a crash can leave it one save behind.
+        if path.name == LATEST and path.resolve().parent == run_dir.path.resolve().parent.parent:
+            return CheckpointSource(later_path, later, run_dir, in_place=True)
+        return CheckpointSource(path, checkpoint, run_dir)
+    return CheckpointSource(path, checkpoint, run_dir, in_place=True)
 
 
-def _resume_folder(folder: RunFolder) -> Found:
-    was_started = folder.info and (folder.path / "config.json").exists()
-    if not folder.steps() and not was_started:
+def _newest_in(folder: RunFolder) -> CheckpointSource:
+    if not folder.steps() and not (folder.info and (folder.path / "config.json").exists()):
         raise _no_checkpoint(folder.path)
-    folder.lock()
-    try:
-        candidates = [*folder.checkpoints(), folder.best]
-        for path, checkpoint in folder.load_intact(candidates):
-            if not can_resume(checkpoint):
-                continue
-            if _run_dir_of(path, checkpoint):
-                return Found(path, checkpoint, folder, in_place=True)
-            folder.close()  # it only holds a copy, and its other files are not the run's to replace
-            return Found(path, checkpoint, None)
-        if any(path.exists() for path in candidates):
-            raise CheckpointError(f"{folder.path} has no whole checkpoint with training state.")
-    except CheckpointError:
-        folder.close()
-        raise
-    return Found(None, None, folder, in_place=True)
+
+    candidates = [*folder.checkpoints(), folder.best]
+    for path, checkpoint in load_intact(candidates):
+        if can_resume(checkpoint) and _run_dir_of(path, checkpoint):
+            return CheckpointSource(path, checkpoint, folder, in_place=True)
+        if can_resume(checkpoint):  # the folder only holds a copy, and its other files are not the run's to replace
+            return CheckpointSource(path, checkpoint)
+    if any(map(Path.exists, candidates)):
+        raise CheckpointError(f"{folder.path} has no whole checkpoint with training state.")
+    return CheckpointSource(run_dir=folder, in_place=True)
 
 
 def _no_checkpoint(path: Path) -> CheckpointError:
@@ -126,60 +126,43 @@ def _run_dir_of(path: Path, checkpoint: Checkpoint) -> RunFolder | None:
     return None
 
 
-def prepare_folder(folder: RunFolder, found: Found, settings: TrainerSettings, finished: bool) -> bool:
-    """Undo what happened after the checkpoint, and redo what a crash cut short. False if the best is gone."""
-    if finished and not found.in_place:
+def prepare_folder(folder: RunFolder, source: CheckpointSource, settings: TrainerSettings, finished: bool) -> bool:
+    """Undo what happened after the checkpoint, and redo what a crash cut short. Returns False if the best is gone."""
+    if finished and not source.in_place:
         return True
-    checkpoint = found.checkpoint or {}
-    if found.run_dir:
-        rewind_logs(folder.path, found.run_dir.path, checkpoint.get("logs", {}))
-    if found.path is None:
+    checkpoint = source.checkpoint or {}
+    if source.run_dir:
+        rewind_logs(folder.path, source.run_dir.path, checkpoint.get("logs", {}))
+    if source.path is None:
         return True
 
     # Any later checkpoint here was passed over because it does not load.
     for later in folder.checkpoints(after=checkpoint["step"]):
         later.replace(later.with_suffix(".damaged"))
-    if found.in_place:
-        _restore_links(folder, found.path, checkpoint, settings, finished)
-    return _restore_best(folder, found, found.path, checkpoint, settings)
 
+    if source.in_place:
+        own_path = folder.checkpoint_path(checkpoint["step"])
+        if source.path != own_path:
+            atomic_link(source.path, own_path)
+        # Looking at a finished run does not make it the latest, but its last save may have been cut short.
+        latest = peek(local_path(settings.save_dir) / LATEST)
+        if not finished or not latest or latest.get("run") == checkpoint["run"]:
+            folder.set_latest(own_path, settings)
 
-def _restore_links(
-    folder: RunFolder, path: Path, checkpoint: Checkpoint, settings: TrainerSettings, finished: bool
-) -> None:
-    own_path = folder.checkpoint_path(checkpoint["step"])
-    if path != own_path:
-        atomic_link(path, own_path)
-    # Looking at a finished run does not make it the latest, but its last save may have been cut short.
-    if finished:
-        for _, latest in folder.load_intact([local_path(settings.save_dir) / LATEST]):
-            if latest.get("run") != checkpoint["run"]:
-                return
-    folder.set_latest(own_path, settings)
-
-
-def _restore_best(
-    folder: RunFolder, found: Found, path: Path, checkpoint: Checkpoint, settings: TrainerSettings
-) -> bool:
     best_step = checkpoint["progress"]["best_step"]
     if best_step is None:
         return True
-    if best_step == checkpoint["step"]:
-        folder.set_best(path, checkpoint, settings)
-        return True
-    if run_dir := found.run_dir:
-        for file, candidate in run_dir.load_intact([run_dir.checkpoint_path(best_step), run_dir.best]):
-            if candidate["step"] == best_step:
-                folder.set_best(file, candidate, settings)
-                return True
-            if found.in_place and candidate["step"] > checkpoint["step"]:
-                return True  # a later best, which the run is about to reach again
     # The run's folder may be gone, with its best left beside the file that is being resumed.
-    beside = RunFolder(path.parent)
-    for file, candidate in beside.load_intact([beside.best, path.parent / BEST]):
-        is_same_run = candidate.get("run", {}).get("id") == checkpoint.get("run", {}).get("id")
-        if is_same_run and candidate["step"] == best_step:
+    home = source.run_dir or RunFolder(source.path.parent)
+    others = load_intact([home.checkpoint_path(best_step), home.best, source.path.with_name(BEST)])
+    for file, candidate in itertools.chain([(source.path, checkpoint)], others):
+        is_in_run_dir = source.run_dir and file.parent == home.path  # where the best of an earlier fork may be
+        if not is_in_run_dir and candidate.get("run", {}).get("id") != checkpoint.get("run", {}).get("id"):
+            continue
+        if candidate["step"] == best_step:
             folder.set_best(file, candidate, settings)
             return True
+        if source.in_place and candidate["step"] > checkpoint["step"]:
+            return True  # a later best, which the run is about to reach again
     log.warning("The best weights so far (step %d) are gone, so the search for the best starts again.", best_step)
     return False

@@ -1,7 +1,7 @@
 """Stepping a learning-rate scheduler, and restoring it under a changed lr or run length."""
 
 import contextlib
-import copy
+import pickle
 import warnings
 from collections.abc import Iterator
 
@@ -9,18 +9,17 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from utils.compat import keeps_old_names
 from utils.config.schedulers import interval_of
 from utils.errors import ConfigError
-from utils.run.checkpoint import plain, with_arrays
+from utils.log import log
+from utils.run.checkpoint import checked_serializable, from_serializable, to_serializable
 from utils.types import JsonObject, State
 
 # torch's schedulers save these settings along with their position, but the config may have changed them.
 _CONFIGURED = ("base_lrs", "total_steps", "_schedule_phases")
 
 
-@keeps_old_names
-class Schedule:
+class LRSchedule:
     """A scheduler, or None, with its interval: "step", "epoch" or "validation".
 
     torch's schedulers cannot take a parameter group that is added after they were built. Such a group is hidden
@@ -45,7 +44,19 @@ class Schedule:
             raise ConfigError(f"lr_scheduler.args: the cycle ends before the run's {steps} steps. Drop total_steps.")
 
         self.base_lrs = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
-        self._first_arrays = copy.deepcopy(_arrays_in(self._scheduler_state()))
+        self._at_start = dict(_fingerprints(scheduler.state_dict() if scheduler else {}))
+
+    def warn_about_settings(self, steps: int) -> None:
+        """Those that will train, but hardly as they were meant to."""
+        for group in self.optimizer.param_groups:
+            for key in ("lr", "weight_decay"):
+                if group.get(f"initial_{key}", group.get(key, 0)) < 0:
+                    log.warning("optimizer.groups: a group's %s is negative, which works against training.", key)
+        warmup = getattr(self.scheduler, "warmup", None) or getattr(self.scheduler, "steps_up", None)
+        if self.interval == "step" and isinstance(warmup, int) and warmup > steps:
+            log.warning(
+                f"lr_scheduler: the warm-up of {warmup} steps outlasts the run's {steps}, so lr is never reached."
+            )
 
     def step(self, interval: str, *score: float) -> None:
         """Step the scheduler, if this is its interval."""
@@ -84,29 +95,22 @@ class Schedule:
             self.optimizer.param_groups = groups
         self.update_added_groups()
 
-    def _scheduler_state(self) -> State:
-        if not self.scheduler:
-            return {}
-        return self.scheduler.state_dict()
-
     def state_dict(self) -> State:
-        return {"base_rates": self.base_lrs, "state": self._without_settings(self._scheduler_state(), "")}
+        state = self.scheduler.state_dict() if self.scheduler else {}
+        return {"base_rates": self.base_lrs, "state": self._without_settings(state, "")}
 
     def _without_settings(self, state: State, path: str) -> State:
-        """A function, or an array that has never changed, is a setting, which the constructor makes again."""
+        """Leave out each array and object that has never changed: it is a setting, which the constructor makes again."""
         kept = {}
         for key, value in state.items():
             if key == "_schedulers":
                 kept[key] = [self._without_settings(part, f"{path}{index}.") for index, part in enumerate(value)]
-            elif not (isinstance(value, np.ndarray) and np.array_equal(value, self._first_arrays.get(path + key, []))):
-                with contextlib.suppress(TypeError):
-                    kept[key] = plain(value)
+            elif not _may_be_setting(value) or _fingerprint(value) != self._at_start.get(path + key):
+                kept[key] = checked_serializable(value, f"lr_scheduler's {key}")
         return kept
 
-    def load_state_dict(self, saved: State, lr_changed: bool = False) -> None:
+    def load_state_dict(self, saved: State) -> None:
         """Call after loading the optimizer, which brings back the old lrs. A new base lr scales the schedule."""
-        if lr_changed:
-            self.check_lr_has_effect(saved)
         groups = self.optimizer.param_groups
         # A group that was added later changes as the first one does.
         added = len(groups) - len(self.base_lrs)
@@ -122,7 +126,7 @@ class Schedule:
             if "initial_lr" in group:
                 group["initial_lr"] = new
         if self.scheduler:
-            state = _keep_configured(with_arrays(saved["state"]), self.scheduler.state_dict())
+            state = _keep_configured(from_serializable(saved["state"]), self.scheduler.state_dict())
             with self._hiding_added_groups():
                 self.scheduler.load_state_dict(state)
 
@@ -134,13 +138,6 @@ class Schedule:
             )
 
 
-def _arrays_in(state: State, path: str = "") -> dict[str, np.ndarray]:
-    arrays = {path + key: value for key, value in state.items() if isinstance(value, np.ndarray)}
-    for index, part in enumerate(state.get("_schedulers", [])):
-        arrays |= _arrays_in(part, f"{path}{index}.")
-    return arrays
-
-
 def _keep_configured(saved: State, fresh: State) -> State:
     """The saved position, with the settings of the scheduler that was just built."""
     state = fresh | saved
@@ -148,3 +145,27 @@ def _keep_configured(saved: State, fresh: State) -> State:
     if "_schedulers" in saved:
         state["_schedulers"] = list(map(_keep_configured, saved["_schedulers"], fresh["_schedulers"]))
     return state
+
+
+def _may_be_setting(value: object) -> bool:
+    """Return whether it is an array, or something that a checkpoint cannot hold."""
+    try:
+        to_serializable(value)
+    except TypeError:
+        return True
+    return isinstance(value, np.ndarray)
+
+
+def _fingerprint(value: object) -> bytes:
+    """Return bytes that change when the value does. Functions, and what cannot be pickled, count as constant."""
+    with contextlib.suppress(Exception):
+        if not callable(value):
+            return pickle.dumps(value)
+    return b""
+
+
+def _fingerprints(state: State, path: str = "") -> Iterator[tuple[str, bytes]]:
+    for key, value in state.items():
+        yield path + key, _fingerprint(value)
+    for index, part in enumerate(state.get("_schedulers", [])):
+        yield from _fingerprints(part, f"{path}{index}.")

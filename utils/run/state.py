@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat, TypeVar
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
-from utils.compat import keeps_old_names
 from utils.types import State
 
 Summand = TypeVar("Summand", float, Tensor, np.ndarray)
@@ -85,7 +86,6 @@ def read_together(value: Tensor, loss: SupportsFloat) -> float:
     return float(value)
 
 
-@keeps_old_names
 @dataclass
 class RunState:
     step: int = 0  # optimizer steps done
@@ -100,15 +100,25 @@ class RunState:
     # The log and the validation each report the mean training loss since they last did: [sums, counts] for each.
     losses: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     best_in_training: float | None = None  # the best after step 0, which is what early_stop goes by
-    micro_limits: list[int | None] | None = None  # [examples, tokens], once memory has made the run lower them
+    # The examples and tokens in a micro-batch, once memory has made the run lower them.
+    micro_limits: tuple[PositiveInt | None, PositiveInt | None] | None = None
     unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave
     left_fp16: bool = False  # whether precision auto has changed to float32, as the model overflowed
     padding_free: bool = True  # false for a run that began on padded batches, which keeps them for their dropout masks
 
-    def add_loss(self, sums: dict[str, float], counts: dict[str, float]) -> None:
-        for reader in ("log", "validation"):
-            old_sums, old_counts = self.losses.get(reader, [{}, {}])
-            self.losses[reader] = [add_by_name([old_sums, sums]), add_by_name([old_counts, counts])]
+    def count_step(self, loss: StepLoss, values: dict[str, float]) -> None:
+        """Move on by a step, and keep its loss and its other `values` for the log."""
+        self.step += 1
+        self.epoch_step += 1
+        self.validated = False
+
+        if math.isfinite(loss):
+            for reader in ("log", "validation"):
+                sums, counts = self.losses.get(reader, [{}, {}])
+                self.losses[reader] = [add_by_name([sums, loss.sums]), add_by_name([counts, loss.counts])]
+        self.unlogged |= values
+        if not math.isfinite(values.get("grad_norm", 0)):  # the step was skipped, and has been reported
+            del self.unlogged["grad_norm"]
 
     def take_loss(self, reader: str) -> dict[str, float]:
         """The mean training loss since this reader last asked. Empty if every step was skipped."""

@@ -3,21 +3,13 @@
 import copy
 from pathlib import Path
 
-from utils.errors import listing
+from utils.errors import format_names
 from utils.log import log
 from utils.run.folder import BEST, LATEST
-from utils.run.resume import Found
-from utils.text_files import local_path
+from utils.text.files import local_path
 from utils.types import Checkpoint, Config, Json
 
 _OUTWARD_SETTINGS = ("push_to_hub", "wandb", "mlflow", "save_dir")
-
-
-def is_own(found: Found) -> bool:
-    if found.checkpoint is None:
-        return True
-    run_id = found.checkpoint.get("run", {}).get("id")
-    return bool(run_id and found.run_dir and found.run_dir.info.get("id") == run_id)
 
 
 def without_outward_settings(saved: Config, path: Path, given: Config) -> Config:
@@ -32,7 +24,9 @@ def without_outward_settings(saved: Config, path: Path, given: Config) -> Config
         elif value not in (None, False, "saved/") and key not in (given.get("trainer") or {}):
             dropped.append(f"trainer.{key}")
     if dropped:
-        log.warning(f"{path} is not in its own run folder, so its {listing(dropped)} applies only if given with --set.")
+        log.warning(
+            f"{path} is not in its own run folder, so its {format_names(dropped)} applies only if given with --set."
+        )
     return saved
 
 
@@ -42,12 +36,12 @@ def _is_link_in(save_dir: Json, path: Path) -> bool:
     return local_path(save_dir).resolve() == path.parent.resolve()
 
 
-def untrusted_names(checkpoint: Checkpoint, given: Config, includes_config: bool) -> frozenset[str]:
-    """Every text in it that could be taken for a model's name or folder, but for those that the user has given."""
+def untrusted_texts(checkpoint: Checkpoint, given: Config, includes_config: bool) -> set[str]:
+    """Return every text in it that could be taken for a name or a path, but for those that the user has given."""
     parts = [checkpoint.get("model"), checkpoint.get("data_loader")]
     if includes_config:
         parts.append(checkpoint["config"])
-    return frozenset(_texts_in(parts) - _texts_in(given))
+    return _texts_in(parts) - _texts_in(given)
 
 
 def _texts_in(value: Json) -> set[str]:

@@ -1,0 +1,201 @@
+"""Trying a few rows through the model, the loss, the metrics and the scheduler, so that a mistake shows before step 1.
+
+It leaves no trace: it takes no optimizer step, and puts back the generators, the buffers and the loss's state.
+"""
+
+import contextlib
+import copy
+import math
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from base.base_data_loader import BaseDataLoader
+from base.base_trainer import BaseTrainer
+from base.contracts import Metric, metric_name
+from base.evaluation import ComputeLoss, Evaluator, eval_mode
+from base.plain_loader import PlainLoader
+from base.precision import overflows
+from base.step.losses import LossFunction, counts_of_terms, term_sums
+from base.step.rollback import BufferBackup
+from utils.errors import ConfigError, RunError, format_names, is_out_of_memory, one_line
+from utils.hardware.processes import world_size
+from utils.log import log
+from utils.run.logs import as_numbers
+from utils.run.schedule import LRSchedule
+from utils.run.state import add_by_name
+from utils.seeding import derive_seed, preserve_generators, seed_everything
+
+ROWS = 4
+SCHEDULER_STEPS = 1000  # at most
+_PROJECT = Path(__file__).parents[1]
+
+
+def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLoss) -> None:
+    _try_scheduler(trainer)
+    if isinstance(trainer.data_loader, PlainLoader):  # reading from it may use up a batch
+        return
+    with preserve_generators(), trainer.parallel.whole_model() as model, _restoring(model, loss_fn):
+        seed_everything(derive_seed(trainer.config["seed"], "dry run"))
+        _try_loss(trainer, model, loss_fn, compute_loss)
+        if trainer.may_leave_fp16 and overflows(model, trainer.data_loader, trainer.device, trainer.autocast):
+            trainer.use_float32()
+        _check_added_terms(trainer, model, loss_fn, compute_loss)
+        _try_metrics(trainer, model)
+
+
+@contextlib.contextmanager
+def _restoring(model: nn.Module, loss_fn: LossFunction) -> Iterator[None]:
+    buffers = BufferBackup(model)
+    loss_state = copy.deepcopy(loss_fn.state_dict())
+    try:
+        with eval_mode([model]):  # which puts every module's mode back
+            yield
+    finally:
+        buffers.restore()
+        loss_fn.load_state_dict(loss_state)
+        model.zero_grad()
+
+
+@contextlib.contextmanager
+def _as_config_error(subject: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        log.debug("%s", traceback.format_exc())
+        raise ConfigError(
+            f"{subject} failed in a trial on a few rows: {type(error).__name__}: {one_line(error)}{_place_of(error)}\n"
+            f"{advice} For the traceback, add --set trainer.verbosity=2."
+        ) from error
+
+
+def _place_of(error: Exception) -> str:
+    """The innermost line of the project's own."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if "site-packages" not in frame.filename and frame.filename != __file__:
+            return f" ({frame.filename.removeprefix(f'{_PROJECT}/')}, line {frame.lineno})"
+    return ""
+
+
+def _try_loss(trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, compute_loss: ComputeLoss) -> None:
+    loader = trainer.data_loader
+    with _as_config_error("The loader, the model or the loss", "Check that they are of one recipe, and their args."):
+        batch = loader.micro_batches(loader.random_batch(), 1, 0, world_size())[0]
+        with trainer.autocast, loss_fn.on_a_part(trainer.device):
+            compute_loss(model.train(), batch.to(trainer.device))
+
+
+def _check_added_terms(
+    trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, compute_loss: ComputeLoss
+) -> None:
+    """What compute_loss works out by itself must be a mean over rows, as it never sees more than a micro-batch."""
+    loader = trainer.data_loader
+    rows = loader.random_batch()[: 2 * ROWS]
+
+    def terms(*parts: np.ndarray) -> dict[str, float]:
+        sums, counts = [], []
+        for batch in (loader.load(part, 1) for part in parts):
+            _, losses = compute_loss(model, batch.to(trainer.device))
+            sums.append(as_numbers(term_sums(losses, loss_fn.counts(batch))))
+            counts.append(loss_fn.counts(batch))
+        totals = add_by_name(sums)
+        total_counts = counts_of_terms(totals, add_by_name(counts))
+        over_rows = totals.keys() - loss_fn.term_counts.keys()
+        return {name: total / (total_counts[name] or 1) for name, total in totals.items() if name in over_rows}
+
+    # With no dropout, but with the terms that are for training only.
+    model.eval().training = True
+    with torch.no_grad(), loss_fn.left_out(trainer.device), contextlib.suppress(RuntimeError):
+        if len(rows) < 2 or not any(terms(rows[:2]).values()):
+            return
+        uncut = terms(rows)
+        again = terms(rows)
+        cut = terms(*np.split(rows, [math.ceil(len(rows) / 3)]))
+        repeatable = [name for name in uncut if uncut[name] == again.get(name)]
+        wrong = [name for name in repeatable if abs(uncut[name] - cut.get(name, 0)) > 1e-4 * abs(uncut[name]) + 1e-6]
+        if not wrong:
+            return
+        problem = (
+            f"compute_loss: the term {format_names(wrong)} is not a mean over rows, so it changes when a batch is cut"
+        )
+        remedy = "Move it into the config's loss, and give that the attribute whole_batch = True"
+        is_cut_for_padding = loader.micro_padding and loader.lengths is not None
+        if any(loader.micro_limits) or world_size() > 1 or is_cut_for_padding:
+            raise ConfigError(f"{problem}. {remedy}, or train on one device with trainer.micro_batch_padding null.")
+        log.warning(f"{problem}, as validation does. {remedy}.")
+
+
+def _try_metrics(trainer: BaseTrainer, model: nn.Module) -> None:
+    """Those that only test.py will run get a warning, as training can go on without them."""
+    for loader in list(trainer.eval_loaders.values())[:1]:
+        evaluator = Evaluator(model, loader, trainer.device, trainer.autocast, metrics=trainer.metric_ftns)
+        try_scoring(evaluator)
+        try:
+            try_scoring(replace(evaluator, metrics=trainer.test_metrics))
+        except ConfigError as error:
+            log.warning("test.py will fail, though training can go on. %s", error)
+
+
+def try_scoring(evaluator: Evaluator) -> None:
+    """Raise a ConfigError that names the part, if the loss or a metric fails on the loader's first rows."""
+    loader = evaluator.loader
+    if isinstance(loader, PlainLoader) or not len(loader):
+        return
+    # Every process gets a batch of them, so that all meet the same error.
+    rows = loader.plan(0)[0][:ROWS]
+    few = loader.for_evaluation(loader.dataset, np.tile(rows, world_size()))
+    few.eval_batch_size, few.eval_max_tokens = len(rows), None
+
+    def run(on: BaseDataLoader, metrics: Sequence[Metric], loss_fn: LossFunction | None = None) -> None:
+        with warnings.catch_warnings(action="ignore"):  # about scores that so few rows leave undefined
+            Evaluator(evaluator.model, on, evaluator.device, evaluator.autocast, loss_fn, metrics).run()
+
+    advice = "Check that it suits this recipe, and its args."
+    if evaluator.loss_fn:
+        with _as_config_error("loss", advice), _restoring(evaluator.model, evaluator.loss_fn):
+            run(few, [], evaluator.loss_fn)
+
+    # All at once first, since generating for each in turn is slow. That is needed only to tell which of them fails.
+    with contextlib.suppress(Exception):
+        return run(few, evaluator.metrics) if evaluator.metrics else None
+    for metric in evaluator.metrics:
+        with _as_config_error(f"metrics: {metric_name(metric)}", advice):
+            try:
+                try:
+                    run(few, [metric])
+                except (ValueError, IndexError, AssertionError):  # it may need more rows, or every class
+                    run(loader, [metric])
+            except ArithmeticError as error:  # such as a precision, before the model predicts any positive
+                log.warning(
+                    "metrics: %s fails on a few rows (%s), and may fail later.", metric_name(metric), one_line(error)
+                )
+
+
+def _try_scheduler(trainer: BaseTrainer) -> None:
+    """On a copy of the scheduler and its optimizer, which shares the parameters."""
+    if not trainer.schedule.scheduler:
+        return
+    shared: dict[int, object] = {id(value): value for value in [*trainer.parameters, trainer.optimizer.state]}
+    try:
+        schedule: LRSchedule = copy.deepcopy(trainer.schedule, shared)
+    except Exception:  # a scheduler of the user's may hold anything
+        return
+    steps = trainer.total_steps
+    if schedule.interval == "epoch":
+        steps //= trainer.steps_per_epoch
+    with _as_config_error("lr_scheduler", "Check its args."), preserve_generators(), torch.no_grad():
+        for _ in range(min(steps, SCHEDULER_STEPS)):
+            schedule.step("step")
+            schedule.step("epoch")
+            schedule.step("validation", 0.0)
+        schedule.state_dict()  # which refuses state that a checkpoint cannot hold

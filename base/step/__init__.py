@@ -1,0 +1,1 @@
+"""The machinery of one step: weighting the loss, tracking parameters, and undoing a step that failed."""

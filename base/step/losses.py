@@ -1,0 +1,339 @@
+"""From the config's loss to a gradient that does not depend on how the batch is cut.
+
+A loss is a dict of terms, each a mean. Each micro-batch's mean is weighted by its share of what that term is a mean
+over, which is counted for the whole step before the first backward pass.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from base import BaseDataLoader
+from base.batching import MicroBatch, Unlabelled
+from base.contracts import CountedLoss, Loss, Losses, Stateful
+from base.step import whole_batch
+from base.step.parameters import TrainedParameters
+from base.step.rollback import BufferBackup
+from base.step.whole_batch import GradCache, LossCall
+from utils.config.optimizer import module_of
+from utils.errors import ConfigError, format_names
+from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
+from utils.log import log
+from utils.run.state import DeviceLoss, RunState, StepLoss, add_by_name
+from utils.seeding import derive_seed, preserve_generators, seed_everything
+from utils.tensors import count_rows, map_tensors, on_host
+from utils.types import Nested, State
+
+Forward = Callable[[MicroBatch], object]  # runs the model and the loss on a micro-batch
+
+CHECK_BYTES = 2**26  # of outputs that a process keeps, to check whether the loss is a mean over rows
+VALIDATION_BYTES = 2**30  # of outputs that a process keeps, to give a whole-batch loss the validation set
+_ROWS = ""  # the count of any term that the loss does not count itself
+
+
+def loss_counts(loss: Loss, target: Nested) -> dict[str, float]:
+    """What each term of the loss is a mean over: rows, unless the loss has a `count` method."""
+    if not hasattr(loss, "count"):
+        return {"loss": float(count_rows(target))}
+    return {name: float(count) for name, count in loss.count(target).items()}
+
+
+def mean_losses(loss: Loss, output: Nested, target: Nested) -> Losses:
+    value = loss(output, target)
+    if isinstance(value, Mapping) != hasattr(loss, "count"):
+        raise ConfigError("loss: return either one mean, or a dict of sums together with a count(target) method.")
+    if not isinstance(value, Mapping):
+        return {"loss": _as_scalar(value, "loss")}
+
+    counts = loss_counts(loss, map_tensors(on_host, target))
+    if uncounted := value.keys() - counts.keys():
+        raise ConfigError(f"loss: it returns a sum for {format_names(uncounted)}, but its count method gives no count.")
+    means = {}
+    for name, total in value.items():
+        total = _as_scalar(torch.as_tensor(total), f"loss: {name}")
+        if total.device.type == "cpu":  # so that dividing by the count and multiplying again changes no bit
+            total = total.double()
+        means[name] = total / (counts[name] or 1)
+    return means
+
+
+def _as_scalar(value: object, subject: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ConfigError(f"{subject}: it must return a tensor, not a {type(value).__name__}. Is it a metric?")
+    if value.numel() != 1:
+        raise ConfigError(f"{subject}: expected one number, the mean over rows, but got shape {list(value.shape)}.")
+    if value.dtype != torch.float64:
+        value = value.float()
+    return value.reshape(())
+
+
+class LossFunction:
+    """The config's loss, returning a mean for each of its terms. Its state is what a checkpoint keeps of the loss."""
+
+    def __init__(self, criterion: Loss) -> None:
+        self.criterion = criterion
+        self.device = torch.device("cpu")  # on which a step's loss is added up
+        self.module = module_of(criterion)
+        # None, until a check has shown whether the loss is a mean over rows.
+        self.detected: bool | None = None
+        self.declared: bool | None = getattr(criterion, "whole_batch", None)
+        if self.declared is None and isinstance(criterion, CountedLoss):
+            self.declared = False
+        # For a term that compute_loss adds, what it is a mean over in a micro-batch, if that is not its rows.
+        self.term_counts: dict[str, Callable[[MicroBatch], float]] = {}
+        self._stand_in: LossCall | None = None
+
+    @property
+    def whole_batch(self) -> bool:
+        if self.declared is None:
+            return bool(self.detected)
+        return self.declared
+
+    def __call__(self, output: Nested, target: Nested) -> Losses:
+        if isinstance(target, Unlabelled):
+            return {}
+        return (self._stand_in or self.direct)(output, target)
+
+    def direct(self, output: Nested, target: Nested) -> Losses:
+        return mean_losses(self.criterion, output, target)
+
+    def counts(self, batch: MicroBatch) -> dict[str, float]:
+        """What each term is a mean over in this micro-batch."""
+        counts = {_ROWS: float(len(batch.indices))}
+        if not self.whole_batch and not isinstance(batch.target, Unlabelled):
+            counts |= loss_counts(self.criterion, batch.target)
+        for name, count in self.term_counts.items():
+            counts[name] = float(count(batch))
+        return counts
+
+    @contextlib.contextmanager
+    def _standing_in(self, stand_in: LossCall | None) -> Iterator[None]:
+        self._stand_in = stand_in
+        try:
+            yield
+        finally:
+            self._stand_in = None
+
+    def _record(
+        self, batches: Iterable[MicroBatch], forward: Forward, most_bytes: float, device: torch.device
+    ) -> GradCache:
+        """A pass with no gradients, in which the loss only notes what it is given."""
+        cache = GradCache(lambda target: list(loss_counts(self.criterion, target)), most_bytes, device)
+        with torch.no_grad(), preserve_generators(), self._standing_in(cache):
+            for batch in batches:
+                cache.start(batch)
+                # On copies, in case the user's code changes a tensor in place.
+                data, target = map_tensors(Tensor.clone, (batch.data, batch.target))
+                forward(replace(batch, data=data, target=target))
+        return cache
+
+    def left_out(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """Inside this it gives zeros, so that only what the user's compute_loss adds is left."""
+        return self._standing_in(lambda output, target: self._zeros(target, device))
+
+    def _zeros(self, target: Nested, device: torch.device) -> Losses:
+        return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
+
+    def on_a_part(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """For a trial on one micro-batch. A whole-batch loss is spared it, and so is any that may be one if the
+        micro-batch is a single row.
+        """
+
+        def call(output: Nested, target: Nested) -> Losses:
+            if self.declared or (self.declared is None and count_rows(target) == 1):
+                return self._zeros(target, device)
+            return self.direct(output, target)
+
+        return self._standing_in(call)
+
+    def over_validation_set(
+        self, batches: Iterable[MicroBatch], forward: Forward, loader: BaseDataLoader, device: torch.device
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside this, a whole-batch loss gives its value on all of `batches` together, whatever it is called on."""
+        if not self.whole_batch:
+            return contextlib.nullcontext()
+        cache = self._record(batches, forward, VALIDATION_BYTES, device)
+        if all_reduce_max(cache.is_full)[0]:
+            log.warning(
+                "The outputs are too large for the whole-batch loss to see the validation set at once, so its value "
+                "depends on eval_batch_size. If it is a mean over tokens, give it a count method."
+            )
+            return contextlib.nullcontext()
+        with preserve_generators():
+            seed_everything(derive_seed(loader.seed, "whole validation set"))
+            return self._standing_in(whole_batch.validation_values(cache, self.direct, loader))
+
+    def state_dict(self) -> State:
+        return {"whole_batch": self.detected, "state": self._owner_of_state().state_dict()}
+
+    def _owner_of_state(self) -> Stateful:
+        if isinstance(self.criterion, Stateful):
+            return self.criterion
+        return self.module
+
+    def load_state_dict(self, saved: State) -> None:
+        self.detected = saved["whole_batch"]
+        if saved["state"]:
+            self._owner_of_state().load_state_dict(saved["state"])
+
+
+def term_sums(losses: Losses, counts: Mapping[str, float]) -> Losses:
+    """Each term's sum over a micro-batch, from its mean and that micro-batch's counts."""
+    if not isinstance(losses, Mapping):
+        raise ConfigError('compute_loss must return the output and a dict of terms, such as {"loss": loss}.')
+    sums = {}
+    for name, mean in losses.items():
+        count = counts.get(name, counts[_ROWS])
+        sums[name] = (_as_scalar(torch.as_tensor(mean), f'losses["{name}"]') * (count or 1)).float()
+    return sums
+
+
+def counts_of_terms(names: Iterable[str], counts: Mapping[str, float]) -> dict[str, float]:
+    return {name: counts.get(name, counts[_ROWS]) for name in names}
+
+
+class LossTotal:
+    """Adds up one step's loss, a micro-batch at a time."""
+
+    def __init__(self, loss_fn: LossFunction, micro_batches: list[MicroBatch]) -> None:
+        self.device = loss_fn.device
+        self.tokens = sum(batch.tokens for batch in micro_batches)
+        self.counts_by_batch = {id(batch): loss_fn.counts(batch) for batch in micro_batches}
+        weighted = [
+            {name: batch.weight * count for name, count in self.counts_by_batch[id(batch)].items()}
+            for batch in micro_batches
+        ]
+        self.counts = all_reduce_sum(add_by_name(weighted))
+        self.sums: list[Losses] = []
+
+    def add(self, losses: Losses, batch: MicroBatch) -> Tensor:
+        """Returns this micro-batch's share of the step's loss. The shares of all processes add up to it."""
+        sums = term_sums(losses, self.counts_by_batch[id(batch)])
+        self.sums.append({name: batch.weight * total.detach() for name, total in sums.items()})
+        share = torch.zeros(())
+        for name, count in counts_of_terms(sums, self.counts).items():
+            share = share + sums[name] * (batch.weight / count if count else 0)
+        return share
+
+    def over_processes(self) -> StepLoss:
+        own_sums = add_by_name(self.sums)
+        everyone = all_gather((list(own_sums), self.tokens))
+        # A term may occur in some processes only.
+        names = list(dict.fromkeys(name for own_names, _ in everyone for name in own_names))
+        tokens = sum(tokens for _, tokens in everyone)
+        sums = torch.zeros(len(names), device=self.device)
+        for name, total in own_sums.items():
+            sums[names.index(name)] += total
+        if world_size() > 1:
+            torch.distributed.all_reduce(sums)
+        return DeviceLoss(names, sums, counts_of_terms(names, self.counts), tokens)
+
+
+class TrainingLoss(LossFunction):
+    def __init__(self, criterion: Loss, parameters: TrainedParameters, loader: BaseDataLoader, state: RunState) -> None:
+        super().__init__(criterion)
+        self.parameters = parameters
+        self.loader = loader
+        self.state = state
+        self.device = parameters.parallel.device
+        parameters.loss = self.module.to(self.device)
+        self._said_unchecked = False
+
+    @contextlib.contextmanager
+    def step(self, micro_batches: list[MicroBatch], forward: Forward) -> Iterator[LossTotal]:
+        """Surrounds the passes over a step's micro-batches. A whole-batch loss runs `forward` on them all first."""
+        is_cut = len(micro_batches) > 1 or world_size() > 1
+        stand_in: LossCall | None = None
+        if self._check_is_due():
+            stand_in = self._check_step(micro_batches, forward, is_cut)
+
+        if self.whole_batch and is_cut:
+            cache = self._record_step(micro_batches, forward, float("inf"))
+            with preserve_generators():
+                seed_everything(derive_seed(self.loader.seed, "whole batch", self.state.step))  # as in every process
+                stand_in = whole_batch.cache_gradients(
+                    cache, self.direct, list(self.parameters), self.loader, self.state.epoch
+                )
+        with self._standing_in(stand_in):
+            yield LossTotal(self, micro_batches)
+
+    def _record_step(self, micro_batches: list[MicroBatch], forward: Forward, most_bytes: float) -> GradCache:
+        buffers = BufferBackup(self.parameters.model)
+        try:
+            return self._record(micro_batches, forward, most_bytes, self.device)
+        finally:
+            buffers.restore()
+
+    # Catching a loss that is not a mean over rows, and does not say so
+
+    def _check_is_due(self) -> bool:
+        """At steps 1, 2, 4, 8 and so on, as one batch may hide it: class weights need rows of several classes."""
+        if self.declared is not None or self.detected:
+            return False
+        return self.detected is None or (self.state.step + 1).bit_count() == 1
+
+    def _check_step(self, micro_batches: list[MicroBatch], forward: Forward, is_cut: bool) -> LossCall | None:
+        """Returns a stand-in, if the check is to be made when the loss is called."""
+        # A batch of one length, or from a sorted file, may have rows that are all alike. So first try a mixed one.
+        has_alike_rows = self.loader.lengths is not None or not self.loader.shuffle
+        if self.detected is None and has_alike_rows:
+            mixed = self.loader.micro_batches(self.loader.random_batch(), self.state.epoch, rank(), world_size())
+            self._check_in_own_pass(mixed, forward)
+        if self.detected:
+            return None
+        if not is_cut:  # the gradient is right either way, so the check needs no pass of its own
+            return self._checking(micro_batches[0])
+        self._check_in_own_pass(micro_batches, forward)
+        return None
+
+    def _check_in_own_pass(self, micro_batches: list[MicroBatch], forward: Forward) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.parameters.parallel.settings.compile:  # it would compile anew, which takes far longer
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            try:
+                cache = self._record_step(micro_batches, forward, CHECK_BYTES)
+            except RuntimeError as error:  # as when compute_loss takes a gradient, which this pass has none of
+                if "grad" not in str(error):
+                    raise
+                cache = GradCache(lambda target: [], 0, self.device)
+                self._say_unchecked()
+            self._check(cache)
+
+    def _say_unchecked(self) -> None:
+        if not self._said_unchecked:
+            log.warning(
+                "Could not check that the loss is a mean over rows, which cutting a batch relies on. "
+                "Give it the attribute whole_batch: False if it is one, and True if it compares rows."
+            )
+        self._said_unchecked = True
+
+    def _checking(self, batch: MicroBatch) -> LossCall:
+        def check_and_call(output: Nested, target: Nested) -> Losses:
+            self._stand_in = None
+            cache = GradCache(lambda target: [], CHECK_BYTES, self.device)
+            cache.start(batch)
+            cache(output, target)
+            self._check(cache)
+            return self.direct(output, target)
+
+        return check_and_call
+
+    def _check(self, cache: GradCache) -> None:
+        # The loss is called a few more times, which must leave no trace in its state or in the generators.
+        saved = copy.deepcopy(self.state_dict())
+        with preserve_generators():
+            differs = whole_batch.depends_on_the_cut(cache, self.direct, self.loader, self.state.epoch)
+        self.load_state_dict(saved)
+        if differs is None:
+            self._say_unchecked()
+        self.detected = bool(all_reduce_max(bool(differs))[0])
+        if self.detected:
+            log.warning(
+                "The loss is not a mean over rows: it gives another value or gradient when a batch is cut. So it "
+                "will be given the whole batch, which takes a second forward pass wherever that is cut. To confirm "
+                "this, give the loss the attribute whole_batch = True."
+            )

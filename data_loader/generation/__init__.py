@@ -1,1 +1,0 @@
-"""Pairs of input and target text, for encoder-decoder and decoder-only models."""

@@ -1,1 +1,0 @@
-"""Click logs and graded judgments, as batches of whole queries."""

@@ -1,1 +1,0 @@
-"""Text generation: the model, and metrics on the text that it writes."""

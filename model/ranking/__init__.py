@@ -1,1 +1,0 @@
-"""A cross-encoder, the objectives that train it on clicks, and the ranking metrics."""

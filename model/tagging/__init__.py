@@ -1,1 +1,0 @@
-"""Tagging words and finding entities: see docs/tagging.md."""

@@ -1,0 +1,143 @@
+"""model.args.keep_layers: the config and the weights of a model with only some of its layers."""
+
+import copy
+import inspect
+import re
+from typing import Protocol, runtime_checkable
+
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+
+from base.base_model import model_hook
+from base.builder import Builder, describe
+from base.weights import frozen_names, load_weights, match_structure
+from model.transformer import TransformerModel
+from utils.config.binding import Binding
+from utils.config.validation import validate
+from utils.errors import ConfigError, format_names, suggest
+from utils.log import log, silenced
+from utils.pretrained import PretrainedModel
+from utils.types import Json, JsonObject
+
+_PATH = "model.args.keep_layers"
+# The fields in which architectures count each stack's layers.
+_COUNTS = {
+    "encoder": ("encoder_layers", "num_encoder_layers", "num_layers"),
+    "decoder": ("decoder_layers", "num_decoder_layers"),
+}
+_PER_LAYER = re.compile(r".*layer_types|no_rope_layers|attention_window")  # lists with an entry for each layer
+
+
+@runtime_checkable
+class ChoosesLayers(Protocol):
+    """A model that is no TransformerModel, and can keep some of its layers."""
+
+    def with_layers(self, chosen: Json) -> tuple[JsonObject, dict[str, Tensor]]:
+        """Return the description of this model with only those layers, and weights for it."""
+
+
+def check_model(binding: Binding) -> None:
+    """Check the setting, before anything slow is built."""
+    kind = binding.target
+    if not (inspect.isclass(kind) and issubclass(kind, TransformerModel | ChoosesLayers)):
+        raise ConfigError(f"{_PATH}: unknown key. It is for a TransformerModel, and {kind.__name__} is none.")
+    binding.reserved["keep_layers"] = validate(binding.reserved["keep_layers"], list[int] | JsonObject, _PATH)
+
+
+def with_kept_layers(builder: Builder, whole: nn.Module, binding: Binding, args: tuple[object, ...]) -> nn.Module:
+    """Build the smaller model from its description, just as it will be built from its checkpoints."""
+    if part := model_hook(whole, "trained_part"):
+        part.merge()
+    chosen = binding.reserved["keep_layers"]
+    if isinstance(whole, ChoosesLayers):
+        description, weights = whole.with_layers(chosen)
+    else:
+        description = describe(whole)
+        description["stored_config"], kept = keep_layers(whole.transformer, description["stored_config"], chosen)
+        weights = whole.state_dict() | {f"transformer.{name}": tensor for name, tensor in kept.items()}
+
+    builder.model_arguments |= description
+    with silenced():
+        model = binding.build(args, builder.model_arguments, {})
+    state = {name: weights.get(name, own) for name, own in model.state_dict().items()}
+    match_structure(model, {"state_dict": state, "frozen": frozen_names(whole)})
+    load_weights(model, {"state_dict": state})
+    return model
+
+
+def keep_layers(transformer: PretrainedModel, config: JsonObject, chosen: Json) -> tuple[JsonObject, dict[str, Tensor]]:
+    """`config` is the transformer's, as JSON data. The weights come by their new names."""
+    config = copy.deepcopy(config)
+    state = transformer.state_dict()
+    for stack, field, layers in _stacks(transformer, config, chosen):
+        count = config[field]
+        _check(layers, count)
+        lists = _layer_lists(transformer, stack, count)
+        if not lists:
+            raise ConfigError(f"{_PATH}: {config['model_type']} keeps no list of its {count} layers to choose from.")
+        for name in lists:
+            _renumber(state, name, layers)
+        config[field] = len(layers)
+        for key, value in config.items():
+            if _PER_LAYER.fullmatch(key) and isinstance(value, list) and len(value) == count:
+                config[key] = [value[layer] for layer in layers]
+    return config, state
+
+
+def _stacks(transformer: PretrainedModel, config: JsonObject, chosen: Json) -> list[tuple[nn.Module, str, list[int]]]:
+    """Each module to cut, with the config's field for its number of layers, and those to keep."""
+    if not transformer.config.is_encoder_decoder:
+        if isinstance(chosen, dict):
+            raise ConfigError(
+                f"{_PATH}: {config['model_type']} has one stack of layers, so give a list such as [0, 2]."
+            )
+        field = transformer.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+        return [(transformer, _count_field(config, (field,)), validate(chosen, list[NonNegativeInt], _PATH))]
+
+    if not isinstance(chosen, dict):
+        chosen = {"encoder": chosen, "decoder": chosen}
+    stacks = []
+    for side, layers in chosen.items():
+        if side not in _COUNTS:
+            raise ConfigError(f"{_PATH}.{side}: unknown key. {suggest(side, _COUNTS)}")
+        if layers is not None:
+            stack = getattr(transformer, f"get_{side}")()
+            stacks.append(
+                (stack, _count_field(config, _COUNTS[side]), validate(layers, list[NonNegativeInt], f"{_PATH}.{side}"))
+            )
+    return stacks
+
+
+def _count_field(config: JsonObject, candidates: tuple[str, ...]) -> str:
+    for field in candidates:
+        if isinstance(config.get(field), int):
+            return field
+    raise ConfigError(f"{_PATH}: the config of {config['model_type']} has no {format_names(candidates)}.")
+
+
+def _check(layers: list[int], count: int) -> None:
+    if not layers or len(set(layers)) < len(layers) or max(layers) >= count:
+        raise ConfigError(f"{_PATH}: expected one or more different layers from 0 to {count - 1}, got {layers}.")
+
+
+def _layer_lists(transformer: PretrainedModel, stack: nn.Module, count: int) -> list[str]:
+    """The names of the outermost lists of that length. XLM has one for each part of a layer."""
+    inside = set(stack.modules())
+    names: list[str] = []
+    for name, module in transformer.named_modules():
+        is_nested = any(name.startswith(f"{outer}.") for outer in names)
+        if module in inside and isinstance(module, nn.ModuleList) and len(module) == count and not is_nested:
+            names.append(name)
+    return names
+
+
+def _renumber(state: dict[str, Tensor], prefix: str, layers: list[int]) -> None:
+    """What only a place has stays there: T5's first layer holds the position bias of them all."""
+    original = dict(state)
+    for place, layer in enumerate(layers):
+        for name, tensor in original.items():
+            if name.startswith(f"{prefix}.{layer}."):
+                new_name = name.replace(f"{prefix}.{layer}.", f"{prefix}.{place}.", 1)
+                state[new_name] = tensor
+                if new_name not in original and layer != 0:
+                    log.warning(f"{_PATH}: {name} is lost, as this architecture's layer {place} has no such part.")

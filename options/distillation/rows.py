@@ -1,0 +1,171 @@
+"""The rows that a teacher adds to the training data: unlabelled ones, or ones with targets that it wrote."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from base import BaseDataLoader
+from base.batching import MicroBatch, Unlabelled
+from base.builder import Builder
+from base.contracts import Dataset
+from base.experiment import Experiment
+from utils.config.lookup import Modules
+from utils.errors import ConfigError, DataError, UserError
+from utils.log import log, silenced
+from utils.types import Built, JsonObject
+
+DEBUG_ROWS = 64  # of each kind, that --debug has the teacher work on
+
+
+def training_rows(loader: BaseDataLoader, debug: bool) -> np.ndarray:
+    rows = np.asarray(loader.sampler)
+    if debug:
+        return rows[: max(DEBUG_ROWS, loader.batch_size or 0)]
+    return rows
+
+
+def unlabelled_rows(loader: BaseDataLoader, config: Experiment, loaders: Modules) -> BaseDataLoader | None:
+    """A loader over data_files.unlabelled, without the rows that the run will be scored on."""
+    if not (config["data_loader"].get("data_files") or {}).get("unlabelled"):
+        return None
+    unlabelled = loader.for_unlabelled()
+    if unlabelled.inputs_at(0):
+        _leave_out(unlabelled, [loader.split_validation(), _test_loader(config, loaders)])
+    unlabelled.sampler = training_rows(unlabelled, config.debug)
+    log.info(f"{unlabelled.n_samples:,} unlabelled examples join the {loader.n_samples:,} labelled ones.")
+    return unlabelled
+
+
+def _test_loader(config: Builder, loaders: Modules) -> BaseDataLoader | None:
+    try:
+        with silenced():
+            return config.init_test_loader(loaders)
+    except UserError as error:
+        reason = "The test data is read now, to keep its inputs out of data_files.unlabelled"
+        raise DataError(f"{error}\n{reason}. Fix it, or set data_loader.data_files.test to null.") from None
+
+
+def _key(loader: BaseDataLoader, index: int) -> str:
+    """Without spaces, as a text may come both whole and split into words."""
+    return "".join(repr(loader.opening_at(index)).split())
+
+
+def _leave_out(unlabelled: BaseDataLoader, scored_on: Sequence[BaseDataLoader | None]) -> None:
+    """A student that had been taught their answers would score too well."""
+    held_out = {_key(loader, index) for loader in filter(None, scored_on) for index in loader.sampler}
+    filled = [index for index in unlabelled.sampler if any(unlabelled.inputs_at(index))]
+    kept = [index for index in filled if _key(unlabelled, index) not in held_out]
+    if not kept:
+        raise DataError("data_loader.data_files.unlabelled: every row is empty, or is a validation or test input.")
+    if len(kept) < len(filled):
+        log.warning(f"{len(filled) - len(kept):,} unlabelled rows are validation or test inputs, and are left out.")
+    unlabelled.sampler = np.array(kept)
+
+
+class _Joined:
+    """The student's data set, and after it each version of the added rows."""
+
+    def __init__(self, own: Dataset, versions: list[BaseDataLoader]) -> None:
+        self.own = own
+        self.versions = [(version.dataset, np.asarray(version.sampler)) for version in versions]
+        self.added = versions[0].n_samples if versions else 0  # rows in each version
+        self.lengths: np.ndarray | None = None
+        self.sampling_weights: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.own) + len(self.versions) * self.added
+
+    def __getitem__(self, index: int) -> object:
+        if index < len(self.own):
+            return self.own[index]
+        version, row = divmod(index - len(self.own), self.added)
+        dataset, indices = self.versions[version]
+        return dataset[int(indices[row])]
+
+
+class TaughtLoader(BaseDataLoader):
+    """Shuffles the added rows in with `rows` of the student's loader. Each epoch takes their next version."""
+
+    dataset: _Joined
+
+    def __init__(
+        self, loader: BaseDataLoader, rows: np.ndarray, versions: list[BaseDataLoader], has_targets: bool
+    ) -> None:
+        self.own = loader
+        self.versions = versions
+        self.first_added = len(loader.dataset)
+        self.has_unlabelled = bool(versions) and not has_targets
+        super().__init__(
+            self._join(rows),
+            loader.batch_size,
+            loader.shuffle,
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+            max_tokens=loader.max_tokens,
+            group_by_length=loader.group_by_length,
+            drop_last=loader.drop_last,
+            seed=loader.seed,
+            run_history=loader.history,
+        )
+        self.tokenizer = loader.tokenizer
+        self.labelled = rows
+        self.sampler = np.concatenate([rows, self.first_added + np.arange(self.dataset.added)])
+        self.held_out_record = loader.held_out_record
+
+    def _join(self, rows: np.ndarray) -> _Joined:
+        joined = _Joined(self.own.dataset, self.versions)
+        if self.own.lengths is not None:
+            # A row counts as its longest version, so that every epoch has the same number of steps.
+            lengths = [version.lengths[version.sampler] for version in self.versions if version.lengths is not None]
+            longest = [np.max(lengths, axis=0) for _ in lengths]
+            joined.lengths = np.concatenate([self.own.lengths, *longest])
+        weights = self.own._array("sampling_weights")
+        if weights is not None:  # an added row is drawn as often as the average labelled one
+            added_weights = np.full(len(joined) - self.first_added, weights[rows].mean())
+            joined.sampling_weights = np.concatenate([weights, added_weights])
+        return joined
+
+    def added_row(self, index: int) -> int:
+        """Which of the added rows it is, in whichever version."""
+        return (index - self.first_added) % self.dataset.added
+
+    def random_batch(self) -> np.ndarray:
+        labelled = copy.copy(self)
+        labelled.sampler = self.labelled
+        return BaseDataLoader.random_batch(labelled)
+
+    def _shards(self, batch: np.ndarray, processes: int) -> list[list[np.ndarray]]:
+        """Unlabelled rows get micro-batches of their own, which the recipe's loss never sees."""
+        if not self.has_unlabelled:
+            return super()._shards(batch, processes)
+        labelled = super()._shards(batch[batch < self.first_added], processes)
+        unlabelled = super()._shards(batch[batch >= self.first_added], processes)
+        return [own + added for own, added in zip(labelled, reversed(unlabelled), strict=True)]
+
+    def load(self, indices: np.ndarray, epoch: int, weight: float = 1.0) -> MicroBatch:
+        is_added = indices >= self.first_added
+        if not is_added.any():
+            return self.own.load(indices, epoch, weight)
+        if self.has_unlabelled and not is_added.all():
+            raise ConfigError("With data_files.unlabelled, take batches from `steps`, which keeps those rows apart.")
+        version = (epoch - 1) % len(self.versions)
+        in_version = self.first_added + version * self.dataset.added + (indices - self.first_added) % self.dataset.added
+        batch = super().load(np.where(is_added, in_version, indices), epoch, weight)
+        if self.has_unlabelled:
+            return replace(batch, target=Unlabelled(batch.target))
+        return batch
+
+    # The rest is the student's loader's to answer.
+
+    def describe(self) -> JsonObject:
+        return self.own.describe()
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        return self.own.fingerprints()
+
+    def __getattr__(self, name: str) -> Built:
+        if name == "own" or name.startswith("__"):  # while it is being copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.own, name)

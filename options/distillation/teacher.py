@@ -1,0 +1,167 @@
+"""Loading the teacher, and knowing it again when a run resumes."""
+
+import copy
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from base import BaseDataLoader
+from base.builder import Builder, describe
+from base.experiment import Experiment
+from base.weights import load_weights
+from options.distillation.settings import TeacherSection
+from utils.config.lookup import Modules
+from utils.errors import CheckpointError, ConfigError, UserError
+from utils.isolation import isolated
+from utils.log import log, silenced
+from utils.options import has_option
+from utils.pretrained import from_hub
+from utils.run.folder import BEST, LATEST
+from utils.tensors import checksum
+from utils.types import Config, JsonObject, State
+from utils.untrusted import check_may_load, mark_untrusted
+
+# Of model.args, those that are about the student's own weights.
+_STUDENT_ONLY = ("architecture", "keep_layers", "lora", "freeze", "dtype")
+LABEL_ARGUMENTS = ("label_names", "output_names")  # under which a model is told what its outputs stand for
+
+
+@dataclass
+class Teacher:
+    model: nn.Module  # frozen, in evaluation mode, and on `device`
+    loader: BaseDataLoader  # with the teacher's own tokenizer, and no rows
+    label_names: list[str] | None  # of its outputs, unless those are a vocabulary
+    identity: JsonObject  # which is all that the student's checkpoints keep of it
+    device: torch.device
+    precision: str
+    data_files: dict[str, dict[str, str]]  # these two as in its checkpoint, and empty for a model that is named
+    held_out: State
+
+
+def load_teacher(
+    config: Experiment,
+    settings: TeacherSection,
+    student_loader: BaseDataLoader,
+    loaders: Modules,
+    models: Modules,
+    device: torch.device,
+) -> Teacher:
+    key = "trainer.teacher.name" if settings.name else "trainer.teacher.checkpoint"
+    source = settings.name or settings.checkpoint or ""
+    check_may_load(mark_untrusted(source, config.untrusted), key)
+    earlier = (config.checkpoint or {}).get("stateful", {}).get("teacher") or {}
+    if earlier.get("link") == source and config.source.is_trusted:  # saved/best.pth is the student's own by now
+        source = earlier["source"]
+
+    identity: JsonObject = {"source": source}
+    try:
+        with isolated():
+            if settings.name:
+                builder, loader, model = _from_name(config, source, student_loader, loaders, models)
+            else:
+                builder, loader, model = _from_checkpoint(config, source, loaders, models)
+                identity = _place_of(builder, source)
+    except UserError as error:
+        raise type(error)(f"{key}: {str(error).removeprefix('model.args.name: ')}") from None
+    if type(loader) is not type(student_loader):
+        raise ConfigError(
+            f"{key}: the teacher reads with a {type(loader).__name__}, and the student with a "
+            f"{type(student_loader).__name__}. They must be of one recipe."
+        )
+
+    names = next((builder.model_arguments[name] for name in LABEL_ARGUMENTS if name in builder.model_arguments), None)
+    identity["checksum"] = _checksum_of(model, names)
+    if earlier.get("checksum") not in (None, identity["checksum"]):
+        raise CheckpointError(
+            f"{key}: the weights or labels of {source} are not those of the teacher that this run began with, "
+            f"{earlier.get('source')}. Name a copy of that with --set {key}=PATH, or start a new run with --init."
+        )
+    size = sum(parameter.numel() for parameter in model.parameters())
+    log.info(f"The teacher is {identity['source']}, with {size:,} parameters.")
+
+    model.requires_grad_(False).to(device).eval()
+    data_files = (builder.checkpoint or {}).get("data_files") or {}
+    held_out = (builder.checkpoint or {}).get("held_out") or {}
+    return Teacher(model, loader, names, identity, device, config.settings.precision, data_files, held_out)
+
+
+def _from_checkpoint(
+    config: Experiment, path: str, loaders: Modules, models: Modules
+) -> tuple[Experiment, BaseDataLoader, nn.Module]:
+    """As predict.py would load it."""
+    changes = {"trainer.fast_paths": config.settings.fast_paths and has_option("fast_paths")}
+    experiment = Experiment(None, path, changes, training=False, extra=config.extra)
+    assert experiment.checkpoint
+    loader = experiment.init_input_loader(loaders)
+    model = experiment.init_obj("model", models)
+    load_weights(model, experiment.checkpoint)
+    return experiment, loader, model
+
+
+def _place_of(experiment: Experiment, path: str) -> JsonObject:
+    """saved/best.pth and saved/ckpt.pth go to each new run, so they stand for the file in the teacher's folder."""
+    folder = experiment.source.run_dir
+    assert experiment.checkpoint
+    if folder and Path(path).name == BEST:
+        return {"source": str(folder.best.resolve()), "link": path}
+    if folder and Path(path).name == LATEST:
+        return {"source": str(folder.checkpoint_path(experiment.checkpoint["step"]).resolve()), "link": path}
+    return {"source": path}
+
+
+def _from_name(
+    config: Experiment, name: str, student_loader: BaseDataLoader, loaders: Modules, models: Modules
+) -> tuple[Builder, BaseDataLoader, nn.Module]:
+    """The student's recipe, with the named model and its tokenizer."""
+    takes = config.bind("model", models).takes
+    if not takes("name"):
+        raise ConfigError(f"{config['model']['type']} cannot load a model by name. Give a run's checkpoint instead.")
+    kind = problem_type_of(name)
+    if kind and kind != getattr(student_loader, "problem_type", kind):
+        raise ConfigError(f"{name} was trained for {kind}, which is not the student's task.")
+    builder = Builder(_with_model(config.config, name), config.extra)
+    own_labels = {key: label_names_of(name) for key in LABEL_ARGUMENTS if takes(key)}
+
+    # With what the student's loader has learnt from the data, this one needs no files.
+    binding = builder.bind("data_loader", loaders)
+    known = {key: value for key, value in (describe(student_loader) | own_labels).items() if binding.takes(key)}
+    builder["data_loader"] = binding.spec | {"args": binding.args | known, "data_files": None}
+    with silenced():  # what it would say of a head is about training one
+        loader = builder.init_input_loader(loaders)
+        model = builder.init_obj("model", models, **own_labels)
+    if not getattr(model, "starts_trained", False):
+        raise ConfigError(f"{name} has no trained head for this task. Fine-tune it, and give that run as checkpoint.")
+    return builder, loader, model
+
+
+def _with_model(config: Config, name: str) -> Config:
+    changed = copy.deepcopy(config)
+    args = {key: value for key, value in (changed["model"].get("args") or {}).items() if key not in _STUDENT_ONLY}
+    changed["model"]["args"] = args | {"name": name}
+    changed["tokenizer"] = None
+    return changed
+
+
+def _checksum_of(model: nn.Module, label_names: list[str] | None) -> str:
+    tensors = [value for value in model.state_dict().values() if isinstance(value, torch.Tensor)]
+    return hashlib.sha256(repr([label_names, *map(checksum, tensors)]).encode()).hexdigest()
+
+
+def label_names_of(name: str) -> list[str]:
+    """What the named model calls the outputs of its head."""
+    from transformers import AutoConfig
+
+    with from_hub(name, "model.args.name") as source:
+        names = AutoConfig.from_pretrained(**source).id2label
+    return [str(names[index]) for index in sorted(names)]
+
+
+def problem_type_of(name: str) -> str | None:
+    """What the named classifier was trained for, if it says."""
+    from transformers import AutoConfig
+
+    with from_hub(name, "model.args.name") as source:
+        return getattr(AutoConfig.from_pretrained(**source), "problem_type", None)

@@ -1,0 +1,38 @@
+"""trainer.fast_paths: the same mathematics in less time, mostly on a CPU."""
+
+from typing import Protocol, runtime_checkable
+
+from torch import nn
+
+from model.transformer import TransformerModel
+from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
+from options.fast_paths.padding_free import allow_padding_free
+from options.fast_paths.passes import FastPasses
+from options.fast_paths.projection import allow_narrowing
+
+
+@runtime_checkable
+class HasPlainLinearLayers(Protocol):
+    """A model of its own kind, whose nn.Linear layers may be replaced with faster ones."""
+
+    has_plain_linear_layers: bool
+
+
+def speed_up(model: nn.Module, skip_padding: bool = True) -> None:
+    """Give a model that is fully built, adapters included, the faster layers and passes."""
+    for owner in list(model.modules()):
+        if isinstance(owner, HasPlainLinearLayers) and owner.has_plain_linear_layers:
+            speed_up_linear_layers(owner.modules())
+        if isinstance(owner, TransformerModel):
+            _speed_up_transformers(owner, skip_padding)
+
+
+def _speed_up_transformers(model: TransformerModel, skip_padding: bool) -> None:
+    # Those that `make_transformer` built, each of which it has marked with an empty name.
+    for transformer in [module for module in model.children() if vars(module).get("built_as") == ""]:
+        speed_up_layers(transformer)
+        if skip_padding and transformer is model.transformer:
+            allow_padding_free(transformer)
+    if body := model.head_input():
+        allow_narrowing(body)
+    model.passes = FastPasses()

@@ -1,0 +1,7 @@
+"""model.args.lora, freeze and dtype: training and saving a part of a pretrained model."""
+
+from options.lora.base_weights import with_base_weights
+from options.lora.building import build_model, check_model
+from options.lora.trained_part import export_adapter
+
+__all__ = ["build_model", "check_model", "export_adapter", "with_base_weights"]

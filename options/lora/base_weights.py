@@ -1,0 +1,87 @@
+"""The pretrained weights that a checkpoint names in place of holding them, when only part of a model is trained.
+
+The rule is one: a frozen tensor is left out if its checksum is still that of the base's. So whatever has changed, by
+training or in any other way, is saved.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+
+from utils.config.validation import validate
+from utils.errors import CheckpointError, format_names
+from utils.tensors import checksum
+from utils.types import Checkpoint, JsonObject
+
+HOW_TO_MOVE = "If it has moved, name its new place with --set model.args.name=FOLDER."
+
+
+@dataclass
+class BaseWeights:
+    name: str  # on the Hub, or a folder
+    revision: str | None = None  # on the Hub
+    folder: str | None = None  # absolute, if it is one
+    is_from_checkpoint: bool = False
+    keeps_stored_dtype: bool = False  # while loading, so that a float32 copy of a large model is never made
+
+    # Known once it is loaded.
+    auto_class: str | None = None
+    added_rows: range = range(0)  # of the embeddings, for added tokens
+    loaded: dict[Tensor, int] = field(default_factory=dict)  # each parameter's checksum, until `name_parameters`
+    checksums: dict[str, int] = field(default_factory=dict)
+
+    def convert(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
+        """Give it another type. One that was the base's still counts as that."""
+        if parameter.dtype == dtype:
+            return
+        is_unchanged = self.loaded.get(parameter) == checksum(parameter)
+        parameter.data = parameter.data.to(dtype)
+        if is_unchanged:
+            self.loaded[parameter] = checksum(parameter)
+
+    def name_parameters(self, model: nn.Module) -> None:
+        """Call once the model has its adapters, and so its final names."""
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter in self.loaded and not parameter.requires_grad:
+                self.checksums[name] = self.loaded[parameter]
+        self.loaded = {}
+
+    def unchanged(self, model: nn.Module, state: dict[str, Tensor]) -> dict[str, int]:
+        """The checksums of those tensors of `state` that need no saving."""
+        found = {}
+        for name, expected in self.checksums.items():
+            is_frozen = name in state and not model.get_parameter(name).requires_grad
+            if is_frozen and checksum(state[name]) == expected:
+                found[name] = expected
+        return found
+
+    def record(self, left_out: dict[str, int]) -> JsonObject:
+        return {"name": self.name, "revision": self.revision, "folder": self.folder, "checksums": left_out}
+
+
+def base_record(checkpoint: Checkpoint) -> JsonObject | None:
+    """Return what the checkpoint, which may be anyone's, says of its base. None if it holds all its weights."""
+    if "base_weights" not in checkpoint.get("model", {}):
+        return None
+    path = "The checkpoint's model.base_weights"
+    record = validate(checkpoint["model"]["base_weights"], JsonObject, path)
+    hints = {"name": str, "revision": str | None, "folder": str | None, "checksums": dict[str, NonNegativeInt]}
+    return {key: validate(record.get(key), hint, f"{path}.{key}") for key, hint in hints.items()}
+
+
+def with_base_weights(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with all its tensors. Those that it left out are in `model`, which was built on its base."""
+    record = base_record(checkpoint)
+    if not record:
+        return checkpoint
+    state = model.state_dict()
+    left_out = {name: state[name] for name in record["checksums"] if name in state}
+    changed = [name for name, tensor in left_out.items() if checksum(tensor) != record["checksums"][name]]
+    if changed:
+        raise CheckpointError(
+            f"The base model is not the {record['name']} that this checkpoint was trained on: the checksum of "
+            f"{format_names(changed, 3)} differs. Name a copy of the right one with --set model.args.name=FOLDER."
+        )
+    return checkpoint | {"state_dict": left_out | checkpoint["state_dict"]}

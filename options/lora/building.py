@@ -1,0 +1,67 @@
+"""Building a model with model.args.lora, freeze or dtype, or from the checkpoint of such a run."""
+
+import inspect
+
+from torch import nn
+
+from base.builder import Builder
+from model.transformer import TransformerModel
+from options.lora.base_weights import BaseWeights
+from options.lora.loading import BaseLoader, note_loaded_by_name
+from options.lora.settings import PART_KEYS, PeftSettings, new_part, stored_part
+from options.lora.trained_part import TrainsPart, train_part
+from utils.config.binding import Binding
+from utils.errors import ConfigError
+from utils.log import log
+from utils.untrusted import mark_untrusted
+
+
+def check_model(binding: Binding) -> None:
+    """Check the settings, before anything slow is built."""
+    kind = binding.target
+    if not (inspect.isclass(kind) and issubclass(kind, TransformerModel | TrainsPart)):
+        key = next(key for key in binding.reserved if key in PART_KEYS)
+        raise ConfigError(f"model.args.{key}: unknown key. It is for a TransformerModel, and {kind.__name__} is none.")
+    PeftSettings.of(binding.reserved)
+
+
+def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) -> nn.Module:
+    wanted = PeftSettings.of(binding.reserved)
+    is_cut = "keep_layers" in binding.reserved
+
+    # With --init, what is trained is as in that checkpoint until its weights are in.
+    if builder.stored:
+        part = stored_part(builder.stored, builder.config, is_for_init=not builder.checkpoint)
+    else:
+        part = new_part(wanted, binding.args.get("name"), getattr(builder.loader, "tokenizer", None))
+        if is_cut:  # its layers have other names than the base's
+            part.base = None
+    model = _on_base(builder, binding, args, part.base) if part.base else builder.construct(binding, args)
+
+    if not builder.stored:
+        model = builder.take_first_weights(model, binding, args)
+        train_part(model, part)
+        return model
+
+    train_part(model, part)
+    started = builder.take_first_weights(model, binding, args)
+    if builder.init_checkpoint and (part != wanted or started is not model):
+        train_part(started, wanted)
+        log.info(
+            "--init: model.args.lora, freeze, dtype or keep_layers has changed, so checkpoints hold the whole model."
+        )
+    return started
+
+
+def _on_base(builder: Builder, binding: Binding, args: tuple[object, ...], base: BaseWeights) -> nn.Module:
+    """Call the constructor with the base's weights. The base sets the limit on its size."""
+    if binding.takes("pretrained_base"):
+        return binding.build(args, builder.model_arguments | {"pretrained_base": BaseLoader(base)}, {})
+
+    # A constructor that cannot be given the base loads it by its name, as it did when its run began.
+    arguments = {key: value for key, value in builder.model_arguments.items() if key != "stored_config"}
+    name = mark_untrusted(base.name, builder.untrusted)
+    model = binding.build(args, arguments | {"name": name}, {})
+    if isinstance(model, TransformerModel):
+        note_loaded_by_name(model.transformer, base)
+    return model

@@ -1,0 +1,140 @@
+"""Loading the base of a run with lora or freeze, and noting the checksums of its weights."""
+
+import copy
+from pathlib import Path
+
+import torch
+
+from model.loading import AutoClass, grow_vocabulary, load_pretrained, load_weights_of
+from model.stored_config import limited_modules
+from options.lora.adapters import vocabulary_tables
+from options.lora.base_weights import HOW_TO_MOVE, BaseWeights
+from utils.errors import CheckpointError, ConfigError
+from utils.pretrained import PretrainedConfig, PretrainedModel, from_hub
+from utils.tensors import checksum
+from utils.text.files import local_path
+from utils.types import JsonObject
+
+_ROOM_FOR_A_HEAD = 2**26  # parameters
+
+
+class BaseLoader:
+    """What a model's constructor gets as `pretrained_base`."""
+
+    def __init__(self, base: BaseWeights) -> None:
+        self.base = base
+
+    def load(self, auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel:
+        return load_base(auto_class, config, self.base)
+
+
+def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights) -> PretrainedModel:
+    """For a run with lora or freeze. `base` is told where it was found, and the checksums of its weights."""
+    own_config = _config_of(base)
+    if type(config) is type(own_config.get_text_config()):  # transformers has left out its parts for images or sound
+        own_config = own_config.get_text_config()
+    if local_path(base.name).exists():
+        base.folder = str(local_path(base.name).resolve())
+        base.revision = None
+    elif not base.revision:
+        base.revision = _latest_revision(base.name)
+    options = {"revision": base.revision}
+    if base.keeps_stored_dtype and own_config.dtype:
+        options["dtype"] = own_config.dtype
+
+    rows = getattr(own_config.get_text_config(), "vocab_size", 0)
+    if base.is_from_checkpoint:
+        _check_size(auto_class, config, own_config, base.name)
+        model = _load_again(auto_class, config, base.name, rows, options)
+    else:
+        model = load_pretrained(auto_class, config, base.name, **options)
+    model.config.dtype = torch.float32
+    for buffer in model.buffers():
+        if buffer.is_floating_point():
+            buffer.data = buffer.data.float()
+
+    note_loaded(model, base, auto_class.__name__, rows)
+    return model
+
+
+def note_loaded(model: PretrainedModel, base: BaseWeights, auto_class: str, rows: int) -> None:
+    """Tell `base` the checksums of the weights that came from it. `rows` is the size of its own vocabulary."""
+    base.auto_class = auto_class
+    base.added_rows = range(rows, getattr(model.config.get_text_config(), "vocab_size", 0))
+    for key, parameter in model.named_parameters():
+        if key not in model.new_parameters:
+            base.loaded[parameter] = checksum(parameter)
+    if base.added_rows:
+        _count_new_rows_as_zeros(model, base)
+
+
+def _latest_revision(name: str) -> str:
+    """The Hub's cache keeps each file in a folder that is named after its commit."""
+    from huggingface_hub import hf_hub_download
+
+    with from_hub(name, "model.args.name"):
+        return Path(hf_hub_download(name, "config.json")).parent.name
+
+
+def _config_of(base: BaseWeights) -> PretrainedConfig:
+    from transformers import AutoConfig
+
+    try:
+        with from_hub(base.name, "model.args.name") as source:
+            return AutoConfig.from_pretrained(**source, revision=base.revision)
+    except ConfigError as error:
+        if not base.is_from_checkpoint:
+            raise
+        cause = str(error).removeprefix("model.args.name: ").partition("\n")[0]
+        raise CheckpointError(f"The checkpoint needs its base model: {cause} {HOW_TO_MOVE}") from None
+
+
+def _check_size(auto_class: AutoClass, config: PretrainedConfig, own_config: PretrainedConfig, name: str) -> None:
+    """A checkpoint's config may be a stranger's, and what the base lacks would be allocated at any size."""
+    if type(config) is not type(own_config):
+        problem = f"{name} is a {own_config.model_type} model, and the checkpoint's base was a {config.model_type}"
+        raise CheckpointError(f"{problem}. {HOW_TO_MOVE}")
+    sizes = []
+    for each in (config, own_config):
+        with from_hub(name, "model.args.name"), torch.device("meta"), limited_modules():
+            empty = auto_class.from_config(copy.deepcopy(each), trust_remote_code=False)
+        sizes.append(sum(tensor.numel() for tensor in [*empty.parameters(), *empty.buffers()]))
+    if sizes[0] > 2 * sizes[1] + _ROOM_FOR_A_HEAD:
+        raise CheckpointError(f"The checkpoint describes a model far larger than its base, {name}. {HOW_TO_MOVE}")
+
+
+def _load_again(
+    auto_class: AutoClass, config: PretrainedConfig, name: str, rows: int, options: JsonObject
+) -> PretrainedModel:
+    """With a checkpoint's config, whose vocabulary has already grown from the base's `rows`."""
+    text_config = config.get_text_config()
+    vocab_size = getattr(text_config, "vocab_size", 0)
+    if vocab_size > rows:
+        text_config.vocab_size = rows
+    model, _ = load_weights_of(auto_class, config, name, **options)
+    if vocab_size > rows:
+        grow_vocabulary(model, name, vocab_size)
+    return model
+
+
+def _count_new_rows_as_zeros(model: PretrainedModel, base: BaseWeights) -> None:
+    """They are random, so a table is the base's only once LoRA has moved them out."""
+    for parameter in model.parameters():
+        if parameter.shape[:1] == (base.added_rows.stop,):
+            base.loaded.pop(parameter, None)
+    for name, table in vocabulary_tables(model).items():
+        if f"{name}.weight" not in model.new_parameters:
+            weight = table.get_parameter("weight")
+            emptied = weight.detach().clone()
+            emptied[base.added_rows.start :] = 0
+            base.loaded[weight] = checksum(emptied)
+
+
+def note_loaded_by_name(model: PretrainedModel, base: BaseWeights) -> None:
+    """The same, for a transformer that its constructor has loaded without a BaseLoader."""
+    if "new_parameters" not in vars(model):  # so not through `make_transformer`, and nothing is known of its weights
+        return
+    if local_path(base.name).exists():
+        base.folder = str(local_path(base.name).resolve())
+    rows = getattr(_config_of(base).get_text_config(), "vocab_size", 0)
+    note_loaded(model, base, type(model).__name__, rows)

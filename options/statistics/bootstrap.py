@@ -1,0 +1,100 @@
+"""How far a score can be trusted: bootstrap intervals, and scores by the values of a column."""
+
+import math
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from options.statistics.rescoring import Rescorer
+from utils.errors import RunError, format_names
+from utils.files import to_json
+from utils.log import log
+from utils.seeding import generator
+from utils.types import Json, JsonObject
+
+RESAMPLES = 1000
+SLOWEST_CALL = 0.05  # seconds. A metric of the user's that takes longer gets no interval.
+MOST_VALUES = 100  # of a column
+
+
+def bootstrap(
+    scores: Mapping[str, float], rescorers: Mapping[str, Rescorer], examples: int, resamples: int = RESAMPLES
+) -> dict[str, list[float]]:
+    """Each score on every resample of the examples, drawn with replacement.
+
+    The draws depend only on the number of examples. So those of two runs on the same rows are paired, and their
+    differences give the interval of the difference.
+    """
+    rescorers = {name: rescorer for name, rescorer in rescorers.items() if _is_quick(name, rescorer)}
+    sampled = {name: rescorer.sample for name, rescorer in rescorers.items() if rescorer.sample is not None}
+    on_sample = {name: _score(rescorers[name], sample.astype(float)) for name, sample in sampled.items()}
+
+    values: dict[str, list[float]] = {name: [] for name in scores if name in rescorers}
+    rng = generator("bootstrap")
+    for _ in range(resamples):
+        weights = np.bincount(rng.integers(examples, size=examples), minlength=examples).astype(float)
+        for name in values:
+            if name not in sampled:
+                values[name].append(_score(rescorers[name], weights))
+                continue
+            # A score varies more on a sample than on all the examples, by the root of the ratio of their sizes.
+            deviation = _score(rescorers[name], weights * sampled[name]) - on_sample[name]
+            values[name].append(scores[name] + deviation * math.sqrt(sampled[name].mean()))
+    return values
+
+
+def _score(rescorer: Rescorer, weights: np.ndarray) -> float:
+    """NaN where it is undefined on these examples, as a metric may be when a class is missing."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return float(rescorer.score(weights))
+        except (ArithmeticError, ValueError, IndexError, AssertionError, RuntimeError, RunError):
+            return math.nan
+
+
+def _is_quick(name: str, rescorer: Rescorer) -> bool:
+    if not rescorer.calls_metric or rescorer.sample is None:
+        return True
+    for _ in range(2):  # a first call may have more to do
+        started = time.monotonic()
+        _score(rescorer, rescorer.sample.astype(float))
+        if time.monotonic() - started < SLOWEST_CALL:
+            return True
+    log.warning(
+        "%s is too slow to call for every resample. Have it return a WeightedScore: see options/statistics/README.md.",
+        name,
+    )
+    return False
+
+
+def scores_by_value(column: str, values: Sequence[Json], rescorers: Mapping[str, Rescorer]) -> list[JsonObject]:
+    """A row for each value, commonest first. `values` has each example's, and a list counts under each of its items."""
+    examples_of = defaultdict(list)
+    for example, value in enumerate(values):
+        items = value if isinstance(value, list) and value else [value]
+        for text in dict.fromkeys(map(_as_text, items)):
+            examples_of[text].append(example)
+    commonest = sorted(examples_of, key=lambda text: (-len(examples_of[text]), text))
+    if rare := commonest[MOST_VALUES:]:
+        log.warning(
+            "--by %s: the %d commonest values are scored, and not %s.", column, MOST_VALUES, format_names(rare, 3)
+        )
+
+    rows = []
+    for text in commonest[:MOST_VALUES]:
+        weights = np.zeros(len(values))
+        weights[examples_of[text]] = 1
+        scores = {name: _score(rescorer, weights) for name, rescorer in rescorers.items()}
+        rows.append({"value": text, "examples": len(examples_of[text]), "scores": scores})
+    return rows
+
+
+def _as_text(value: Json) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or value == []:
+        return ""
+    return to_json(value)

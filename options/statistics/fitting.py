@@ -1,0 +1,139 @@
+"""Fitting a temperature and thresholds on validation data, and folding them into a classifier's last layer."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from base.evaluation import Evaluator
+from options.statistics.calibration import Calibration, load_calibration
+from utils.errors import RunError, UserError
+from utils.log import log
+from utils.tensors import labels_of, logits_of
+from utils.types import Nested
+
+TEMPERATURES = 0.05, 20.0  # the lowest and the highest
+
+
+@runtime_checkable
+class RescalesLogits(Protocol):
+    def rescale_logits(self, scale: float, shifts: list[float] | None) -> None:
+        """From now on multiply the logits by `scale`, and add a number to each."""
+
+
+def calibrate(model: nn.Module, calibration: Calibration) -> None:
+    """From now on the logits are divided by the temperature, and each threshold lies where 0.5 did."""
+    if not isinstance(model, RescalesLogits):
+        raise UserError(f"--fit is for classifiers, and {type(model).__name__} has no rescale_logits method.")
+    model.rescale_logits(1 / calibration.temperature, calibration.shifts())
+
+
+def apply_calibration(model: nn.Module, path: Path) -> Calibration:
+    """Give the model what was fitted before."""
+    calibration = load_calibration(path)
+    calibrate(model, calibration)
+    return calibration
+
+
+def fit_and_calibrate(validation: Evaluator, wanted: Collection[str]) -> Calibration:
+    """`wanted` has "temperature", "thresholds" or both."""
+    model = validation.model
+
+    def outputs(max_batches: int | None = None) -> tuple[Tensor, Tensor]:
+        kept = []
+
+        def keep(output: Nested, target: Nested) -> float:
+            kept.append((logits_of(output).double(), labels_of(target)))
+            return 0.0
+
+        replace(validation, loss_fn=None, metrics=[keep], predict=False, max_batches=max_batches).run()
+        return kept[0]
+
+    calibrate(model, Calibration())  # which changes nothing, but refuses any other kind of model at once
+    first_logits, _ = outputs(max_batches=1)
+    calibration = fit(*outputs(), wanted)
+    calibrate(model, calibration)
+
+    # A subclass may do more to the logits after its last layer.
+    expected = first_logits / calibration.temperature + torch.tensor(calibration.shifts() or 0.0)
+    tolerance = 0.02 * (1 + expected.abs().max().item())  # enough for bf16
+    if not torch.allclose(outputs(max_batches=1)[0], expected, rtol=0, atol=tolerance):
+        raise UserError(f"--fit: {type(model).__name__}.rescale_logits does not rescale its output. Override it.")
+    return calibration
+
+
+def fit(logits: Tensor, labels: Tensor, wanted: Collection[str]) -> Calibration:
+    """Logits [rows, outputs], with a class for each row or a 0 or 1 for each output."""
+    if not logits.isfinite().all():
+        raise RunError("--fit: the model's outputs on the validation data are not finite.")
+    is_multi_label = labels.shape == logits.shape
+    if "thresholds" in wanted and not is_multi_label and logits.shape[1] != 2:
+        raise UserError(f"--fit thresholds is for two classes or multi-label data, not {logits.shape[1]} classes.")
+
+    temperature = 1.0
+    if "temperature" in wanted:
+        temperature = _fit_temperature(logits, labels, is_multi_label)
+    if "thresholds" not in wanted:
+        return Calibration(temperature)
+
+    scores = (logits / temperature).numpy()
+    if is_multi_label:
+        columns = zip(scores.T, (labels > 0).numpy().T, strict=True)
+        cuts = [_best_cut(column, is_positive, both_classes=False) for column, is_positive in columns]
+    else:
+        cuts = [0.0, _best_cut(scores[:, 1] - scores[:, 0], (labels == 1).numpy(), both_classes=True)]
+    return Calibration(temperature, cuts)
+
+
+def _fit_temperature(logits: Tensor, labels: Tensor, is_multi_label: bool) -> float:
+    """The one with the least log loss. That is convex in 1 / temperature, so bisection on its slope finds it."""
+    if is_multi_label:
+        truth = labels.double()
+    else:
+        truth = F.one_hot(labels, logits.shape[1]).double()
+
+    def slope(temperature: float) -> float:
+        scaled = logits / temperature
+        probabilities = scaled.sigmoid() if is_multi_label else scaled.softmax(1)
+        return ((probabilities - truth) * logits).sum().item()
+
+    low, high = TEMPERATURES
+    for _ in range(30):
+        middle = math.sqrt(low * high)
+        if slope(middle) > 0:  # too confident
+            low = middle
+        else:
+            high = middle
+    temperature = float(f"{low:.5g}")
+    if temperature in TEMPERATURES:
+        reason = "The validation data may be too small or too easy, or the model may have learnt nothing"
+        log.warning("The temperature stopped at its limit, %g. %s.", temperature, reason)
+    return temperature
+
+
+def _best_cut(scores: np.ndarray, is_positive: np.ndarray, both_classes: bool) -> float:
+    """The score above which to predict positive, for the best F1, or the best mean F1 of `both_classes`."""
+    if is_positive.all() or not is_positive.any():
+        return 0.0
+    # Try 0, each point halfway between two scores, and one beyond each end.
+    levels = np.unique(scores)
+    cuts = np.concatenate([[0.0, levels[0] - 1, levels[-1] + 1], (levels[:-1] + levels[1:]) / 2])
+    cuts = cuts[np.argsort(np.abs(cuts), kind="stable")]  # so that of equally good ones, the nearest to 0 wins
+
+    positives = np.sort(scores[is_positive])
+    negatives = np.sort(scores[~is_positive])
+    false_negatives = np.searchsorted(positives, cuts, side="right")
+    true_negatives = np.searchsorted(negatives, cuts, side="right")
+    true_positives = len(positives) - false_negatives
+    errors = false_negatives + len(negatives) - true_negatives
+
+    f1 = 2 * true_positives / (2 * true_positives + errors)
+    if both_classes:
+        f1 += 2 * true_negatives / (2 * true_negatives + errors)
+    return float(cuts[f1.argmax()])

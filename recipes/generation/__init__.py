@@ -1,0 +1,1 @@
+"""Generating text with an encoder-decoder or a decoder, and chat."""

@@ -1,0 +1,387 @@
+"""Batches of whole queries, from plain-text logs and judgments."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, Self, cast
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from base.batching import MicroBatch
+from base.contracts import Dataset
+from base.holding_out import text_key
+from data_loader.data_files import DataFiles
+from data_loader.sources import find_files
+from data_loader.text_loader import TextLoader, pad
+from options.tokens.cache import cached_keys, cached_rows, cached_tokenizer
+from options.tokens.masking import Masker, warn_about_no_masking
+from recipes.ranking.dataset import HEADER, Query, QueryDataset, Summary, encode_lists
+from recipes.ranking.logs import Columns, Result, by_row_number, gather_lists, read_results
+from recipes.ranking.propensities import read_propensities
+from recipes.ranking.report import clicks_by_position, worst_queries
+from utils.config.validation import Fraction
+from utils.errors import ConfigError, DataError
+from utils.log import log
+from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
+from utils.publish.predictions import with_other_columns
+from utils.publish.sections import Section
+from utils.tensors import IGNORE, on_host, split_by_rows
+from utils.text.files import local_path, locate
+from utils.text.records import clean
+from utils.types import Json, JsonObject, Nested
+from utils.untrusted import check_may_read_data
+
+Objective = Literal["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
+Tensors = dict[str, Tensor]
+
+
+class RankingLoader(TextLoader[list[Result], Tensors]):
+    """An example is one showing of a query, so `batch_size` counts queries.
+
+    `objective` is set here because it decides what a batch holds. `describe` hands it to the model and the loss.
+    """
+
+    dataset: QueryDataset
+    decides = ("objective", "masked_lm")
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        objective: Objective = "naive_pointwise",
+        propensities: str | None = None,
+        max_length: PositiveInt = 128,
+        masked_lm: bool = False,
+        mask_rate: Fraction = 0.3,
+        mask_query: bool = False,
+        query_id_column: str | None = "query_id",
+        query_column: str = "query",
+        title_column: str = "title",
+        abstract_column: str | None = "abstract",
+        position_column: str = "position",
+        click_column: str = "click",
+        grade_column: str | None = "grade",
+        shown_positions: list[PositiveInt] | None = None,  # these last two come from a checkpoint
+        stored_propensities: JsonObject | None = None,
+        **options: Json,
+    ) -> None:
+        super().__init__(**options)
+        self.objective = objective
+        self.max_length = max_length
+        self.masked_lm = masked_lm
+        self.columns: Columns = {
+            "query_id": query_id_column,
+            "query": query_column,
+            "title": title_column,
+            "abstract": abstract_column,
+            "position": position_column,
+            "click": click_column,
+            "grade": grade_column,
+        }
+        self.key_columns = [query_column]
+
+        self.propensity_file = propensities
+        self.propensities: dict[int, float] = {}
+        if objective.startswith("ips"):
+            self.propensities = self._find_propensities(propensities, stored_propensities or {})
+
+        self.tokenizer = self.fit_tokenizer(tokenizer)
+        self._check_tokenizer()
+
+        datasets = {split: self._dataset(split) for split in self.splits}
+        if masked_lm and "train" in datasets:
+            train = datasets["train"]
+            train.masker = Masker(self.tokenizer, mask_rate, split=(1, 0, 0))  # always the mask token
+            train.mask_query = mask_query
+            warn_about_no_masking(mask_rate)
+        if self.options.get("validation_split") and "train" in datasets:
+            datasets["train"].text_keys = self._query_keys(datasets["train"])
+        self.start(datasets, self.collate)
+
+        # These set the size of the model's position table, so a checkpoint's come before the data's.
+        self.shown_positions = shown_positions or []
+        if datasets and not shown_positions:
+            self.shown_positions = sorted(map(int, self.dataset.summary.positions))
+
+    def _find_propensities(self, name: str | None, stored: JsonObject) -> dict[int, float]:
+        """The checkpoint's copy if it is of the same file, or else what the file holds."""
+        if not name:
+            raise ConfigError(f"data_loader.args.propensities: {self.objective} needs a position,propensity CSV.")
+        if stored.get("file") == name:
+            return dict(stored["table"])
+
+        check_may_read_data(name)  # before looking to see whether it exists
+
+        # A log given by --data is not in data_dir, so the propensities there are another log's.
+        train_files = str(self.files.patterns.get("train"))
+        log_is_elsewhere = Path(train_files).is_absolute()
+        try:
+            if log_is_elsewhere or local_path(name).is_file():
+                name = locate(name)
+            path = find_files(self.files.data_dir, name)[0]
+        except DataError as error:
+            raise DataError(f"data_loader.args.propensities: {error}") from None
+        log.info("Propensities are from %s", path)
+        return read_propensities(path)
+
+    # From the files to the token cache.
+
+    def read_lists(self, files: DataFiles, split: str, labelled: bool = True) -> Iterator[list[Result]]:
+        """Override this to read another layout."""
+        return gather_lists(read_results(files, split, self.columns, labelled))
+
+    def fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        if not isinstance(tokenizer, UntrainedTokenizer):  # then the training files need not exist
+            return tokenizer
+        split = "train" if "train" in self.files.patterns else "test"
+
+        def texts() -> Iterator[str]:
+            for result in read_results(self.files, split, self.columns):
+                yield f"{result.query} {result.title} {result.abstract}"
+
+        return cached_tokenizer(self._cache_key(split), tokenizer, texts)
+
+    def _check_tokenizer(self) -> None:
+        if self.tokenizer.sep_token is None or not frame_of(self.tokenizer)[0]:
+            raise ConfigError("tokenizer: ranking needs one like BERT's, with [CLS] first and a separator token.")
+        # A pair needs a token of each text, and the cache may keep its length in 16 bits.
+        shortest = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        if not shortest <= self.max_length < 2**16:
+            raise ConfigError(f"data_loader.args.max_length: {self.max_length} cannot hold a query and a document.")
+
+    def _cache_key(self, split: str) -> list[Json]:
+        """Everything that decides what is read. Of a file's name only the suffixes count, as they give its format."""
+        files = []
+        for name, digest in self.files.digests(split).items():
+            files.append([Path(name).suffixes, digest])
+        return [type(self).__name__, split, files, self.columns, self.files.options, self.files.skip_empty]
+
+    def _dataset(self, split: str) -> QueryDataset:
+        source = functools.partial(self.read_lists, self.files, split)
+
+        # `encode` runs only if the cache lacks these rows. Either way, the summary comes back from the cache.
+        notes = Summary()
+
+        def encode() -> Iterator[list[int]]:
+            return encode_lists(source(), self.tokenizer, self.max_length, notes)
+
+        key = [self._cache_key(split), self.max_length]
+        rows = cached_rows(key, self.tokenizer, encode, split, vars(notes))
+        summary = Summary(**rows.info["notes"])
+        self._check_split(split, summary, n_lists=len(rows))
+        self._warn_about_split(split, summary, n_lists=len(rows))
+
+        n_documents = rows.tokens[rows.offsets[:-1]].astype(np.int32)  # the first number of each row
+        lengths = rows.lengths() - 1 - HEADER * n_documents
+        return QueryDataset(rows, lengths, summary, source)
+
+    def _query_keys(self, train: QueryDataset) -> np.ndarray:
+        """Every showing of a query's text has the same key, so they are all held out or all trained on."""
+
+        def keys() -> Iterator[int]:
+            for results in train.source():
+                yield text_key(results[0].query)
+
+        return cached_keys(self._cache_key("train"), keys)
+
+    def _check_split(self, split: str, summary: Summary, n_lists: int) -> None:
+        first_file = self.files.paths(split)[0]
+        if not n_lists:
+            raise DataError(f"{first_file}: the {split} data has no results.")
+        if split == "train" and not summary.clicks:
+            raise DataError(f"{first_file}: the {split} data has no clicks.")
+
+        if not self.propensities:
+            return
+        for position, place in summary.positions.items():
+            if int(position) not in self.propensities:
+                raise DataError(
+                    f"{place}: position {position} is missing from {self.propensity_file}. "
+                    "A checkpoint keeps its own copy of that table, so give a corrected one a new name."
+                )
+
+    def _warn_about_split(self, split: str, summary: Summary, n_lists: int) -> None:
+        if len(summary.positions) > 1 and summary.rows < 1.5 * n_lists:
+            log.warning("Most lists in the %s data hold one document. Check the query ids and the rows' order.", split)
+
+        is_evaluated = split != "train" or self.options.get("validation_split")
+        if not summary.positions:
+            log.info("The %s data has no clicks, so its loss is 0: go by a ranking metric.", split)
+        elif is_evaluated and not summary.graded:
+            log.info("The %s data has no grades, so ranking metrics on it are undefined.", split)
+        summary.warn(split, self.max_length)
+
+    # Batches.
+
+    def collate(self, queries: list[Query]) -> tuple[Tensors, Tensors]:
+        """Every tensor has a row per document but target["rows"]: [queries, most documents], padded with -1."""
+        columns = {}
+        for key in queries[0]:
+            columns[key] = [value for query in queries for value in query[key]]
+
+        data = {
+            "input_ids": self.pad(columns["input_ids"], self.tokenizer.pad_token_id, self.max_length),
+            "attention_mask": self.pad(columns["attention_mask"], 0, self.max_length),
+        }
+        if "token_type_ids" in self.tokenizer.model_input_names:
+            data["token_type_ids"] = self.pad(columns["token_type_ids"], 0, self.max_length)
+
+        target = {"rows": _rows_by_query(queries)}
+        for key in ("click", "grade"):
+            if key in columns:
+                target[key] = torch.tensor(np.array(columns[key])).float()
+
+        if "position" in columns:
+            positions = np.array(columns["position"])
+            data["position"] = torch.tensor(positions)
+            if self.propensities:
+                propensities = [self.propensities[position] for position in positions.tolist()]
+                target["propensity"] = torch.tensor(propensities)
+
+        if "labels" in columns:  # of the masked-LM objective
+            target["labels"] = self.pad(columns["labels"], IGNORE, self.max_length)
+            data["masked"] = target["labels"] != IGNORE
+        return data, target
+
+    def for_evaluation(self, dataset: Dataset | None = None, indices: np.ndarray | None = None) -> Self:
+        """Nothing is masked in evaluation."""
+        loader = super().for_evaluation(dataset, indices)
+        loader.dataset = dataclasses.replace(loader.dataset, masker=None)
+        vars(loader).pop("_texts", None)  # the copy may be over other queries than those cached
+        return loader
+
+    def describe(self) -> JsonObject:
+        stored_propensities = None
+        if self.propensities:
+            table = sorted(self.propensities.items())
+            stored_propensities = {"file": self.propensity_file, "table": table}
+        return {
+            "objective": self.objective,
+            "max_length": self.max_length,
+            "masked_lm": self.masked_lm,
+            "shown_positions": self.shown_positions,
+            "stored_propensities": stored_propensities,
+        }
+
+    # Prediction and reports.
+
+    def read_inputs(self, path: str) -> list[list[Result]]:
+        return list(self._input_lists(path))
+
+    def stream_inputs(self, path: str) -> Iterator[tuple[list[Result] | str, JsonObject]]:
+        """Each Result carries its own row's other columns."""
+        if type(self).read_inputs is not RankingLoader.read_inputs:
+            return super().stream_inputs(path)
+        return ((results, {}) for results in self._input_lists(path))
+
+    def _input_lists(self, path: str) -> Iterator[list[Result]]:
+        options = self.files.options | {"split_column": None}
+        files = DataFiles({"test": path}, data_dir=None, sha256=None, skip_empty=False, **options)
+        files.keeps_columns = True
+        return self.read_lists(files, "test", labelled=False)
+
+    def in_input_order(self, predictions: Iterator[JsonObject]) -> Iterator[JsonObject]:
+        return by_row_number(predictions)
+
+    def for_inputs(self, inputs: Sequence[list[Result] | str]) -> Self:
+        """Strings are a query and then its documents."""
+        lists = _as_lists(inputs)
+        summary = Summary()
+        encoded = encode_lists(lists, self.tokenizer, self.max_length, summary)
+        rows = [np.array(row, np.int32) for row in encoded]
+        summary.warn("input", self.max_length)
+
+        lengths = np.array([len(row) - 1 - HEADER * row[0] for row in rows])
+        source = lists.__iter__  # unlike a lambda, it can be pickled for a worker
+        return self.for_evaluation(QueryDataset(rows, lengths, summary, source))
+
+    @functools.cached_property
+    def _texts(self) -> dict[int, list[Result]]:
+        """Read again when first needed, as the cache holds only ids."""
+        wanted = set(map(int, self.sampler))
+        texts = {}
+        for index, results in enumerate(self.dataset.source()):
+            if index in wanted:
+                texts[index] = results
+        return texts
+
+    def readable(self, output: Tensors, batch: MicroBatch[Tensors, Tensors]) -> list[JsonObject]:
+        """One object per document. Tied documents are ranked in the order given."""
+        lists = [self._texts[index] for index in batch.indices]
+        sizes = [len(results) for results in lists]
+        scores_by_query = output["relevance"].split(sizes)
+
+        rows = []
+        for results, scores in zip(lists, scores_by_query, strict=True):
+            best_first = scores.argsort(descending=True, stable=True)
+            ranks = best_first.argsort() + 1
+            for result, score, rank in zip(results, scores.tolist(), ranks.tolist(), strict=True):
+                rows.append(_prediction_row(result, score, rank))
+        return rows
+
+    def by_example(self, output: Nested, batch: MicroBatch[Tensors, Tensors]) -> list[tuple[Nested, Nested]]:
+        sizes = (on_host(batch.target["rows"]) >= 0).sum(1).tolist()
+        targets = split_by_rows(batch.target, sizes)
+        for target, size in zip(targets, sizes, strict=True):
+            target["rows"] = torch.arange(size, device=batch.target["rows"].device)[None]
+        return list(zip(split_by_rows(output, sizes), targets, strict=True))
+
+    def other_columns(self, index: int) -> JsonObject:
+        """A query's are those of its first document."""
+        first = self._texts[index][0]
+        return {"query_id": first.query_id, "query": first.query, **getattr(first, "others", {})}
+
+    def usage(self, model: nn.Module) -> str:
+        return f"""
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSequenceClassification.from_pretrained(NAME)
+
+
+def predict(query, title, abstract=""):
+    document = title + tokenizer.sep_token + abstract
+    pair = tokenizer(query, document, truncation=True, max_length={self.max_length}, return_tensors="pt")
+    return model(**pair).logits.item()
+"""
+
+    def report(self, predictions: list[JsonObject]) -> list[Section]:
+        return worst_queries(predictions) + clicks_by_position(predictions)
+
+
+def _rows_by_query(queries: list[Query]) -> Tensor:
+    """[queries, most documents]: the rows of the batch that belong to each query, and then -1."""
+    rows = []
+    start = 0
+    for query in queries:
+        end = start + len(query["input_ids"])
+        rows.append(np.arange(start, end))
+        start = end
+    return pad(rows, -1)
+
+
+def _as_lists(inputs: Sequence[list[Result] | str]) -> Sequence[list[Result]]:
+    """The inputs are either all lists, from `read_inputs`, or all strings, which make one list."""
+    if not isinstance(inputs[0], str):
+        return cast(Sequence[list[Result]], inputs)
+
+    query, *titles = map(clean, cast(Sequence[str], inputs))
+    if not titles:
+        raise DataError("Give a query and then the documents to rank, or a file with --data.")
+    results = []
+    for row, title in enumerate(titles, 1):
+        results.append(Result("input", row, query_id="", query=query, title=title, abstract=""))
+    return [results]
+
+
+def _prediction_row(result: Result, score: float, rank: int) -> JsonObject:
+    """What the file said of a document, followed by what the model says."""
+    row = {key: value for key, value in result._asdict().items() if value is not None}
+    del row["place"]
+    row["prediction"] = score
+    row["rank"] = rank
+    # A report would take an unused column called "grade" for the grades.
+    is_labelled = result.click is not None or result.grade is not None
+    return with_other_columns(row, getattr(result, "others", {}), reserved=Result._fields if is_labelled else ())

@@ -1,0 +1,1 @@
+"""Tagging tokens and finding entities."""

@@ -1,1 +1,0 @@
-"""What sweep.py is made of. Nothing else imports it."""

@@ -1,0 +1,1 @@
+"""Reading text files and tables, downloading them, and training tokenizers."""
