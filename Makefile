@@ -29,6 +29,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -c constraints.txt .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt ".[data,metrics,lora,search,wandb,mlflow,notebook,benchmark,dev]"
+.venv/installed-dev: $(wildcard */*/manifest.toml) pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt ".[all]"
 	touch $@ .venv/installed

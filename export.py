@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import model as module_model
 from base.base_model import model_hook
 from base.inference import Inference
 from parse_config import ConfigParser
-from utils import shell
 from utils.config.lookup import Definition
 from utils.errors import run_script
 from utils.files import is_free, new_folder
@@ -21,7 +19,6 @@ from utils.hardware.processes import run_on_rank_zero
 from utils.isolation import isolated
 from utils.log import log
 from utils.options import load_option
-from utils.publish import hub
 from utils.publish.model_card import model_card
 from utils.stored_tokenizer import is_savable
 from utils.text.files import local_path
@@ -52,29 +49,17 @@ def write_export(config: ConfigParser, output: Path, name: str, adapter: bool = 
 
 
 def export(config: ConfigParser, args: argparse.Namespace) -> None:
-    adapter = getattr(args, "adapter", False)
+    def write(output: Path) -> None:
+        write_export(config, output, args.push or output.resolve().name, args.adapter)
+        log.info("Exported %s (step %d) to %s.", config.resume, config.stored["step"], args.output or "upload")
 
-    def write_and_push() -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            output = local_path(args.output or f"{scratch}/model")
-            write_export(config, output, args.push or output.resolve().name, adapter)
-            log.info("Exported %s (step %d) to %s.", config.resume, config.stored["step"], args.output or "upload")
-            if args.push:
-                flags = [f"--set={change}" for change in args.set or []] + ["--adapter"] * adapter
-                retry = shell.join(["python", "export.py", "-r", args.resume, *flags, "--push", args.push])
-                hub.push(output, args.push, args.public, retry)
-
-    run_on_rank_zero(write_and_push)
+    if args.push:
+        run_on_rank_zero(lambda: load_option("hub", "--push").push_export(write, args))
+    else:
+        run_on_rank_zero(lambda: write(local_path(args.output)))
 
 
-def push_to_hub(checkpoint: Path, repo: str, public: bool, extra: Sequence[Definition]) -> None:
-    """Do export.py -r `checkpoint` --push `repo`, for trainer.push_to_hub."""
-    args = argparse.Namespace(resume=str(checkpoint), output=None, push=repo, public=public, set=None)
-    with ConfigParser(None, checkpoint, training=False, extra=extra) as config:
-        export(config, args)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, extra: Sequence[Definition] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "-r", "--resume", required=True, metavar="CKPT", help="a checkpoint, or a run folder for its best"
@@ -92,8 +77,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.output and not is_free(local_path(args.output)):
         parser.error(f"{args.output} already holds something. Give -o a new or empty folder")
     if args.push:
-        hub.check_can_push(args.push, "--push")
+        load_option("hub", "--push").check_can_push(args.push, "--push")
     with isolated(), ConfigParser.from_args(args, training=False) as config:
+        config.extra = list(extra)
         export(config, args)
 
 

@@ -6,6 +6,14 @@ import zipfile
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.metadata.plugin.interface import MetadataHookInterface
+
+
+class ExtrasHook(MetadataHookInterface):
+    def update(self, metadata: dict[str, object]) -> None:
+        """Gather the extras from the folders, so that no list names them."""
+        script = runpy.run_path(str(Path(self.root) / "new_project.py"))
+        metadata["optional-dependencies"] = script["template_extras"]()
 
 
 class TemplateHook(BuildHookInterface):

@@ -45,8 +45,10 @@ class Predictor:
         inputs = list(texts)
         for text in inputs:
             if self.tokenizer and not isinstance(text, self.loader.input_types):
-                problem = f"predict takes strings, not {shorten(repr(text))}"
-                raise DataError(f"{problem}. List the texts of a pair one after the other, or use predict_file.")
+                raise DataError(
+                    f"predict takes strings, not {shorten(repr(text))}. "
+                    "List the texts of a pair one after the other, or use predict_file."
+                )
         if not inputs:
             return []
         return self._run(inputs)

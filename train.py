@@ -34,9 +34,9 @@ if __name__ == "__main__":  # --help and a wrong flag are answered here, as the 
 import torch
 
 import data_loader as module_data
+import export
 import model as module_model
 from base.plain_loader import as_loader
-from export import push_to_hub
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.lookup import Definition
@@ -45,7 +45,7 @@ from utils.hardware.devices import prepare_device
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log
-from utils.publish.hub import check_can_push
+from utils.options import load_option
 from utils.run.result import TrainResult, read_result
 
 
@@ -111,15 +111,17 @@ def train(
     """
     with isolated():  # which leaves the caller's random generators and logging as they were
         with ConfigParser.for_training(config, changes, run_id, extra, resume, init, debug) as parser:
-            push = None if parser.debug else parser.settings.push
-            if push:
-                check_can_push(push.repo, "trainer.push_to_hub")
+            push = None
+            if parser.settings.push_to_hub and not parser.debug:
+                hub = load_option("hub", "trainer.push_to_hub")
+                push = hub.check_settings(parser.settings)
+                hub.check_can_push(push.repo, "trainer.push_to_hub")
             trainer = build_trainer(parser)
             trainer.train()
         result = read_result(trainer.checkpoints.run, parser.resume)
         del trainer  # to make room for the best weights
         if push:
-            push_to_hub(result.best, push.repo, push.public, parser.extra)
+            export.main(["-r", str(result.best), "--push", push.repo, *["--public"] * push.public], parser.extra)
     return result
 
 

@@ -1,7 +1,6 @@
 import copy
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Self, TypeVar, cast
 
@@ -12,14 +11,13 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from base import batching
-from base.batching import MicroBatch, Plan
+from base.batching import MicroBatch, Plan, training_subset
 from base.contracts import Batch, Dataset
-from base.folds import Fold, checked_fold, training_subset
-from base.holding_out import SPLIT_SEED, Rows, RunHistory, Split, split_rows
-from base.workers import in_workers
+from base.holding_out import SPLIT_SEED, Fold, Rows, RunHistory, Split, fold_of, split_rows
 from utils.config.validation import StepsOrFraction, validate
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
+from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer
 from utils.publish.sections import Section, examples
 from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
@@ -97,7 +95,7 @@ class BaseDataLoader(Generic[Input, Output]):
         self.validation_split = validation_split or 0.0
         self.split_seed = split_seed
         self.train_size = train_size
-        self.fold = checked_fold(folds, fold)
+        self.fold = fold_of(folds, fold)
         self.run_history = run_history
         self._choose_rows()
 
@@ -140,8 +138,10 @@ class BaseDataLoader(Generic[Input, Output]):
             and history.checkpoint
             and repr(self.held_out_record) != repr(history.checkpoint.get("held_out"))
         ):
-            problem = f"{type(self).__name__} has held out other rows than this run did"
-            raise ConfigError(f"{problem}. Have its constructor take **options, and pass them on to its parent's.")
+            raise ConfigError(
+                f"{type(self).__name__} has held out other rows than this run did. "
+                "Have its constructor take **options, and pass them on to its parent's."
+            )
 
     @classmethod
     def row_settings(cls, args: JsonObject) -> list[str]:
@@ -254,14 +254,16 @@ class BaseDataLoader(Generic[Input, Output]):
         numbers = range(start, len(plan))
         if self.evaluating:
             numbers = numbers[rank() :: world_size()]
-        tasks = (_Task(plan[number], epoch, rank(), world_size()) for number in numbers)
-        workers = min(self.num_workers, len(plan))
-        return in_workers(self, self._load_step, tasks, workers if numbers else 0, self.pin_memory)
+        tasks = ((plan[number], epoch, rank(), world_size()) for number in numbers)  # a spawned worker has no rank
+        if self.num_workers and numbers and has_option("fast_paths"):
+            workers = min(self.num_workers, len(plan))
+            return load_option("fast_paths").in_workers(self, self._load_step, tasks, workers, self.pin_memory)
+        if self.pin_memory:
+            return ([batch.pin_memory() for batch in self._load_step(task)] for task in tasks)
+        return map(self._load_step, tasks)
 
-    def _load_step(self, task: "_Task") -> list[MicroBatch]:
-        if self.evaluating:
-            return [self.load(task.batch, task.epoch)]
-        return self.micro_batches(task.batch, task.epoch, task.rank, task.world_size)
+    def _load_step(self, task: tuple[np.ndarray, int, int, int]) -> list[MicroBatch]:
+        return [self.load(*task[:2])] if self.evaluating else self.micro_batches(*task)
 
     def _shards(self, batch: np.ndarray, processes: int) -> list[list[np.ndarray]]:
         """The indices of each process's micro-batches."""
@@ -390,13 +392,3 @@ class BaseDataLoader(Generic[Input, Output]):
     def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
         """A loader with an example to train on for each input. `source` is what warnings call them."""
         raise NotImplementedError
-
-
-@dataclass
-class _Task:
-    """One step, with all that a spawned worker cannot ask for."""
-
-    batch: np.ndarray
-    epoch: int
-    rank: int
-    world_size: int

@@ -26,7 +26,6 @@ from base.step.parameters import TrainedParameters
 from base.step.rollback import Rollback
 from base.unsaved import UnsavedStateCheck
 from base.weights import load_weights
-from base.workers import keeping_workers
 from utils import shell
 from utils.config.paths import differences
 from utils.errors import ConfigError, DataError, Diverged, Interrupted, RunError, format_names, is_out_of_memory
@@ -36,6 +35,7 @@ from utils.hardware.parallel import parallel_class
 from utils.hardware.processes import all_reduce_max, is_main, rank, run_on_rank_zero, world_size
 from utils.isolation import isolated
 from utils.log import log
+from utils.options import has_option, load_option
 from utils.run.intervals import Intervals
 from utils.run.logs import RunLog, as_numbers
 from utils.run.monitor import Monitor
@@ -151,8 +151,10 @@ class BaseTrainer:
         if steps := len(loader):
             return steps
         if loader.n_samples:
-            problem = f"the {loader.n_samples} training examples do not fill one batch of {loader.batch_size}"
-            raise ConfigError(f"data_loader.args.drop_last leaves nothing: {problem}.")
+            raise ConfigError(
+                "data_loader.args.drop_last leaves nothing: "
+                f"the {loader.n_samples} training examples do not fill one batch of {loader.batch_size}."
+            )
         raise DataError("There are no training examples.")
 
     def _fit_to_hardware(self) -> None:
@@ -202,7 +204,12 @@ class BaseTrainer:
             if was_finished:
                 yield
             else:
-                with self._logging(), self._saving_on_failure(), keeping_workers():
+                workers = (
+                    load_option("fast_paths").keeping_workers()
+                    if has_option("fast_paths")
+                    else contextlib.nullcontext()
+                )
+                with self._logging(), self._saving_on_failure(), workers:
                     yield
             print_result(self.intervals, self.monitor.name, run, self.config.resume, was_finished)
 
@@ -326,8 +333,10 @@ class BaseTrainer:
             self._fit_to_hardware()
             log.warning("%s. Going on with %s, which gives the same gradient.", problem, as_settings(limits))
         else:
-            advice = "Try trainer.gradient_checkpointing, shorter texts or a smaller model"
-            raise RunError(f"{problem}, and the batch cannot be cut any smaller. {advice}.")
+            raise RunError(
+                f"{problem}, and the batch cannot be cut any smaller. "
+                "Try trainer.gradient_checkpointing, shorter texts or a smaller model."
+            )
 
     @property
     def finished(self) -> bool:

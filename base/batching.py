@@ -6,10 +6,12 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
 
-from base.base_model import model_hook
+from utils.config.validation import is_fraction
 from utils.errors import ConfigError
+from utils.log import log
+from utils.options import load_option
+from utils.seeding import generator
 from utils.tensors import map_tensors, to_device
 from utils.types import Nested
 
@@ -109,27 +111,6 @@ def group_by_length(
     return plan
 
 
-def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
-    """Return how many tokens take as long as one more micro-batch. None where a cut is harmful, or no help."""
-    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    if has_batch_norm or model_hook(model, "mixes_rows") or model_hook(model, "skips_padding"):
-        return None
-    return 128 if device.type == "cpu" else 4096
-
-
-def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:
-    """Cut a batch, longest first, wherever that saves more than `least` tokens of padding."""
-    if lengths is None or not least or len(batch) < 2:
-        return [batch]
-    batch_lengths = lengths[batch].astype(np.int64)
-    rows_from_here = np.arange(len(batch), 0, -1)
-    savings = (batch_lengths[0] - batch_lengths) * rows_from_here  # of a cut before each example
-    if savings.max() <= least:
-        return [batch]
-    longer, shorter = np.split(batch, [savings.argmax()])
-    return cut_off_padding(longer, lengths, least) + cut_off_padding(shorter, lengths, least)
-
-
 def shard_batch(
     batch: np.ndarray,
     lengths: np.ndarray | None,
@@ -142,10 +123,10 @@ def shard_batch(
     batch = longest_first(batch, lengths)
     shards = []
     for rank in range(processes):
-        micro_batches: list[np.ndarray] = []
-        for part in cut_off_padding(batch[rank::processes], lengths, padding):
-            micro_batches += cut(part, lengths, size, tokens)
-        shards.append(micro_batches)
+        parts = [batch[rank::processes]]
+        if padding:
+            parts = load_option("fast_paths", "trainer.micro_batch_padding").cut_off_padding(parts[0], lengths, padding)
+        shards.append([micro_batch for part in parts for micro_batch in cut(part, lengths, size, tokens)])
     return shards
 
 
@@ -179,3 +160,15 @@ def interleave_classes(order: np.ndarray, classes: np.ndarray, rng: np.random.Ge
     depth[place == class_size - 1] = 2.0
     tie_breaks = rng.random(len(order))
     return by_class[np.lexsort((tie_breaks, depth))]
+
+
+def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
+    """Return `size` of them, or that fraction. They are the start of one order, so a smaller set lies within a larger."""
+    count = max(1, round(size * len(indices))) if is_fraction(size) else int(size)
+    if count > len(indices) or count == 1:
+        log.warning("data_loader.args.train_size asks for %d of %d examples. For all, write 1.0.", count, len(indices))
+    rng = generator(split_seed, "train size")
+    order = rng.permutation(len(indices))
+    if classes is not None:  # one of each class, and then all in proportion
+        order = interleave_classes(order, classes[indices], rng)[::-1]
+    return np.sort(indices[order[:count]])

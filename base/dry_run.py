@@ -22,9 +22,9 @@ from base.contracts import Metric, metric_name
 from base.evaluation import ComputeLoss, Evaluator, eval_mode
 from base.plain_loader import PlainLoader
 from base.precision import overflows
-from base.step.losses import LossFunction, counts_of_terms, term_sums
+from base.step.losses import LossFunction, term_sums
 from base.step.rollback import BufferBackup
-from utils.errors import ConfigError, RunError, format_names, is_out_of_memory, one_line
+from utils.errors import ConfigError, RunError, is_out_of_memory, one_line
 from utils.hardware.processes import world_size
 from utils.log import log
 from utils.run.logs import as_numbers
@@ -103,36 +103,28 @@ def _check_added_terms(
     rows = loader.random_batch()[: 2 * ROWS]
 
     def terms(*parts: np.ndarray) -> dict[str, float]:
-        sums, counts = [], []
+        """Return the sum of each, over the parts."""
+        sums = []
         for batch in (loader.load(part, 1) for part in parts):
             _, losses = compute_loss(model, batch.to(trainer.device))
             sums.append(as_numbers(term_sums(losses, loss_fn.counts(batch))))
-            counts.append(loss_fn.counts(batch))
-        totals = add_by_name(sums)
-        total_counts = counts_of_terms(totals, add_by_name(counts))
-        over_rows = totals.keys() - loss_fn.term_counts.keys()
-        return {name: total / (total_counts[name] or 1) for name, total in totals.items() if name in over_rows}
+        return {name: total for name, total in add_by_name(sums).items() if name not in loss_fn.term_counts}
 
-    # With no dropout, but with the terms that are for training only.
-    model.eval().training = True
+    model.eval().training = True  # with no dropout, but with the terms that are for training only
     with torch.no_grad(), loss_fn.left_out(trainer.device), contextlib.suppress(RuntimeError):
         if len(rows) < 2 or not any(terms(rows[:2]).values()):
             return
-        uncut = terms(rows)
-        again = terms(rows)
-        cut = terms(*np.split(rows, [math.ceil(len(rows) / 3)]))
-        repeatable = [name for name in uncut if uncut[name] == again.get(name)]
-        wrong = [name for name in repeatable if abs(uncut[name] - cut.get(name, 0)) > 1e-4 * abs(uncut[name]) + 1e-6]
-        if not wrong:
-            return
-        problem = (
-            f"compute_loss: the term {format_names(wrong)} is not a mean over rows, so it changes when a batch is cut"
-        )
-        remedy = "Move it into the config's loss, and give that the attribute whole_batch = True"
-        is_cut_for_padding = loader.micro_padding and loader.lengths is not None
-        if any(loader.micro_limits) or world_size() > 1 or is_cut_for_padding:
-            raise ConfigError(f"{problem}. {remedy}, or train on one device with trainer.micro_batch_padding null.")
-        log.warning(f"{problem}, as validation does. {remedy}.")
+        whole, again, split = terms(rows), terms(rows), terms(*np.split(rows, [math.ceil(len(rows) / 3)]))
+        for name, total in whole.items():
+            if total != again.get(name) or math.isclose(total, split.get(name, 0), rel_tol=1e-4, abs_tol=1e-5):
+                continue
+            problem = (
+                f"compute_loss: the term {name} is not a mean over rows, so it changes when a batch is cut, as in "
+                "validation. Move it into the config's loss, and give that the attribute whole_batch = True"
+            )
+            if any(loader.micro_limits) or world_size() > 1 or (loader.micro_padding and loader.lengths is not None):
+                raise ConfigError(f"{problem}, or train on one device with trainer.micro_batch_padding null.")
+            log.warning("%s.", problem)
 
 
 def _try_metrics(trainer: BaseTrainer, model: nn.Module) -> None:

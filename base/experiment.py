@@ -265,6 +265,6 @@ class Experiment(Builder):
         return self.save_dir / "test"
 
     def get_logger(self, name: str, verbosity: int = 2) -> logging.Logger:
-        logger = self.log_destination.logger(name)
+        logger = log.getChild(name)
         logger.setLevel(LEVELS[verbosity])
         return logger

@@ -5,17 +5,17 @@ are scored as held out, so a row that the run has trained on never is.
 """
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 import torch
 
 from base.batching import hold_out, interleave_classes
-from base.folds import Fold, assign_folds
 from utils.errors import CheckpointError, ConfigError, DataError, format_names
 from utils.log import log
+from utils.options import load_option
 from utils.seeding import generator
 from utils.types import Checkpoint, State
 
@@ -51,6 +51,19 @@ class RunHistory:
 def _about_data(checkpoint: Checkpoint) -> Checkpoint:
     kept = {key: value for key, value in checkpoint.items() if key in ("config", "data_files", "held_out")}
     return cast(Checkpoint, kept)
+
+
+class Fold(Protocol):
+    """The fold to hold out, in cross-validation. See options/sweeps."""
+
+    def rows(self, clusters: np.ndarray, classes: np.ndarray | None, split_seed: int) -> np.ndarray: ...
+
+
+def fold_of(folds: int | None, fold: int | None) -> Fold | None:
+    """Return the fold that a loader's two arguments ask for."""
+    if folds is None and fold is None:
+        return None
+    return load_option("sweeps", "data_loader.args.folds").checked_fold(folds, fold)
 
 
 @dataclass
@@ -112,12 +125,13 @@ def _new_split(rows: Rows, amount: float, split_seed: int, history: RunHistory, 
 
     history.warn_if_init_trained_on(rows.file_digests or [])
     if fold:
-        fold_of_row = assign_folds(_clusters(rows), rows.classes, fold.of, generator(split_seed, "folds"))
-        return _split_of(rows, np.flatnonzero(fold_of_row == fold.number))
+        return _split_of(rows, fold.rows(_clusters(rows), rows.classes, split_seed))
     return _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
 
 
 def _split_as_recorded(rows: Rows, record: State) -> Split:
+    if not record.keys() >= ({"keys", "indices"} if record.get("digest") else {"keys"}):
+        raise CheckpointError("The checkpoint's record of its held-out rows is damaged.")
     if record.get("digest") != rows.digest():
         return _find_again(rows, record)
     indices = record["indices"].numpy()
@@ -187,10 +201,9 @@ def _find_again(rows: Rows, record: State) -> Split:
             log.warning("%d new rows are left out, as their group is held out for validation.", joins_held_out.sum())
         is_kept &= ~joins_held_out
 
-    if not is_held_out.any():
-        raise DataError(f"The training data no longer has any of the rows that this run held out. {WAY_OUT}")
-    if not is_kept.any():
-        raise DataError(f"The training data has nothing left but the rows that this run held out. {WAY_OUT}")
+    if not is_held_out.any() or not is_kept.any():
+        problem = "has nothing left but" if is_held_out.any() else "no longer has any of"
+        raise DataError(f"The training data {problem} the rows that this run held out. {WAY_OUT}")
     if rows.keys is None:
         log.warning(
             "The number of training examples has changed. The same positions are held out as before, "
@@ -249,13 +262,13 @@ def _spare_clusters(order: np.ndarray, clusters: np.ndarray, classes: np.ndarray
 
 
 def _clusters(rows: Rows) -> np.ndarray:
-    """A number for each row, from 0, that it shares with those linked to it by texts and groups."""
+    """Return a number for each row, from 0, that it shares with those linked to it by texts and groups."""
     labels = rows.identities()
     if rows.groups is not None:
         # Union-find over the groups: a text that occurs in two of them joins them.
-        parent: dict[Hashable, Hashable] = {}
+        parent: dict[int, int] = {}
 
-        def root(group: Hashable) -> Hashable:
+        def root(group: int) -> int:
             while parent.setdefault(group, group) != group:
                 parent[group] = parent[parent[group]]
                 group = parent[group]
@@ -264,5 +277,5 @@ def _clusters(rows: Rows) -> np.ndarray:
         group_of_text: dict[int, int] = {}
         for key, group in zip(labels.tolist(), rows.groups.tolist(), strict=True):
             parent[root(group)] = root(group_of_text.setdefault(key, group))
-        labels = np.array([root(group) for group in rows.groups.tolist()])
+        labels = np.array(list(map(root, rows.groups.tolist())))
     return np.unique(labels, return_inverse=True)[1]

@@ -8,15 +8,15 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from base import BaseDataLoader
-from utils.errors import DataError, format_names
-from utils.log import log, progress_bar
+from utils.errors import DataError
+from utils.log import filtered, log, progress_bar
 from utils.publish.predictions import with_other_columns
 from utils.text.files import local_path, read_start
+from utils.text.records import fold
 from utils.types import JsonObject
 
 # A part ends at either limit. Within it, inputs are batched by length.
@@ -29,95 +29,57 @@ Part = list[tuple[object, JsonObject]]  # inputs, each with the other columns of
 def predict_in_parts(
     loader: BaseDataLoader, path: str, predict: Callable[[Sequence[object]], list[JsonObject]]
 ) -> Iterator[JsonObject]:
-    """`predict` gives the rows for a list of inputs."""
+    """Yield the prediction for each row of a file. `predict` gives those of a list of inputs."""
     done = 0
-    warnings = _RepeatedWarnings()
+    warned: set[tuple[str, int]] = set()
     with progress_bar("predicting", None, " rows", delay=1) as bar:
         for part in _parts(loader.stream_inputs(path)):
             inputs, others = zip(*part, strict=True)
-            with _from_input(loader, done), warnings.once_for(done + 1, done + len(part)):
+            with _from_input(loader, done, len(part), warned):
                 rows = predict(list(inputs))
             done += len(part)
             bar.update(len(rows))
-            if len(rows) == len(part):
-                rows = list(map(with_other_columns, rows, others))
-            yield from rows
+            yield from map(with_other_columns, rows, others) if len(rows) == len(part) else rows
     if not done:
         raise DataError(f"{path} has no rows.")
-    warnings.summarise()
 
 
 def _parts(inputs: Iterable[tuple[object, JsonObject]]) -> Iterator[Part]:
     part: Part = []
-    rows = 0
-    characters = 0
+    rows = characters = 0
     for item, others in inputs:
         part.append((item, others))
         rows += len(item) if isinstance(item, list) else 1
-        characters += _characters([item, others])
+        characters += len(f"{item}{others}")
         if rows >= PART_ROWS or characters >= PART_CHARACTERS:
             yield part
-            part = []
-            rows = 0
-            characters = 0
+            part, rows, characters = [], 0, 0
     if part:
         yield part
 
 
-def _characters(value: object) -> int:
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return sum(map(_characters, value))
-    return 1
-
-
 @contextlib.contextmanager
-def _from_input(loader: BaseDataLoader, number: int) -> Iterator[None]:
-    """Messages number the inputs from the start of the file, and a model that samples gets new seeds for each part."""
-    seed = loader.seed
-    loader.inputs_before = number
-    loader.seed = seed + number
+def _from_input(loader: BaseDataLoader, first: int, count: int, warned: set[tuple[str, int]]) -> Iterator[None]:
+    """Number the inputs from the start of the file, and give a model that samples new seeds for this part.
+
+    A warning such as "3 of 4096 texts are cut" names its part, and is left out if an earlier part gave one like it.
+    """
+    earlier = set(warned)
+
+    def is_new(record: logging.LogRecord) -> bool:
+        warned.add((record.pathname, record.lineno))
+        if first or count >= PART_ROWS:
+            record.msg = f"inputs {first + 1:,} to {first + count:,}, and perhaps later ones: {record.msg}"
+        return (record.pathname, record.lineno) not in earlier
+
+    loader.inputs_before = first
+    loader.seed += first
     try:
-        yield
+        with filtered(is_new):
+            yield
     finally:
         loader.inputs_before = 0
-        loader.seed = seed
-
-
-class _RepeatedWarnings:
-    """A warning such as "3 of 4096 texts are cut" would come again with every part."""
-
-    def __init__(self) -> None:
-        self.first: dict[tuple[str, int], str] = {}  # by the line of code that gave it
-        self.repeats = Counter[tuple[str, int]]()
-
-    @contextlib.contextmanager
-    def once_for(self, first_input: int, last_input: int) -> Iterator[None]:
-        earlier = set(self.first)
-
-        def is_new(record: logging.LogRecord) -> bool:
-            source = record.pathname, record.lineno
-            if source in earlier:
-                self.repeats[source] += 1
-                return False
-            self.first.setdefault(source, record.getMessage())
-            if first_input > 1 or last_input >= PART_ROWS:
-                record.msg = f"inputs {first_input:,} to {last_input:,}: {record.getMessage()}"
-                record.args = ()
-            return True
-
-        log.addFilter(is_new)
-        try:
-            yield
-        finally:
-            log.removeFilter(is_new)
-
-    def summarise(self) -> None:
-        for source, count in self.repeats.items():
-            log.warning("%d later parts of the file gave a warning like this one: %s", count, self.first[source])
+        loader.seed -= first
 
 
 def is_piped() -> bool:
@@ -151,13 +113,9 @@ def _suffix_for(file: Path, columns: Sequence[object]) -> str:
     first_line = read_start(file).lstrip().partition("\n")[0].strip()
     if re.match(r'\[?\s*\{\s*("|$)|\[$', first_line):
         return ".json"
-    if first_line.strip('"') in columns:
+    fields = {fold(field.strip(' "')) for field in re.split("[,;\t|]", first_line)}
+    if not fields.isdisjoint(map(fold, map(str, columns))):
         return ".csv"
-    fields = {field.strip(' "').casefold() for field in re.split("[,;\t|]", first_line)}
-    is_like_a_header = len(fields) > 1 and all(re.fullmatch(r"[\w.-]*", field) for field in fields)
-    if is_like_a_header and fields.isdisjoint(str(name).casefold() for name in columns):
-        log.warning(
-            f"The standard input is read as a text a line, since its first line names no column {format_names(columns)}. "
-            "If it is a table, name its column with --set."
-        )
+    if re.fullmatch(r"[\w.-]*([,;\t|][\w.-]*)+", first_line):  # which is like a header
+        log.warning("The standard input is read as a text a line, since its first line names no column %s.", columns)
     return ".txt"

@@ -1,6 +1,5 @@
 """`trainer.stateful`: how its parts get into a checkpoint and out again."""
 
-import itertools
 from collections import deque
 from collections.abc import Mapping
 from typing import TypeAlias, cast
@@ -132,24 +131,22 @@ def _version(value: object) -> object:
 
 
 def _restored(current: object, saved: Json, device: torch.device) -> Json:
-    """`current`, changed in place to hold `saved` wherever that can be done, since other names may refer to it."""
+    """Return `current`, changed in place to hold `saved` wherever that can be done, as other names may refer to it."""
     if isinstance(current, dict) and isinstance(saved, dict):
         olds = dict(current)
         current.clear()
         for key, value in saved.items():
             current[key] = _restored(olds.get(key), value, device)
-        return current
-    if isinstance(current, list | deque) and isinstance(saved, list | deque):
-        items = itertools.chain(list(current), itertools.repeat(None))
+    elif isinstance(current, list | deque) and isinstance(saved, list | deque):
+        olds = dict(enumerate(current))
         current.clear()
-        current.extend(_restored(old, new, device) for old, new in zip(items, saved, strict=False))
-        return current
-    if isinstance(current, Tensor) and isinstance(saved, Tensor):
-        if (current.shape, current.dtype) != (saved.shape, saved.dtype):
-            return saved.to(current.device)
-        current.detach().copy_(saved)
-        return current
-    if isinstance(current, np.ndarray) and (current.shape, current.dtype) == (np.shape(saved), np.asarray(saved).dtype):
-        current[...] = saved
-        return current
-    return map_tensors(lambda tensor: tensor.to(device), saved)
+        current.extend(_restored(olds.get(index), value, device) for index, value in enumerate(saved))
+    elif isinstance(current, Tensor | np.ndarray) and (current.shape, current.dtype) == (
+        getattr(saved, "shape", None),
+        getattr(saved, "dtype", None),
+    ):
+        with torch.no_grad():
+            current[...] = saved.to(current.device) if isinstance(saved, Tensor) else saved
+    else:
+        return map_tensors(lambda tensor: tensor.to(current.device if isinstance(current, Tensor) else device), saved)
+    return current

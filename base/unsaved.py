@@ -1,21 +1,20 @@
 """Noticing state that the user gave the trainer, but that no checkpoint holds."""
 
-import collections
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
+from numbers import Number
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from base.contracts import Stateful
 from utils.hardware.gradients import is_sharded
 from utils.log import log
 
-_DEPTH = 4  # of containers and objects inside each other
-_ITEMS = 1000  # of each container
+_ITEMS = 1000  # that are looked at in each container
 
 
 class UnsavedStateCheck:
@@ -33,59 +32,40 @@ class UnsavedStateCheck:
 
     def warn(self) -> None:
         for name, summary in self._summaries().items():
-            if summary != self.at_start.get(name):
+            if summary != self.at_start.get(name, ""):
                 self.ignored.add(name)
                 log.warning(
-                    f"The trainer's {name} changes in training but is in no checkpoint, so a resume would lose it. "
-                    "Keep it in self.stateful."
+                    f"The trainer's {name} changes in training but is in no checkpoint, so a resume would lose it. Keep it in self.stateful."
                 )
 
     def _summaries(self) -> dict[str, str]:
-        # What is saved or is the trainer's own, with all that lies inside it, is passed over.
+        # What is saved or is the trainer's own, and the layers and weights inside it, are passed over.
         known = [self.attributes, *self.parts.values(), *map(self.attributes.get, self.ignored)]
-        for part in list(known):
-            if isinstance(part, nn.Module):
-                known += [*part.modules(), *part.parameters(), *part.buffers()]
-        for part in self.parts.values():
-            if isinstance(part, dict):
-                known += part.values()
-        known_ids = {id(value) for value in known if not isinstance(value, int | float)}
-        summaries = {}
-        for name, value in self.attributes.items():
-            if name not in self.ignored and (summary := _summary(value, known_ids, _DEPTH)):
-                summaries[name] = summary
-        return summaries
+        known += [inner for part in self.parts.values() for inner in _contents(part)]
+        known_ids = {id(value) for value in known if not isinstance(value, Number)}
+        return {name: _summary(value, known_ids) for name, value in self.attributes.items() if name not in self.ignored}
 
 
-def _summary(value: object, known_ids: set[int], depth: int) -> str:
-    """Text that changes when the numbers in `value` do."""
-    if id(value) in known_ids or depth < 0:
+def _summary(value: object, known_ids: set[int], depth: int = 5) -> str:
+    """Return a text that changes when the numbers in `value` do."""
+    if id(value) in known_ids or not depth:
         return ""
-    if isinstance(value, int | float | np.number):
-        return f"{value},"
-    if isinstance(value, np.ndarray):
-        return f"{hash(value.tobytes())},"
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor):  # by its values, as a change through .data leaves its version as it was
         return "" if is_sharded(value) else f"{value.detach().abs().sum(dtype=torch.float32).item()},"
-    contents = _contents(value)
-    if id(contents) in known_ids:
-        return ""
-    if isinstance(contents, Mapping):
-        contents = list(contents.values())
-    if not isinstance(contents, list | tuple | set | collections.deque):
-        return ""
-    return "".join(_summary(item, known_ids, depth - 1) for item in itertools.islice(contents, _ITEMS))
+    if isinstance(value, Number | np.ndarray):
+        return f"{hash(np.asarray(value).tobytes())},"
+    return "".join(_summary(item, known_ids, depth - 1) for item in itertools.islice(_contents(value), _ITEMS))
 
 
-def _contents(value: object) -> object:
-    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-        return None
-    if isinstance(value, Optimizer):
-        return value.state
+def _contents(value: object) -> Iterable[object]:
     if isinstance(value, nn.Module):
-        return [*value.parameters(), *value.buffers()]
-    if isinstance(value, Stateful):
-        return value.state_dict()
-    if isinstance(value, Mapping | list | tuple | set | collections.deque):
+        return [*value.parameters(), *value.buffers(), *list(value.modules())[1:]]
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | deque):
         return value
-    return getattr(value, "__dict__", None)
+    return (
+        [vars(value)]
+        if hasattr(value, "__dict__") and not inspect.isroutine(value) and not isinstance(value, type | ModuleType)
+        else []
+    )

@@ -1,7 +1,6 @@
 """Putting a checkpoint's weights into a model that has just been built."""
 
-import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +19,8 @@ def match_structure(model: nn.Module, checkpoint: Checkpoint) -> None:
     its head is tied to its embeddings, though its weights have a head of their own. Marian's positions are frozen
     only when it is built from a config.
     """
-    stored = _fitting(model, checkpoint)
-    _untie(model, stored)
-    _tie(model, stored)
+    stored = checkpoint["state_dict"]
+    _tie_as_stored(model, stored)
     frozen = _frozen_for_optimizer(model, checkpoint)
     for name, parameter in model.named_parameters():
         if name in stored and (parameter.is_floating_point() or parameter.is_complex()):
@@ -60,51 +58,25 @@ def _count_optimized(checkpoint: Checkpoint) -> int:
     return sum(len(group["params"]) for group in groups) - sum(map(len, added_groups))
 
 
-def _fitting(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The stored tensors that are parameters of the model, and have their shape."""
-    stored = checkpoint["state_dict"]
-    return {
-        name: stored[name]
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        if isinstance(stored.get(name), Tensor) and stored[name].shape == parameter.shape
-    }
-
-
-def _untie(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    """Names that share a parameter, but whose stored values differ, get a parameter for each value."""
-    versions: dict[Tensor, list[tuple[Tensor, nn.Parameter]]] = collections.defaultdict(list)
-    for name, value in stored.items():
-        shared = model.get_parameter(name)
-        parameter = next((parameter for other, parameter in versions[shared] if _equal(value, other)), None)
-        if parameter is None:
-            parameter = shared
-            if versions[shared]:
-                parameter = nn.Parameter(shared.detach().clone(), shared.requires_grad)
-            versions[shared].append((value, parameter))
-        _set_parameter(model, name, parameter)
-
-
-def _tie(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    """Names that are one tensor in the checkpoint become one parameter."""
-    first: dict[object, nn.Parameter] = {}
-    for name, value in stored.items():
-        if value.numel():
-            identity = value.data_ptr(), value.shape, value.stride()
-            _set_parameter(model, name, first.setdefault(identity, model.get_parameter(name)))
-
-
-def _set_parameter(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    if model.get_parameter(name) is not parameter:
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, parameter)
+def _tie_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
+    """Have names share a parameter exactly if they are one tensor in the checkpoint."""
+    chosen: dict[object, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        value = stored.get(name)
+        if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.numel():
+            continue
+        identity = value.data_ptr(), value.shape, value.stride()
+        if identity not in chosen and parameter in set(chosen.values()):
+            chosen[identity] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+        if chosen.setdefault(identity, parameter) is not parameter:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, chosen[identity])
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
     """NaN is equal to NaN here."""
-    one = one.to(other.device, other.dtype)
-    if one.data_ptr() == other.data_ptr() or torch.equal(one, other):
-        return True
-    return one.is_floating_point() and torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+    one = one.to(other)
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
 def _check_loaded(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
@@ -134,24 +106,23 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     _check_loaded(model, checkpoint["state_dict"])
 
 
-def in_loader_order(names: list[str], loader_names: list[str] | None) -> list[str]:
-    """A model's label names, in the order that the targets number them. As they are, unless they hold the loader's."""
-    places = {str(name).casefold(): place for place, name in enumerate(loader_names or [])}
-    if loader_names and sorted(map(str, names)) == sorted(loader_names):  # even if some differ only in case
-        return list(loader_names)
-    if not places.keys() <= {str(name).casefold() for name in names}:
-        return list(names)
-    return sorted(names, key=lambda name: places.get(str(name).casefold(), len(places)))
+def in_loader_order(names: Sequence[str], loader_names: list[str]) -> list[str]:
+    """Return a model's label names in the order that the targets number them, if they hold all of the loader's."""
+    places = {name.casefold(): place for place, name in enumerate(loader_names)} | {
+        name: place for place, name in enumerate(loader_names)
+    }
+    order = {name: places.get(str(name), places.get(str(name).casefold(), len(loader_names))) for name in names}
+    return sorted(names, key=order.__getitem__) if set(order.values()) >= set(places.values()) else list(names)
 
 
 def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """For --init: load the tensors that match by name and shape, and report the rest."""
     checkpoint = _with_all_tensors(model, checkpoint)
-    _untie(model, _fitting(model, checkpoint))
+    _tie_as_stored(model, checkpoint["state_dict"])
     wanted = model.state_dict()
     stored = checkpoint["state_dict"]
-    shared = [name for name in wanted if isinstance(stored.get(name), Tensor) and isinstance(wanted[name], Tensor)]
-    fitting = {name: stored[name] for name in shared if stored[name].shape == wanted[name].shape}
+    tensors = [name for name in wanted if isinstance(wanted[name], Tensor) and isinstance(stored.get(name), Tensor)]
+    fitting = {name: stored[name] for name in tensors if stored[name].shape == wanted[name].shape}
     if not fitting:
         raise CheckpointError("--init: none of the checkpoint's tensors fits this model.")
     model.load_state_dict(fitting, strict=False)
@@ -161,17 +132,12 @@ def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     new_parts -= set(model_hook(model, "training_only"))
     model.starts_trained = not new_parts  # type: ignore[assignment]
     # A classifier's stored config may have its labels in another order than the one that it was trained in.
-    loader_names = (checkpoint.get("data_loader") or {}).get("label_names")
+    loader_names = checkpoint.get("data_loader", {}).get("label_names") or []
     if old_names := model_hook(model, "old_names"):
         model.old_names = in_loader_order(old_names, loader_names)  # type: ignore[assignment]
     model_hook(model, "adapt_weights")()
 
     log.info("--init: %d of the model's %d tensors come from the checkpoint.", len(fitting), len(wanted))
-    left_out = {
-        "Newly initialised, as their shape differs": [name for name in shared if name not in fitting],
-        "Newly initialised, as the checkpoint lacks them": [name for name in wanted if name not in stored],
-        "Not used from the checkpoint": [name for name in stored if name not in wanted],
-    }
-    for title, names in left_out.items():
-        if names:
-            log.warning("%s: %s.", title, format_names(names, 20))
+    for title, names in {"Newly initialised": wanted, "Not used from the checkpoint": stored}.items():
+        if left_out := [name for name in names if name not in fitting]:
+            log.warning("%s: %s.", title, format_names(left_out, 20))

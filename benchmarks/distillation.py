@@ -20,12 +20,12 @@ from statistics import median
 import numpy as np
 
 import test
+from options.statistics.scores import Scores
+from options.statistics.summaries import bootstrap_interval
 from predict import load
 from train import train
 from utils.errors import run_script
 from utils.hardware.tuning import tune_process
-from utils.publish.scores import Scores
-from utils.statistics import bootstrap_interval
 from utils.types import JsonObject
 
 CONFIGS = Path(__file__).parents[1] / "configs"

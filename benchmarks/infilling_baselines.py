@@ -11,10 +11,10 @@ from collections import Counter
 import numpy as np
 
 import data_loader as module_data
-from data_loader.infilling import Batch, Sentence
-from model.infilling.decoding import Fillings
-from model.infilling.scores import InfillingBLEU
 from parse_config import ConfigParser
+from recipes.infilling.decoding import Fillings
+from recipes.infilling.loader import Batch, Sentence
+from recipes.infilling.scores import InfillingBLEU
 from utils.errors import UserError, run_script
 from utils.files import to_json
 

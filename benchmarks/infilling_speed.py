@@ -9,12 +9,12 @@ import sys
 import time
 
 import torch
+from trainer.evaluation import evaluate
 
 import data_loader as module_data
 import model as module_model
+from base.weights import load_weights
 from parse_config import ConfigParser
-from trainer.evaluation import evaluate
-from utils.config.weights import load_weights
 from utils.errors import UserError, run_script
 from utils.files import to_json
 from utils.hardware.devices import autocast

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 import data_loader as module_data
 import model as module_model
+from base.weights import load_weights
 from parse_config import ConfigParser
-from utils.config.weights import load_weights
 
 
 def _unigram_losses(tokens: np.ndarray, ordinary: np.ndarray) -> torch.Tensor:

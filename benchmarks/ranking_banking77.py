@@ -20,10 +20,10 @@ import numpy as np
 import test
 from benchmarks.ranking_cranfield import bm25, in_order
 from benchmarks.seeds import mean_with_interval
-from data_loader.ranking.logs import Result
-from data_loader.ranking.propensities import write_propensities
-from data_loader.ranking.simulation import ClickSimulator, write_results
-from model.ranking.metrics import ndcg
+from recipes.ranking.logs import Result
+from recipes.ranking.metrics import ndcg
+from recipes.ranking.propensities import write_propensities
+from recipes.ranking.simulation import ClickSimulator, write_results
 from train import train
 from utils.config.read import parse_override
 from utils.errors import run_script

@@ -20,10 +20,10 @@ import numpy as np
 
 import test
 import train
-from data_loader.ranking.logs import Result
-from data_loader.ranking.propensities import write_propensities
-from data_loader.ranking.simulation import ClickSimulator, write_results
-from model.ranking.metrics import dcg, mrr, ndcg
+from recipes.ranking.logs import Result
+from recipes.ranking.metrics import dcg, mrr, ndcg
+from recipes.ranking.propensities import write_propensities
+from recipes.ranking.simulation import ClickSimulator, write_results
 from utils.config.read import read_config
 from utils.errors import DataError, run_script
 from utils.seeding import generator

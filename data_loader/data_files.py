@@ -1,7 +1,6 @@
 """The files of each split: finding them, and reading the columns that a loader asks for."""
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,15 +8,16 @@ from typing import TypeAlias
 
 from pydantic import NonNegativeInt
 
-from data_loader.readers import Record, holds_splits, is_empty, kind_of, read_records
+from data_loader.readers import Record, data_file, holds_splits, is_empty, read_records
 from data_loader.sources import address_of, find_files
 from utils.config.paths import args_of
 from utils.config.validation import validate
 from utils.errors import DataError, MissingSplit, format_names
 from utils.files import sha256_of
 from utils.log import log
-from utils.text.advice import MissingColumn
-from utils.text.splits import NoSuchRows
+from utils.options import has_option, load_option
+from utils.text.missing_column import MissingColumn
+from utils.text.records import NoSuchRows
 from utils.types import Checkpoint, Json, JsonObject
 
 Column: TypeAlias = str | list[str]  # one, or several that are read as one
@@ -124,7 +124,8 @@ class DataFiles:
         try:
             yield from read_records(path, columns=names_of(columns), **options)
         except MissingColumn as error:
-            error.settings = self.column_settings
+            if has_option("layouts"):
+                raise load_option("layouts").with_advice(error, self.column_settings) from None
             raise
 
     def is_line_aligned(self, split: str, columns: Sequence[Column]) -> bool:
@@ -135,39 +136,18 @@ class DataFiles:
         if not isinstance(patterns, list) or not 1 < len(columns) == len(patterns) == len(paths):
             return False
         names = names_of(columns)
-        if len(names) > len(columns) or any(kind_of(path, names[:1], **self.options) != "text" for path in paths):
+        if len(names) > len(columns) or any(
+            data_file(path, names[:1], **self.options).format != "text" for path in paths
+        ):
             return False
         with contextlib.suppress(DataError):
             next(self.records(paths[0], columns))
             return False  # they are tables, under a title
         return True
 
-    def read_aligned(
-        self, split: str, columns: Sequence[str], may_be_empty: Sequence[str] = (), verbatim: Sequence[str] = ()
-    ) -> Iterator[Record]:
-        """Line n of each file, as one record."""
-        required = [name for name in columns if name not in may_be_empty]
-        return self.filled(self._aligned_lines(self.paths(split), columns, required, verbatim), required)
-
-    def _aligned_lines(
-        self, paths: list[Path], columns: Sequence[str], required: Sequence[str], verbatim: Sequence[str]
-    ) -> Iterator[Record]:
-        files = []
-        for path, name in zip(paths, columns, strict=True):
-            options = {"format": "text", "keep_blank": True, "verbatim": verbatim}
-            files.append(list(self.records(path, [name], **options)))
-        counts = [_count_lines(lines) for lines in files]
-        if max(counts) > min(map(len, files)):
-            sizes = [f"{path} has {count} lines" for path, count in zip(paths, counts, strict=True)]
-            raise DataError(f"{' but '.join(sizes)}. Line-aligned files need the same number.")
-
-        for lines in itertools.islice(zip(*files, strict=False), max(counts)):
-            values = {name: line[name] for name, line in zip(columns, lines, strict=True)}
-            if all(map(is_empty, values.values())):
-                continue
-            # An error should name the file that has the empty line.
-            empty = [line for line in lines if empty_columns(line, [name for name in line if name in required])]
-            yield (empty or lines)[0].with_values(values)
+    def read_aligned(self, split: str, *columns: Sequence[str], **options: Sequence[str]) -> Iterator[Record]:
+        """Yield line n of each file, as one record."""
+        return load_option("layouts", "A file for each column").read_aligned(self, split, *columns, **options)
 
     def filled(self, records: Iterable[Record], columns: Sequence[Column]) -> Iterator[Record]:
         """The rows that have a value in each of `columns`. Any other is an error, or with `skip_empty` is counted."""
@@ -193,14 +173,6 @@ class DataFiles:
             log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
         if _looks_like_totals(last):
             log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
-
-
-def _count_lines(lines: list[Record]) -> int:
-    """Empty lines at the end of a file are harmless, and do not count."""
-    count = len(lines)
-    while count and all(map(is_empty, lines[count - 1].values())):
-        count -= 1
-    return count
 
 
 def empty_columns(record: Record, columns: Sequence[Column]) -> list[Column]:

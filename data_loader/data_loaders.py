@@ -1,24 +1,26 @@
 """Texts or text pairs with one label, several labels, or a number."""
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, cast
 
 import numpy as np
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from base.batching import MicroBatch
 from base.holding_out import text_key
-from data_loader import label_report, labels
+from data_loader import labels
 from data_loader.data_files import Column, names_of
-from data_loader.label_layouts import LabelLayout, read_label_names
+from data_loader.labels import LabelLayout
 from data_loader.readers import Record
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from utils.errors import ConfigError, DataError, UserError, format_names, shorten, suggest
 from utils.log import log
+from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer, frame_of, unknown_token_id
 from utils.publish.sections import Section
 from utils.tensors import logits_of
@@ -103,17 +105,15 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         if pair_column:
             self.text_columns.append(pair_column)
         self.key_columns = names_of(self.text_columns)
-        if label_names_file and not label_names:
-            label_names = read_label_names(self.files, label_names_file)
-        self.layout = LabelLayout(
-            label_column, self.label_separator, label_names, bool(label_names_file), ignore_labels
-        )
+        self.layout = LabelLayout(label_column, self.label_separator, label_names or [], ignore_labels)
+        if label_names_file or not isinstance(label_column, str) or (self.label_separator and has_option("layouts")):
+            layouts = load_option("layouts", "label_names_file, or a list as label_column,")
+            self.layout = layouts.CodedLabels(self.layout, self.files, label_names_file)
         self.label_column = self.layout.column
         self.shown_columns = [*self.text_columns, label_column]
         self.files.name_columns(text_column=text_column, pair_column=pair_column, label_column=label_column)
         self.top_k = top_k
         self.is_encoder_decoder = is_encoder_decoder
-        self._reads_at_end: bool | None = None
         self.extra_inputs = extra_inputs or []
         self.extra_targets = extra_targets or []
         self.max_length = max_length
@@ -122,7 +122,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         # The labels and a new tokenizer are learnt from the training rows, or failing that from the test rows.
         rows = self.read_splits(self._read)
         source = rows.get("train") or rows.get("test") or []
-        self.label_names = self._choose_labels(label_names or self.layout.names, source)
+        self.label_names = self.layout.names or self._find_labels(source)
         self._set_tokenizer(tokenizer, source)
 
         datasets = {split: self._labelled_dataset(rows[split], split) for split in self.splits}
@@ -144,7 +144,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             if balanced:
                 train.sampling_weights = 1 / counts[train.strata].clip(min=1)  # a class may be all held out
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
-            found = self._count_labels(source)
+            found = Counter(self._labels_of(record)[0] for record in source)
             self.label_counts = [found[name] for name in self.label_names]
         self._warn_about_overlap(rows)
 
@@ -155,25 +155,25 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     # Columns.
 
     def _check_columns(self) -> None:
-        if not all([*self.text_columns, self.layout.source]):
-            raise ConfigError("data_loader.args: text_column and label_column must each name a column.")
-        if set(names_of([self.layout.source])) & set(names_of(self.text_columns)):
-            raise ConfigError("data_loader.args: label_column must differ from text_column and pair_column.")
         # Columns are found whatever their case, so an input called "Label" would hand the model its answer.
-        in_use = {fold(name) for name in names_of([*self.text_columns, self.layout.source])}
-        for setting, names in [("extra_inputs", self.extra_inputs), ("extra_targets", self.extra_targets)]:
+        texts, label = names_of(self.text_columns), names_of([self.layout.source])
+        if not all([texts, label, *texts, *label]) or set(texts) & set(label):
+            raise ConfigError("data_loader.args: text_column and label_column must each name a column, and differ.")
+        for setting, names in {"extra_inputs": self.extra_inputs, "extra_targets": self.extra_targets}.items():
             for name in names:
-                if fold(name) in in_use:
-                    raise ConfigError(f"data_loader.args.{setting}: {name!r} is already a text or label column.")
-                if name in _BATCH_KEYS:
-                    raise ConfigError(f"data_loader.args.{setting}: a batch uses the name {name!r}. Rename the column.")
-
-    def _columns(self) -> list[Column]:
-        """Those that a labelled file must have."""
-        return [*self.text_columns, self.layout.source, *self.extra_inputs, *self.extra_targets]
+                if fold(name) in map(fold, [*texts, *label]) or name in _BATCH_KEYS:
+                    raise ConfigError(
+                        f"data_loader.args.{setting}: {name!r} is a text or label column, or a batch's own name."
+                    )
 
     def _read(self, split: str) -> list[Record]:
-        columns = [*self._columns(), *self.group_columns(split)]
+        columns = [
+            *self.text_columns,
+            self.layout.source,
+            *self.extra_inputs,
+            *self.extra_targets,
+            *self.group_columns(split),
+        ]
         may_be_empty = [self.layout.source] if self.label_separator else []
         if self.files.is_line_aligned(split, columns):
             records = self.files.read_aligned(split, names_of(columns), names_of(may_be_empty))
@@ -189,37 +189,22 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         if self.held_out is not None:
             splits["train"] = [rows["train"][index] for index in self.sampler]
             splits["valid"] = [rows["train"][index] for index in self.held_out]
-        texts = {}
-        for split, records in splits.items():
-            texts[split] = [(self._texts(record), record.place) for record in records]
-        warn_about_overlap(texts)
+        warn_about_overlap(
+            {split: [(self._texts(row), row.place) for row in records] for split, records in splits.items()}
+        )
 
     # Labels.
 
     def _labels_of(self, record: Record) -> list[str]:
-        return [labels.label_name(record[self.label_column], record)]
-
-    def _count_labels(self, records: Sequence[Record]) -> Counter[str]:
-        return Counter(name for record in records for name in self._labels_of(record))
-
-    def _choose_labels(self, given: list[Json] | None, records: Sequence[Record]) -> list[str]:
-        if not given:
-            return self._find_labels(records)
-        names = [labels.label_name(name) for name in given]
-        if len(set(names)) < len(names):
-            raise ConfigError("data_loader.args.label_names has a name twice.")
-        return names
+        return LabelLayout.values(self.layout, record)  # by name, under label_column, whatever the layout was
 
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
-        counts = self._count_labels(records)
-        labels.warn_about_case(counts)
+        counts = Counter(name for record in records for name in self._labels_of(record))
         self.layout.warn_about_odd_labels(counts)
         if len(counts) < 2:
-            where = "The data"
-            if records:
-                where = f"{records[0].path}: {self.label_column!r}"
+            where = f"{records[0].path}: " if records else ""
             raise DataError(
-                f"{where} has fewer than two labels ({format_names(counts)}), so there is nothing to learn."
+                f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), so there is nothing to learn."
             )
         if len(counts) > max(20, len(records) / 2):
             log.warning(
@@ -231,17 +216,13 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def _label_ids(self, records: Sequence[Record]) -> list[list[int]]:
         """For each row, the class numbers of its labels."""
         id_of = {name: number for number, name in enumerate(self.label_names)}
-        all_ids = []
         for record in records:
-            ids = []
-            for name in self._labels_of(record):
-                if name not in id_of:
-                    problem = f"the label {shorten(name)!r} is not one of the training labels."
-                    advice = self.layout.advice_on(name) or suggest(shorten(name), map(shorten, id_of))
-                    raise DataError(f"{record.place}: {problem} {advice}")
-                ids.append(id_of[name])
-            all_ids.append(ids)
-        return all_ids
+            for name in set(self._labels_of(record)) - id_of.keys():
+                advice = self.layout.advice_on(name) or suggest(shorten(name), map(shorten, id_of))
+                raise DataError(
+                    f"{record.place}: the label {shorten(name)!r} is not one of the training labels. {advice}"
+                )
+        return [[id_of[name] for name in self._labels_of(record)] for record in records]
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         """Class numbers [rows]."""
@@ -255,11 +236,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         # Left padding would shift the positions, so only XLNet gets it: it reads its class token from the very end.
         _, closing_ids = frame_of(self.tokenizer)
         self.pads_left = closing_ids[-1:] == [self.tokenizer.cls_token_id]
-        if self.max_length <= self._special_tokens_per_row():
+        self._special_tokens = self.tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) > 1)  # in a row
+        if self.max_length <= self._special_tokens:
             raise ConfigError(f"data_loader.args.max_length: {self.max_length} leaves no room for text.")
-
-    def _special_tokens_per_row(self) -> int:
-        return self.tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) > 1)
 
     def _tokenize(self, records: Sequence[Record], max_length: int) -> list[_Arrays]:
         inputs = []
@@ -267,27 +246,20 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         for chunk in batches(texts):
             columns = [list(column) for column in zip(*chunk, strict=True)]  # the texts, and perhaps their pairs
             encoded = self.tokenizer(*columns, truncation=True, max_length=max_length, return_attention_mask=False)
-            examples: list[_Arrays] = [{} for _ in chunk]
-            for key, rows in encoded.items():
-                for example, ids in zip(examples, rows, strict=True):
-                    # A tokenizer with no special tokens makes nothing of an empty text.
-                    example[key] = np.array(ids or [0], dtype=np.int32)
-            for example, row in zip(examples, chunk, strict=True):
-                if self._has_stray_end(row):
+            for number, row in enumerate(chunk):
+                # A tokenizer with no special tokens makes nothing of an empty text.
+                example = {key: np.array(ids[number] or [0], dtype=np.int32) for key, ids in encoded.items()}
+                if self.tokenizer.eos_token and self.tokenizer.eos_token in " ".join(row) and self._reads_at_end:
                     example |= self._tokenize_as_text(row, max_length)
-            inputs += examples
+                inputs.append(example)
         return inputs
 
-    def _has_stray_end(self, texts: Sequence[str]) -> bool:
+    @functools.cached_property
+    def _reads_at_end(self) -> bool:
         """BART and T5 read a text at its end token, and refuse a batch in which one text has another inside it."""
-        end = self.tokenizer.eos_token
-        if not end or not any(end in text for text in texts):
-            return False
-        if self._reads_at_end is None:
-            self._reads_at_end = False
-            with contextlib.suppress(UserError):
-                self._reads_at_end = bool(self.is_encoder_decoder and self.is_encoder_decoder())
-        return self._reads_at_end
+        with contextlib.suppress(UserError):
+            return bool(self.is_encoder_decoder and self.is_encoder_decoder())
+        return False
 
     def _tokenize_as_text(self, texts: Sequence[str], max_length: int) -> _Arrays:
         options = {"split_special_tokens": True, "return_special_tokens_mask": True, "return_attention_mask": False}
@@ -322,7 +294,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         cut = sum(len(example["input_ids"]) > self.max_length for example in with_more_room)
 
         ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
-        special_tokens = len(dataset) * self._special_tokens_per_row()
+        special_tokens = len(dataset) * self._special_tokens
         text_tokens = max(len(ids) - special_tokens, 1)
         unknown = int(np.sum(ids == unknown_token_id(self.tokenizer)))
         warn_about_tokens(source, len(dataset), cut, text_tokens, unknown, f"max_length ({self.max_length})")
@@ -337,18 +309,13 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         for key in inputs[0]:
             values = [example[key] for example in inputs]
             if np.ndim(values[0]) == 0:
-                data[key] = _stack(values)
+                data[key] = default_collate(values)
             else:
                 data[key] = self.pad(values, pad_values.get(key, 0), self.max_length, self.pads_left)
         masks = [np.ones_like(example["input_ids"]) for example in inputs]
         data["attention_mask"] = self.pad(masks, 0, self.max_length, self.pads_left)
 
-        if not isinstance(targets[0], Mapping):
-            return data, torch.from_numpy(np.stack(targets))
-        target = {}
-        for key in targets[0]:
-            target[key] = _stack([example[key] for example in targets])
-        return data, target
+        return data, default_collate(list(targets))
 
     # Hooks for checkpoints and the scripts: see BaseDataLoader.
 
@@ -401,10 +368,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         rows = []
         for index, logits in zip(batch.indices, batch_logits, strict=True):
             record = self.dataset.records[index]
-            texts = self._texts(record)
-            row: JsonObject = {"text": texts[0]}
-            if len(texts) > 1:
-                row["pair"] = texts[1]
+            row: JsonObject = dict(zip(["text", "pair"], self._texts(record), strict=False))
             if self.label_column in record:  # inputs to predict on have none
                 row["label"] = self._readable_target(self.dataset.targets[index])
             row.update(self._readable_output(logits))
@@ -414,17 +378,18 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         return rows
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
-        return label_report.single_label(self.label_names, predictions)
+        if not has_option("statistics"):
+            return super().report(predictions)
+        return load_option("statistics", "The report").classifier_report(
+            self.problem_type, self.label_names, predictions
+        )
 
     def usage(self, model: nn.Module) -> str:
         if self.extra_inputs:  # a pipeline would predict without them
             return ""
+        parameters, pipeline_input = "text", "text"
         if len(self.text_columns) > 1:
-            parameters = "text, pair"
-            pipeline_input = '{"text": text, "text_pair": pair}'
-        else:
-            parameters = "text"
-            pipeline_input = "text"
+            parameters, pipeline_input = "text, pair", '{"text": text, "text_pair": pair}'
         return f"""
 from transformers import pipeline
 
@@ -460,18 +425,12 @@ class MultiLabelLoader(TextClassificationLoader):
         self.label_separator = label_separator or ","  # first, because the constructor below reads the labels
         super().__init__(**options)
 
-    def _labels_of(self, record: Record) -> list[str]:
-        return labels.label_list(record, self.label_column, self.label_separator or ",")
-
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         """0 or 1 [rows, labels]."""
         targets = np.zeros((len(records), len(self.label_names)), dtype=np.float32)
         for row, ids in zip(targets, self._label_ids(records), strict=True):
             row[ids] = 1
         return targets
-
-    def report(self, predictions: list[JsonObject]) -> list[Section]:
-        return label_report.multi_label(self.label_names, predictions)
 
     def _readable_target(self, target: np.ndarray) -> list[str]:
         return [self.label_names[index] for index in np.flatnonzero(target)]
@@ -491,7 +450,7 @@ class TextRegressionLoader(TextClassificationLoader):
 
     def _check_columns(self) -> None:
         super()._check_columns()
-        if not isinstance(self.layout.source, str) or self.layout.is_numbered:
+        if not isinstance(self.layout.source, str) or self.other_files:
             raise ConfigError("data_loader.args: regression takes one label_column, and no label_names_file.")
 
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
@@ -500,9 +459,6 @@ class TextRegressionLoader(TextClassificationLoader):
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         return _numeric_column(records, self.label_column)
-
-    def report(self, predictions: list[JsonObject]) -> list[Section]:
-        return label_report.regression(predictions)
 
     def _readable_target(self, target: np.ndarray) -> float:
         return float(f"{target:.7g}")  # the digits that float32 keeps, so that 0.1 is shown as 0.1
@@ -513,11 +469,3 @@ class TextRegressionLoader(TextClassificationLoader):
 
 def _numeric_column(records: Sequence[Record], column: str) -> np.ndarray:
     return np.array(labels.numbers(records, column), dtype=np.float32)
-
-
-def _stack(values: Sequence[np.ndarray]) -> Tensor:
-    """One value per example as a tensor, with the types that `pad` gives: float32 for floats, and otherwise int64."""
-    stacked = torch.from_numpy(np.stack(values))
-    if stacked.is_floating_point():
-        return stacked.float()
-    return stacked.long()

@@ -4,12 +4,15 @@ import json
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from data_loader.data_files import Column
 from data_loader.readers import Record, is_empty
-from utils.errors import DataError, format_names, shorten
+from utils import shell
+from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
+from utils.options import load_option
 from utils.types import Json
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -17,6 +20,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<separator>[.,])\d{3}")  # 1,250 or 1.250
 _WHOLE_NUMBER = re.compile(r"(?P<digits>-?(?:0|[1-9]\d*))(?P<separator>[.,])0+")  # 1.0 or 1,00
 _LIST_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,\[\]][^,\]]*)")  # 'a', "a" or a
+_VECTOR = r"\W*(([01](\.0?)?|true|false)\W+)+([01](\.0?)?|true|false)\W*"  # [0, 1, 0], however it is written
 _FLOAT32_MAX = 3e38
 
 MULTI_LABEL = "--set data_loader.type=MultiLabelLoader --set loss=binary_cross_entropy"
@@ -79,30 +83,16 @@ def sort_labels(labels: Iterable[str]) -> list[str]:
     return sorted(set(labels), key=sort_key)
 
 
-def warn_about_case(counts: Counter[str]) -> None:
-    """`counts` holds the number of rows of each label."""
-    spellings = defaultdict(list)
-    for name, count in sorted(counts.items()):
-        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
-        spellings[plain].append(f"{shorten(name)!r} ({count} rows)")
-    for alike in spellings.values():
-        if len(alike) > 1:
-            problem = "These labels differ only in case, width or a full stop, and are separate classes"
-            log.warning("%s: %s.", problem, format_names(alike))
-
-
 def numbers(records: Sequence[Record], column: str) -> list[float]:
     """A decimal comma is taken wherever it cannot be a thousands separator, and always in a semicolon file."""
-    files_with_commas = set()
-    for record in records:
-        if _DECIMAL_COMMA.fullmatch(str(record[column])):
-            files_with_commas.add(record.path)
+    files_with_commas = {record.path for record in records if _DECIMAL_COMMA.fullmatch(str(record[column]))}
     return [_number(record, column, record.path in files_with_commas) for record in records]
 
 
 def _number(record: Record, column: str, file_has_commas: bool) -> float:
     text = str(record[column]).replace("\N{MINUS SIGN}", "-")
-    if _is_ambiguous(text, record, file_has_commas):
+    # 1,250 is ambiguous outside a semicolon file. So is 1.250, in a file whose other numbers have decimal commas.
+    if _MAYBE_THOUSANDS.fullmatch(text) and (not _is_semicolon_file(record) if "," in text else file_has_commas):
         raise DataError(
             f"{record.place}: {text!r} could be a decimal or a number in the thousands. "
             "Write the column with decimal points and no thousands separators."
@@ -114,11 +104,70 @@ def _number(record: Record, column: str, file_has_commas: bool) -> float:
     return float(text)
 
 
-def _is_ambiguous(text: str, record: Record, file_has_commas: bool) -> bool:
-    """1,250 is, outside a semicolon file. So is 1.250, in a file whose other numbers have decimal commas."""
-    match = _MAYBE_THOUSANDS.fullmatch(text)
-    if not match:
-        return False
-    if match["separator"] == ",":
-        return not _is_semicolon_file(record)
-    return file_has_commas
+class LabelLayout:
+    """How a file gives its labels. `apply` leaves each record with its label, or its list of labels, under `column`.
+
+    `source` is the config's label_column, and `separator` is None unless a row may have several labels.
+    """
+
+    def __init__(
+        self, source: Column, separator: str | None, names: Sequence[Json], ignored: Sequence[Json] | None
+    ) -> None:
+        self.source = source
+        self.column = source if isinstance(source, str) else ", ".join(source)
+        self.separator = separator
+        self.ignored = None if ignored is None else set(map(label_name, ignored))
+        self.names = list(map(label_name, names))  # empty until the layout or the data says what they are
+        if len(set(self.names)) < len(self.names):
+            raise ConfigError("data_loader.args.label_names has a name twice.")
+
+    def values(self, record: Record) -> list[str]:
+        if self.separator:
+            return label_list(record, self.column, self.separator)
+        return [label_name(record[self.column], record)]
+
+    def apply(self, records: list[Record]) -> list[Record]:
+        if self.separator and all(re.fullmatch(_VECTOR, str(record[self.column]).lower()) for record in records):
+            load_option("layouts", "A label that is a vector of 0 and 1")  # which raises, or it would have been used
+        return self.labelled(records)
+
+    def labelled(self, records: list[Record]) -> list[Record]:
+        """Return the rows that have none of the ignored labels."""
+        kept = [record for record in records if not self.ignored or self.ignored.isdisjoint(self.values(record))]
+        if not kept:
+            raise DataError(
+                f"{records[0].path}: every row has one of data_loader.args.ignore_labels. predict.py takes such a file."
+            )
+        if len(kept) < len(records):
+            log.warning(
+                "%s: %d of %d rows are left out by ignore_labels.", kept[0].path, len(records) - len(kept), len(records)
+            )
+        return kept
+
+    def advice_on(self, label: str) -> str:
+        if not re.fullmatch(r"-1|-100|-|\?|unlabell?ed|unsup", label.lower()):
+            return ""
+        return f"If it means that a row has no label, add --set {shell.quote('data_loader.args.ignore_labels=' + json.dumps([label]))}"
+
+    def warn_about_odd_labels(self, counts: Counter[str]) -> None:
+        """`counts` holds the number of rows of each label."""
+        spellings: dict[str, str] = {}
+        for label, count in sorted(counts.items()):
+            if self.ignored is None and self.advice_on(label):
+                log.warning("The label %r of %d rows is trained as a class. %s", label, count, self.advice_on(label))
+            first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix("."), label)
+            if first != label:
+                problem = "These labels differ only in case, width or a full stop, and are separate classes"
+                log.warning("%s: %r (%d rows), %r (%d rows).", problem, first, counts[first], label, count)
+
+        joined = [
+            label
+            for label in counts
+            if re.fullmatch(r"\[.*,.*]", label)
+            or (len(parts := re.split(" *[,;|] *", label)) > 1 and counts.keys() >= set(parts))
+        ]
+        if joined and not self.separator:
+            log.warning(
+                f"{len(joined)} labels look like several joined, such as {shorten(joined[0])!r}, and each is trained "
+                f"as a class of its own. For several labels to a row, add {MULTI_LABEL}"
+            )

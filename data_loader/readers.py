@@ -4,26 +4,22 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
-
-from pydantic import NonNegativeInt
+from types import ModuleType
 
 from utils.errors import DataError
 from utils.log import warn_once
-from utils.text import binary, plain_text
-from utils.text.advice import as_flag
+from utils.options import load_option
 from utils.text.compression import data_file_of, extension
-from utils.text.delimited import DelimitedFile, is_table, read_delimited
-from utils.text.files import check_is_data, local_path, read_start
+from utils.text.delimited import is_table, read_delimited
+from utils.text.files import check_is_data, is_datasets_folder, local_path, subfolders
 from utils.text.json_files import json_splits, read_json
-from utils.text.records import SPLIT_NAMES, Record, fold, is_empty, name_splits, select
-from utils.text.splits import SplitValues, rows_of_split, with_splits
+from utils.text.records import Record, clean, fold, is_empty, select
+from utils.text.source import DataFile, Format
 from utils.types import Json
 from utils.untrusted import check_may_read_data
 
 __all__ = ["Format", "Record", "holds_splits", "is_empty", "read_records"]
 
-Format = Literal["csv", "tsv", "json", "jsonl", "text", "parquet", "xlsx", "datasets", "fasttext", "folders"]
 EXTENSIONS = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -42,115 +38,85 @@ _UNSUPPORTED = (".xls", ".ods", ".numbers", ".zip", ".zst", ".7z", ".rar")
 
 
 def read_records(
-    path: str | os.PathLike[str],
-    *,
-    columns: Sequence[str] | None = None,
-    split: str | None = None,
-    format: Format | None = None,
-    encoding: str | None = None,
-    delimiter: str | None = None,
-    quoting: Literal["auto", "csv", "none"] = "auto",
-    skip_rows: NonNegativeInt = 0,
-    sheet: str | None = None,
-    keep_blank: bool = False,
-    verbatim: Sequence[str] = (),
-    keep_raw: bool = False,
-    header: Sequence[str] | None = None,
-    quote: str | None = None,
-    split_column: str | None = None,
-    split_values: SplitValues | None = None,
+    path: str | os.PathLike[str], *, verbatim: Sequence[str] = (), keep_raw: bool = False, **settings: Json
 ) -> Iterator[Record]:
     """Yield a file's rows, with text trimmed and in Unicode NFC, except in the columns named in `verbatim`.
 
-    With `columns`, a row holds just those, under those names however the file capitalises them; it is an error
-    if one is missing. With `keep_raw`, its `raw` still has them all. `split` chooses from a file that holds several.
-    `header` names the columns of a table that has no header row, or of JSON rows that are lists.
-    Plain text has one row a line, under "text" or the first of `columns`; `keep_blank` keeps its empty lines,
-    and the "" rows of a table with one column.
+    `settings` are those of DataFile. With `columns`, a row holds just those, under those names however the file
+    capitalises them; it is an error if one is missing. With `keep_raw`, its `raw` still has them all.
     """
-    check_may_read_data(path)
-    file = data_file_of(local_path(path))
-    needed = list(columns or ())
-    kind = kind_of(file, needed, format=format, encoding=encoding, delimiter=delimiter, header=header)
-    text_column = needed[0] if needed else "text"
-
-    if kind in ("csv", "tsv"):
-        delimited = DelimitedFile(file, encoding, skip_rows + 1, "," if kind == "csv" else "\t", quote or '"')
-        records = read_delimited(delimited, needed, delimiter, quoting, header, keep_blank)
-    elif kind in ("json", "jsonl"):
-        records = read_json(file, encoding, kind == "jsonl", split, needed, header)
-    elif kind in ("text", "fasttext"):
-        records = plain_text.read_plain_text(file, encoding, text_column, skip_rows, keep_blank, kind == "fasttext")
-    elif kind == "xlsx":
-        records = binary.xlsx_records(file, sheet, skip_rows, needed, header)
-    elif kind == "parquet":
-        records = binary.parquet_records(file)
-    elif kind == "datasets":
-        records = binary.datasets_records(file, split)
-    else:
-        records = plain_text.read_class_folders(file, split, text_column, encoding)
-
+    file = data_file(path, **settings)
+    records = _read(file)
     first = next(records, None)
     if first is None:
-        raise DataError(f"{file} is empty: it has no rows of data.")
-    if split == "train" and not split_column and "split" in set(map(fold, first)) - set(map(fold, needed)):
+        raise DataError(f"{file.path} is empty: it has no rows of data.")
+    records = itertools.chain([first], records)
+
+    if file.split and file.split_column:
+        records = load_option("layouts", "split_column").rows_of_split(file, first, records)
+    elif file.split == "train" and "split" in set(map(fold, first)) - set(map(fold, file.columns)):
         warn_once(
-            f"{file} has a column called split, which is not used: all its rows are trained on, "
-            f"whatever it says. To follow it, add {as_flag('split_column', 'split')}"
+            f"{file.path} has a column called split, which is not used: all its rows are trained on, "
+            "whatever it says. To follow it, add --set data_loader.args.split_column=split"
         )
-
-    if split and split_column:
-        records = rows_of_split(first, records, split_column, split_values, split)
-    else:
-        records = itertools.chain([first], records)
-    yield from select(records, columns, verbatim, keep_raw) if columns else records
+    yield from select(records, file.columns, verbatim, keep_raw) if file.columns else records
 
 
-def holds_splits(path: Path, **options: Json) -> list[str]:
+def data_file(path: str | os.PathLike[str], columns: Sequence[str] | None = None, **settings: Json) -> DataFile:
+    """Return the file with its settings, and with the format to read it as."""
+    check_may_read_data(path)
+    file = DataFile(data_file_of(local_path(path)), columns or (), **settings)
+    file.format = _format_of(file)
+    return file
+
+
+def _read(file: DataFile) -> Iterator[Record]:
+    if file.format in ("csv", "tsv"):
+        return read_delimited(file, "," if file.format == "csv" else "\t")
+    if file.format in ("json", "jsonl"):
+        return read_json(file, file.format == "jsonl")
+    if file.format == "text":
+        name = file.text_column
+        lines = (Record({name: clean(line)}, file.path, number, raw={name: line}) for number, line in file.text_lines())
+        return (line for line in lines if line[name] or file.keep_blank)
+    return _option_for(file).read(file)
+
+
+def _option_for(file: DataFile) -> ModuleType:
+    return load_option("layouts" if file.format in ("fasttext", "folders") else "tables", str(file.path))
+
+
+def holds_splits(path: Path, **settings: Json) -> list[str]:
     """Return which of train, valid and test a file or a folder holds. Empty for one plain table."""
-    if column := options.get("split_column"):
-        records = read_records(path, columns=[column], **options)
-        found = {split for split, _ in with_splits(records, column, options.get("split_values"))}
-        return [split for split in SPLIT_NAMES if split in found]
-
-    path = data_file_of(path)
-    kind = kind_of(path, [], **options)
-    if kind == "json":
-        return json_splits(path, options.get("encoding"))
-    if kind == "datasets":
-        return list(name_splits(binary.split_folders(path)))
-    return plain_text.folder_splits(path) if kind == "folders" else []
+    file = data_file(path, **settings)
+    if file.split_column:
+        return load_option("layouts", "split_column").marked_splits(
+            file, read_records(path, columns=[file.split_column], **settings)
+        )
+    if file.format == "json":
+        return json_splits(file)
+    return _option_for(file).splits_of(file.path) if file.path.is_dir() else []
 
 
-def kind_of(path: Path, needed: Sequence[str], **options: Json) -> str:
-    """Return the format to read it as, given the columns that are wanted of it and the options of `read_records`."""
-    file = data_file_of(path)
-    if binary.is_datasets_folder(file):
+def _format_of(file: DataFile) -> str:
+    path = file.path
+    if is_datasets_folder(path):
         return "datasets"
-    if file.is_dir() and plain_text.subfolders(file):
+    if path.is_dir() and subfolders(path):
         return "folders"
-    if file.exists() and not file.is_file():
-        raise DataError(f"{file} is a pipe, a device, or a folder with no folder for each class. Name a file.")
+    if path.exists() and not path.is_file():
+        raise DataError(f"{path} is a pipe, a device, or a folder with no folder for each class. Name a file.")
 
-    asked = None if options.get("format") == "folders" else options.get("format")  # which says nothing of one file
-    if extension(file) in _UNSUPPORTED and not asked:
-        raise DataError(f"{file}: {extension(file)} files are not supported. Unpack it, or save it as CSV or xlsx.")
-    encoding, header = options.get("encoding"), options.get("header")
-    start = read_start(file, encoding)
-    check_is_data(file, start)
-
-    kind = asked or EXTENSIONS.get(extension(file), "text")
+    asked = None if file.format == "folders" else file.format  # which says nothing of one file
+    if extension(path) in _UNSUPPORTED and not asked:
+        raise DataError(f"{path}: {extension(path)} files are not supported. Unpack it, or save it as CSV or xlsx.")
+    check_is_data(path, file.start)
+    kind = asked or EXTENSIONS.get(extension(path), "text")
     if kind != "text":
         return kind
-    if needed and not asked and not header and start.lstrip().startswith("__label__"):
+
+    may_guess = file.columns and not asked
+    if may_guess and not file.header and file.start.lstrip().startswith("__label__"):
         return "fasttext"
-    # Excel saves tables as .txt.
-    if len(needed) > 1 or (header and not needed):
-        return "tsv"
-    if (
-        needed
-        and not asked
-        and is_table(DelimitedFile(file, encoding, delimiter="\t"), needed, options.get("delimiter"), header)
-    ):
-        return "tsv"
-    return "text"
+    needs_table = len(file.columns) > 1 or (file.header and not file.columns)
+    return "tsv" if needs_table or (may_guess and is_table(file)) else "text"  # Excel saves tables as .txt

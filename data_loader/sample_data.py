@@ -1,10 +1,12 @@
 """Sample text that needs no download: the docstrings of this Python's standard library."""
 
 import ast
+import contextlib
 import csv
 import sysconfig
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -27,52 +29,31 @@ _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 def docstrings(modules: Iterable[str] | None = None) -> Iterator[tuple[str, str]]:
     """(name, docstring on one line) from these top-level modules, or from all. They are parsed, never imported."""
     root = Path(sysconfig.get_path("stdlib"))
-    for file in _source_files(root, modules):
-        folders = file.relative_to(root).parts
-        if _NOT_LIBRARY.isdisjoint(folders):
-            yield from _docstrings_in(file)
-
-
-def _source_files(root: Path, modules: Iterable[str] | None) -> list[Path]:
-    if not modules:
-        everything = {path.stem for path in root.iterdir()}
-        modules = sorted(everything - _NOT_LIBRARY)
-    files: list[Path] = []
-    for name in modules:  # each is one file, or a package
-        files += root.glob(f"{name}.py")
-        files += sorted(root.glob(f"{name}/**/*.py"))
+    names = modules or sorted({path.stem for path in root.iterdir()} - _NOT_LIBRARY)  # each a file or a package
+    files = [file for name in names for file in [*root.glob(f"{name}.py"), *sorted(root.glob(f"{name}/**/*.py"))]]
     if not files:
         raise DataError(f"The sample data is made from Python's source files, and {root} has none. Use --data FILE.")
-    return files
+    for file in files:
+        if _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts):
+            with contextlib.suppress(SyntaxError):
+                yield from _docstrings_in(file)
 
 
 def _docstrings_in(file: Path) -> Iterator[tuple[str, str]]:
-    """Those of five words or more."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.read_bytes())
-    except SyntaxError:
-        return
+    """Yield those of five words or more."""
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(file.read_bytes())
     for node in ast.walk(tree):
-        if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            continue
-        text = ast.get_docstring(node) or ""
-        # Escapes in a docstring can make lone surrogates and NULs, which a text file cannot hold.
-        text = text.encode(errors="replace").decode()
-        words = text.replace("\0", " ").split()
-        if len(words) >= 5:
-            name = getattr(node, "name", file.stem)
-            yield name, " ".join(words)
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            # Escapes in a docstring can make lone surrogates and NULs, which a text file cannot hold.
+            words = (ast.get_docstring(node) or "").encode(errors="replace").decode().replace("\0", " ").split()
+            if len(words) >= 5:
+                yield getattr(node, "name", file.stem), " ".join(words)
 
 
 def split_of(text: str) -> str:
     """80, 10 and 10 in a hundred, by a hash that is the same on every machine."""
-    bucket = zlib.crc32(text.encode()) % 10
-    if bucket == 0:
-        return "valid"
-    if bucket == 1:
-        return "test"
-    return "train"
+    return {0: "valid", 1: "test"}.get(zlib.crc32(text.encode()) % 10, "train")
 
 
 def write_splits(folder: Path, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -86,18 +67,10 @@ def write_splits(folder: Path, header: Sequence[str], rows: Sequence[Sequence[st
 
 def sample_topics(folder: Path) -> None:
     """sample://topics: each docstring once, labelled with its module's area."""
-    texts: dict[str, str] = {}  # both are keyed by the text with its case folded
-    areas: dict[str, set[str]] = {}
+    found = defaultdict(list)  # by the text with its case folded
     for area, modules in AREAS.items():
         for _, text in docstrings(modules.split()):
-            if text.count(" ") < 6:  # a short one seldom shows its area
-                continue
-            key = text.casefold()
-            texts.setdefault(key, text)
-            areas.setdefault(key, set()).add(area)
-
-    rows = []
-    for key, text in texts.items():
-        if len(areas[key]) == 1:  # a text found in two areas has no one right label
-            rows.append((text, areas[key].pop()))
-    write_splits(folder, ["text", "label"], rows)
+            if text.count(" ") >= 6:  # a short one seldom shows its area
+                found[text.casefold()].append((text, area))
+    # A text found in two areas has no one right label.
+    write_splits(folder, ["text", "label"], [rows[0] for rows in found.values() if rows[0][1] == rows[-1][1]])

@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import importlib
 import itertools
+import os
 import re
 from pathlib import Path
 
@@ -12,11 +13,10 @@ from utils.config.lookup import definitions, folder_definitions
 from utils.errors import DataError, format_names, suggest
 from utils.files import build_once, cache_folder
 from utils.log import log, warn_once
+from utils.options import load_option
 from utils.text import downloads
-from utils.text.binary import is_datasets_folder
 from utils.text.compression import archive_of, extension, files_in
-from utils.text.files import local_path, natural_order, stands_alone
-from utils.text.plain_text import subfolders
+from utils.text.files import is_datasets_folder, local_path, natural_order, stands_alone, subfolders
 from utils.untrusted import check_may_read_data
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
@@ -61,7 +61,7 @@ def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], clas
         checksum = checksums.get(pattern) or checksums.get(file_name)
         return [downloads.from_web(address, checksum)]
     if address.startswith("hf://"):
-        return downloads.from_hub(address)
+        return load_option("hub", address).fetch_data_files(address)
     if address.startswith("sample://"):
         sample, _, inside = address.removeprefix("sample://").partition("/")
         return _local_files(_sample_folder(sample), inside)
@@ -79,17 +79,16 @@ def _local_files(folder: Path, pattern: str, class_folders: bool = False) -> lis
         return _data_files_in(path)
     if path.exists():  # so that a name with brackets is taken as it stands
         return [path]
-    matches = _glob(folder, str(local_path(pattern)))
-    if matches:
-        return matches
+    # Brackets are tried as a set of characters, and then as part of the name.
+    for attempt in (pattern, pattern.replace("[", "[[]")):
+        matches = [folder / name for name in glob.glob(str(local_path(attempt)), root_dir=folder, recursive=True)]
+        if files := list(itertools.filterfalse(_is_plain_folder, matches)):
+            return sorted(files, key=natural_order)
 
-    problem = f"There is no file {path}."
-    if re.search(r"[*?]", pattern):
-        problem = f"The glob {path} matches nothing."
+    advice = "Check data_loader.args.data_dir and data_loader.data_files."
     if path.parent.is_dir():
-        neighbours = [file.name for file in path.parent.iterdir()]
-        raise DataError(f"{problem} {suggest(path.name, neighbours)}")
-    raise DataError(f"{problem} Check data_loader.args.data_dir and data_loader.data_files.")
+        advice = suggest(path.name, os.listdir(path.parent))
+    raise DataError(f"There is no file {path}. {advice}")
 
 
 def _is_plain_folder(path: Path) -> bool:
@@ -98,23 +97,17 @@ def _is_plain_folder(path: Path) -> bool:
 
 
 def _files_in_archive(archive: Path, path: Path) -> list[Path]:
-    files = files_in(archive)
-    if path in files:
-        return [path]
+    by_name = {file.relative_to(archive).as_posix(): file for file in files_in(archive)}
     name = path.relative_to(archive).as_posix()
-    by_name = {file.relative_to(archive).as_posix(): file for file in files}
-    matches = [by_name[match] for match in fnmatch.filter(by_name, name)]
+    matches = [name] if name in by_name else fnmatch.filter(by_name, name)
     if not matches:
         raise DataError(f"{archive} holds no file {name}. {suggest(name, by_name)}")
-    return sorted(matches, key=natural_order)
+    return sorted(map(by_name.__getitem__, matches), key=natural_order)
 
 
 def _data_files_in(folder: Path) -> list[Path]:
-    files = []
-    for file in folder.iterdir():
-        is_hidden = file.name.startswith((".", "~"))  # Excel's lock files start with ~
-        if extension(file) in EXTENSIONS and not is_hidden:
-            files.append(file)
+    # Excel's lock files start with ~.
+    files = [file for file in folder.iterdir() if extension(file) in EXTENSIONS and file.name[0] not in ".~"]
     # bunzip2 -k and xz -k leave the packed file beside the unpacked one.
     files = [file for file in files if file.suffix.lower() not in (".bz2", ".xz") or file.with_suffix("") not in files]
 
@@ -129,16 +122,6 @@ def _data_files_in(folder: Path) -> list[Path]:
             'If each of those is a class, set data_loader.args.format to "folders".'
         )
     return sorted(files, key=natural_order)
-
-
-def _glob(folder: Path, pattern: str) -> list[Path]:
-    """Brackets are tried as a set of characters, and then as part of the name."""
-    for attempt in (pattern, pattern.replace("[", "[[]")):
-        matches = [folder / name for name in glob.glob(attempt, root_dir=folder, recursive=True)]
-        files = [path for path in matches if not _is_plain_folder(path)]
-        if files:
-            return sorted(files, key=natural_order)
-    return []
 
 
 def _sample_folder(name: str) -> Path:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from base.base_data_loader import BaseDataLoader, Input, Output
 from base.contracts import Dataset
-from base.folds import checked_fold
-from base.holding_out import SPLIT_SEED, Rows, Split, text_key
+from base.holding_out import SPLIT_SEED, Rows, Split, fold_of, text_key
 from data_loader.data_files import (
     Column,
     DataFiles,
@@ -98,9 +97,9 @@ class TextLoader(BaseDataLoader[Input, Output]):
             self.files.paths("test")  # raises if there is none
 
         # A fold is held out in the same way as a validation_split, and in place of a validation file.
-        self.fold = checked_fold(options.get("folds"), options.get("fold"))
+        self.fold = fold_of(options.get("folds"), options.get("fold"))
         if training and self.fold:
-            options["validation_split"] = 1 / self.fold.of
+            options["validation_split"] = 1 / options["folds"]
             if patterns.pop("valid", None):
                 log.info("The folds are of the training data, so data_loader.data_files.valid is not used.")
         wanted = ["train", "valid"] if training else ["test"]
@@ -183,9 +182,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
     def start(self, datasets: Mapping[str, Dataset], collate_fn: Callable[..., object] | None) -> None:
         """Finish construction, given a data set for each of `self.splits`."""
-        dataset: Dataset = EmptyDataset()
-        if self.splits:
-            dataset = datasets[self.splits[0]]
+        dataset = datasets[self.splits[0]] if self.splits else EmptyDataset()
         self.valid_dataset = datasets.get("valid")
         super().__init__(dataset, collate_fn=collate_fn, **self.options)
 
@@ -238,16 +235,14 @@ class TextLoader(BaseDataLoader[Input, Output]):
         An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
         """
         options = {"split": "test", "split_column": None, "keep_blank": True, "keep_raw": True, "verbatim": verbatim}
-        empty = 0
-        first_empty = ""
+        empty = []
         for file in find_files(None, path, class_folders=self.files.options["format"] == "folders"):
             for record in self.files.records(file, [*columns, *unchecked], **options):
                 if empty_columns(record, columns):
-                    empty += 1
-                    first_empty = first_empty or record.place
+                    empty.append(record.place)
                 yield record
         if empty:
-            log.warning("%d inputs are empty, the first at %s. They get predictions too.", empty, first_empty)
+            log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0])
 
     def other_columns(self, index: int) -> JsonObject:
         """From the data set's `records`, if it keeps one for each example."""
@@ -262,16 +257,10 @@ class TextLoader(BaseDataLoader[Input, Output]):
         return {name: value for name, value in (record.raw or {}).items() if fold(name) not in shown}
 
 
-class EmptyDataset:
+class EmptyDataset(list[object]):
     """What a loader holds when it is built only to predict."""
 
     lengths = np.zeros(0, dtype=np.int32)
-
-    def __len__(self) -> int:
-        return 0
-
-    def __getitem__(self, index: int) -> object:
-        raise IndexError(index)
 
 
 def text_of(record: Record, column: Column) -> str:
@@ -283,10 +272,7 @@ def text_of(record: Record, column: Column) -> str:
         return ""
     if isinstance(value, list | dict | bytes):
         raise DataError(f"{record.place}: {column!r} should be text, but is {shorten(repr(value))}.")
-    text = str(value)
-    if "\r" in text:  # a line break inside a field, saved on Windows
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text
+    return re.sub("\r\n?", "\n", str(value))  # as a line break inside a field may have been saved on Windows
 
 
 def texts_of(record: Record, columns: Sequence[str]) -> list[str]:
@@ -301,11 +287,8 @@ def texts_of(record: Record, columns: Sequence[str]) -> list[str]:
 
 
 def group_of(record: Record, column: str) -> str:
-    """A group's name. 7 and 7.0 are one group, as pandas writes either."""
-    name = text_of(record, column)
-    if re.fullmatch(r"-?\d+\.0", name):
-        return name.removesuffix(".0")
-    return name
+    """Return a group's name. 7 and 7.0 are one group, as pandas writes either."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text_of(record, column))
 
 
 def text_keys(texts: Iterable[str]) -> np.ndarray:
@@ -313,17 +296,13 @@ def text_keys(texts: Iterable[str]) -> np.ndarray:
 
 
 def pad(rows: Sequence[_Numbers], value: float, left: bool = False, width: int = 0) -> Tensor:
-    """Rows as one tensor [rows, the longest or `width`]. It is float32 if they hold floats, and otherwise int64."""
-    arrays = [np.asarray(row) for row in rows]
-    kinds = {array.dtype.kind for array in arrays if array.size}  # NumPy takes an empty list for floats
-    dtype = np.float32 if "f" in kinds else np.int64
-    width = max(width, *map(len, arrays))
-    padded = np.full((len(arrays), width), value, dtype=dtype)
-    for index, array in enumerate(arrays):
-        if left:
-            padded[index, width - len(array) :] = array
-        else:
-            padded[index, : len(array)] = array
+    """Return rows as one tensor [rows, the longest or `width`]. It is float32 if they hold floats, and otherwise int64."""
+    has_floats = any(np.asarray(row).dtype.kind == "f" for row in rows if len(row))  # as NumPy takes [] for floats
+    width = max(width, *map(len, rows))
+    padded = np.full((len(rows), width), value, dtype=np.float32 if has_floats else np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        start = width - len(row) if left else 0
+        target[start : start + len(row)] = row
     return torch.from_numpy(padded)
 
 

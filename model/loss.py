@@ -3,7 +3,6 @@
 `output` is the logits, or a dict that has them under "logits". `target` is the labels alone.
 """
 
-import weakref
 from collections.abc import Mapping
 from typing import Literal
 
@@ -14,11 +13,9 @@ from torch import Tensor
 
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, format_names
-from utils.log import LogDestination, handler, log
+from utils.log import warn_once
 from utils.tensors import labels_of, logits_of, to_device
 from utils.types import Nested
-
-_runs_checked: weakref.WeakSet[LogDestination] = weakref.WeakSet()  # by nll_loss. Each run has a log of its own.
 
 
 def cross_entropy(output: Nested, target: Nested, label_smoothing: Fraction | None = 0.0) -> Tensor:
@@ -37,21 +34,18 @@ def nll_loss(output: Nested, target: Nested) -> Tensor:
     """Log-probabilities [batch, classes] and class indices [batch]."""
     labels = _labels_alone(target, "nll_loss")
     log_probs = logits_of(output)
-    _warn_about_logits(log_probs)
-    return F.nll_loss(log_probs, labels)
-
-
-def _warn_about_logits(log_probs: Tensor) -> None:
-    """Looks at a run's first batch only, as reading the answer makes the host wait for the device."""
-    if torch.compiler.is_compiling() or handler.destination in _runs_checked or log_probs.ndim < 2:
-        return
-    _runs_checked.add(handler.destination)
-    log_totals = log_probs.detach().float().logsumexp(1)  # 0 where the probabilities add up to 1
-    if (log_totals.abs() > 0.05).any():
-        log.warning(
+    # Only in evaluation, as reading the answer makes the host wait for the device.
+    if (
+        not log_probs.requires_grad
+        and not torch.compiler.is_compiling()
+        and log_probs.ndim > 1
+        and log_probs.float().logsumexp(1).abs().max() > 0.05
+    ):
+        warn_once(
             "loss: nll_loss needs log-probabilities, and the model's outputs are not. "
             "Use cross_entropy for logits, or end the model with log_softmax."
         )
+    return F.nll_loss(log_probs, labels)
 
 
 def binary_cross_entropy(output: Nested, target: Nested, pos_weight: list[NonNegativeFloat] | None = None) -> Tensor:

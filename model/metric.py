@@ -11,7 +11,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -27,7 +26,7 @@ def accuracy(output: Nested, target: Nested) -> float:
     """For multi-label data, the share of rows with every label right."""
     logits = logits_of(output)
     labels = labels_of(target)
-    if _is_multi_label(logits, labels):
+    if is_multi_label(logits, labels):
         correct_labels = (logits > 0) == (labels > 0)
         correct = correct_labels.all(1)
     else:
@@ -39,7 +38,7 @@ def top_k_acc(output: Nested, target: Nested, k: PositiveInt = 3) -> float:
     """The share of rows whose label is among the `k` classes that score highest."""
     logits = logits_of(output)
     labels = labels_of(target)
-    _require_single_label(logits, labels, "top_k_acc")
+    require_single_label(logits, labels, "top_k_acc")
     top_classes = logits.argsort(dim=1, stable=True)[:, -k:]  # breaks ties as scikit-learn does
     correct = (top_classes == labels[:, None]).any(1)
     return mean_score(correct.cpu().numpy())
@@ -65,79 +64,13 @@ def micro_f1(output: Nested, target: Nested) -> float:
     return f1(output, target, "micro")
 
 
-def matthews(output: Nested, target: Nested) -> float:
-    """Matthews' correlation, for any number of classes. 0 if all the labels or all the predictions are the same."""
-    logits = logits_of(output)
-    labels = labels_of(target)
-    _require_single_label(logits, labels, "matthews")
-
-    def of_counts(correct: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
-        rows = actual.sum()
-        covariance = correct.sum() * rows - predicted @ actual
-        predicted_variance = rows**2 - predicted @ predicted
-        actual_variance = rows**2 - actual @ actual
-        scale = (predicted_variance * actual_variance).sqrt()
-        return torch.where(scale == 0, 0, covariance / scale)
-
-    return _from_class_counts(logits, labels, of_counts)
-
-
-def roc_auc(output: Nested, target: Nested) -> float:
-    """One against the rest, averaged over the classes that have both positive and negative rows."""
-    scores = logits_of(output).detach().cpu().double()
-    labels = labels_of(target).cpu()
-    if not _is_multi_label(scores, labels):
-        labels = F.one_hot(labels, scores.shape[1])
-        scores = scores.softmax(1)
-    if scores.isnan().any():
-        return float("nan")
-    # Rows with equal scores share a level. The levels of a class are numbered from its lowest score.
-    levels_by_class = [np.unique(column, return_inverse=True)[1] for column in scores.T.numpy()]
-    positives_by_class = [np.flatnonzero(column) for column in (labels.T > 0).numpy()]
-
-    def with_weights(weights: np.ndarray) -> float:
-        areas = []
-        for levels, positives in zip(levels_by_class, positives_by_class, strict=True):
-            negatives_at = np.bincount(levels, weights)
-            np.subtract.at(negatives_at, levels[positives], weights[positives])
-            negatives_up_to = negatives_at.cumsum()
-            pairs = weights[positives].sum() * negatives_up_to[-1]
-            if pairs:
-                # The Mann-Whitney statistic: how many (positive, negative) pairs are in the right order. A tie is half.
-                below = negatives_up_to[levels[positives]] - negatives_at[levels[positives]] / 2
-                areas.append(weights[positives] @ below / pairs)
-        if not areas:
-            return float("nan")
-        return sum(areas) / len(areas)
-
-    return WeightedScore(with_weights, len(scores))
-
-
-def pearson(output: Nested, target: Nested) -> float:
-    predictions, labels = _regression_values(output, target)
-    return WeightedScore(lambda weights: _correlation(predictions, labels, weights), len(labels))
-
-
-def spearman(output: Nested, target: Nested) -> float:
-    predictions, labels = _regression_values(output, target)
-    if np.isnan(predictions + labels).any():
-        return float("nan")
-    prediction_levels = np.unique(predictions, return_inverse=True)[1]
-    label_levels = np.unique(labels, return_inverse=True)[1]
-
-    def with_weights(weights: np.ndarray) -> float:
-        return _correlation(_ranks(prediction_levels, weights), _ranks(label_levels, weights), weights)
-
-    return WeightedScore(with_weights, len(labels))
-
-
 def rmse(output: Nested, target: Nested) -> float:
-    predictions, labels = _regression_values(output, target)
+    predictions, labels = regression_values(output, target)
     squared_errors = mean_score((labels - predictions) ** 2)
     return WeightedScore(lambda weights: math.sqrt(squared_errors.with_weights(weights)), len(labels))
 
 
-def _is_multi_label(logits: Tensor, labels: Tensor) -> bool:
+def is_multi_label(logits: Tensor, labels: Tensor) -> bool:
     """Labels that are neither class indices nor a 0 or 1 for each output are an error."""
     same_shape = labels.shape == logits.shape
     if labels.is_floating_point():
@@ -151,34 +84,26 @@ def _is_multi_label(logits: Tensor, labels: Tensor) -> bool:
     return same_shape
 
 
-def _require_single_label(logits: Tensor, labels: Tensor, metric: str) -> None:
-    if _is_multi_label(logits, labels):
+def require_single_label(logits: Tensor, labels: Tensor, metric: str) -> None:
+    if is_multi_label(logits, labels):
         raise ConfigError(f"metrics: {metric} needs one class per row.")
 
 
-def _from_class_counts(logits: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
+def from_class_counts(logits: Tensor, labels: Tensor, score: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
     """`score` gets, for each class, how many rows are (correctly predicted, predicted, actually) of that class."""
-    # Each of these is a pair of tensors, (rows, classes).
-    if _is_multi_label(logits, labels):
-        is_predicted = (logits > 0).reshape(len(logits), -1).cpu()
-        is_actual = (labels > 0).reshape(len(labels), -1).cpu()
-        class_count = is_actual.shape[1]
-        correct = (is_predicted & is_actual).nonzero(as_tuple=True)
-        predicted = is_predicted.nonzero(as_tuple=True)
-        actual = is_actual.nonzero(as_tuple=True)
+    if is_multi_label(logits, labels):
+        predicted, actual = (logits > 0).flatten(1).cpu(), (labels > 0).flatten(1).cpu()
+        width = actual.shape[1]
+        marked = [mask.nonzero().T.numpy() for mask in (predicted & actual, predicted, actual)]
     else:
-        class_count = logits.shape[1]
-        predicted = torch.arange(len(labels)), logits.argmax(1).cpu()
-        actual = torch.arange(len(labels)), labels.cpu()
-        correct_rows = (predicted[1] == actual[1]).nonzero()[:, 0]
-        correct = correct_rows, actual[1][correct_rows]
+        width = logits.shape[1]
+        predicted, actual = (
+            torch.stack([torch.arange(len(labels)), each.cpu()]) for each in (logits.argmax(1), labels)
+        )
+        marked = [pairs.numpy() for pairs in (actual[:, predicted[1] == actual[1]], predicted, actual)]
 
     def with_weights(weights: np.ndarray) -> Tensor:
-        counts = []
-        for rows, classes in (correct, predicted, actual):
-            count = np.bincount(classes.numpy(), weights[rows.numpy()], minlength=class_count)
-            counts.append(torch.from_numpy(count).double())
-        return score(counts[0], counts[1], counts[2])
+        return score(*(torch.tensor(np.bincount(classes, weights[rows], width)).double() for rows, classes in marked))
 
     return WeightedScore(with_weights, len(labels))
 
@@ -206,29 +131,10 @@ def _f_score(output: Nested, target: Nested, average: Average, recall_weight: fl
             scores = scores[predicted + actual > 0]
         return scores.mean()
 
-    return _from_class_counts(logits, labels, of_counts)
+    return from_class_counts(logits, labels, of_counts)
 
 
-def _correlation(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
-    """NaN if either is the same in every row."""
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        values = values - values[weights.argmax()]  # first, so that equal values give exactly 0
-        return values - weights @ values / weights.sum()
-
-    with np.errstate(invalid="ignore", divide="ignore"):
-        x, y = centred(x), centred(y)
-        weighted_x = weights * x
-        return np.clip(weighted_x @ y / np.sqrt((weighted_x @ x) * ((weights * y) @ y)), -1, 1)
-
-
-def _ranks(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`levels` number the distinct values from the lowest. Ties share the mean of their ranks."""
-    sizes = np.bincount(levels, weights)
-    return (sizes.cumsum() - (sizes - 1) / 2)[levels]
-
-
-def _regression_values(output: Nested, target: Nested) -> tuple[np.ndarray, np.ndarray]:
+def regression_values(output: Nested, target: Nested) -> tuple[np.ndarray, np.ndarray]:
     """The predictions and the labels, each as float64 [rows]."""
     predictions = logits_of(output)
     labels = labels_of(target)

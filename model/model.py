@@ -2,11 +2,10 @@
 
 import inspect
 
-import torch
 from torch import Tensor, nn
 
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
-from utils.errors import ConfigError, UserError, format_names
+from utils.errors import ConfigError, format_names
 from utils.log import log
 from utils.pretrained import PretrainedModel, Tokenizer
 from utils.types import JsonObject
@@ -84,31 +83,16 @@ class TextClassifier(TransformerModel):
             )
 
     def _reorder_head(self, order: list[int]) -> None:
-        for parameter in self._head().parameters():
+        for parameter in self.output_layer().parameters():
             parameter.data = parameter.data[order]
 
-    def _head(self) -> nn.Linear:
+    def output_layer(self) -> nn.Linear:
         """Each architecture has its own name for it. It is the last linear layer with an output per label."""
         candidates = []
         for layer in self.transformer.modules():
             if isinstance(layer, nn.Linear) and layer.out_features == self.transformer.config.num_labels:
                 candidates.append(layer)
         return candidates[-1]
-
-    @torch.no_grad()
-    def rescale_logits(self, scale: float, shifts: list[float] | None) -> None:
-        """For test.py --fit. In the head's weights, so that the export needs no code of its own."""
-        if self.transformer.config.problem_type == "regression":
-            raise UserError("--fit is for classifiers, and this model predicts a number.")
-        head = self._head()
-        if shifts and head.bias is None:
-            raise UserError("--fit thresholds needs a head with a bias, which this architecture lacks.")
-        if shifts and len(shifts) != head.out_features:
-            raise UserError(f"There are {len(shifts)} thresholds for {head.out_features} labels. Fit them again.")
-        for parameter in head.parameters():
-            parameter.mul_(scale)
-        if shifts:
-            head.bias.add_(head.bias.new_tensor(shifts))
 
 
 def _input_names(transformer: PretrainedModel, tokenizer: Tokenizer | None) -> set[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
+from pydantic import PositiveInt
 from torch import nn
 
 from base import BaseModel
@@ -92,7 +93,6 @@ def make_config(
             config = AutoConfig.from_pretrained(**source)
         if architecture:
             changes = _checked(architecture, config)
-            _mention_dropped_layers(name, config, changes)
             config = _construct(type(config), config.to_dict() | changes)
     else:
         fields = dict(architecture or {})
@@ -106,16 +106,6 @@ def make_config(
         config.pad_token_id = tokenizer.pad_token_id
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return config
-
-
-def _mention_dropped_layers(name: str, config: PretrainedConfig, changes: JsonObject) -> None:
-    for field, count in changes.items():
-        before = getattr(config, field, None)
-        if _LAYER_COUNT.fullmatch(field) and isinstance(count, int) and isinstance(before, int) and 0 < count < before:
-            log.warning(
-                f"model.args.architecture.{field} keeps the first {count} of the {before} layers of {name}. "
-                "To choose which, use model.args.keep_layers."
-            )
 
 
 def _make_room(config: PretrainedConfig, tokenizer: Tokenizer, is_pretrained: bool) -> None:
@@ -179,12 +169,15 @@ def _checked(fields: JsonObject, config: PretrainedConfig) -> JsonObject:
         field = aliases.get(key, key)
         if field not in defaults:
             raise ConfigError(f"{path}: {config.model_type} has no such field. {suggest(key, [*defaults, *aliases])}")
-        if value is not None and type(defaults[field]) is int:
+        default = defaults[field]
+        if value is not None and type(default) is int and _LAYER_COUNT.fullmatch(field):
+            value = validate(value, PositiveInt, path)
+            if config.name_or_path and value < default:
+                log.warning(
+                    f"{path} keeps the first {value} of the {default} layers of {config.name_or_path}. To choose which, use model.args.keep_layers."
+                )
+        elif value is not None and type(default) in (int, float):
             value = validate(value, int | float, path)
-        elif value is not None and type(defaults[field]) is float:
-            value = validate(value, float, path)
-        if _LAYER_COUNT.fullmatch(field) and isinstance(value, int | float) and value <= 0:
-            log.warning("%s is %s, so the model has none of those layers.", path, value)
         checked[field] = value
     return checked
 

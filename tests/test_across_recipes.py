@@ -4,17 +4,17 @@ import re
 import sys
 
 import pytest
-import trials
 import torch
-from recipes import classification, masked_lm
+import trials
 from support import ROOT, assert_same_run, finish, last
-from options.distillation.tests.teachers import SGD, built, taught
 from test_masked_lm import ARCHITECTURES, SMALL
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.gpu_check import workloads as gpu_check
+from options.distillation.tests.teachers import SGD, built, taught
+from recipes import classification, masked_lm
 from utils.config.read import merge, read_config
-from utils.pretrained import tokenizer_from_data
+from utils.stored_tokenizer import tokenizer_from_data
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])

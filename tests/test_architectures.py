@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 import transformers
-from recipes import classification, generation, masked_lm
 from safetensors.torch import load_file
 from support import FILLER, WORDS, assert_same_run, last, load, write_topics
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -14,9 +13,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import data_loader as module_data
 import model as module_model
 import train
+from base.weights import load_weights
 from parse_config import ConfigParser
+from recipes import classification, generation, masked_lm
 from utils.config.read import merge
-from utils.config.weights import load_weights
 from utils.errors import CheckpointError
 
 AUTO = {

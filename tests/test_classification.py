@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_classifier import TINY_BERT, tiny
 from sklearn.metrics import accuracy_score, f1_score
 from support import ROOT, WORDS, assert_same_run, finish, last, load, records, topic_rows, write_csv
+from tiny_classifier import TINY_BERT, tiny
 
 import data_loader as module_data
 import model as module_model
@@ -18,7 +18,7 @@ from model.model import TextClassifier
 from parse_config import ConfigParser
 from utils.config.read import merge, read_config
 from utils.errors import ConfigError, DataError
-from utils.pretrained import tokenizer_from_data
+from utils.stored_tokenizer import tokenizer_from_data
 
 LONG = {"epochs": 12, "early_stop": None}
 

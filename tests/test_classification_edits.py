@@ -9,8 +9,8 @@ import edits
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_classifier import tiny
 from support import assert_same_run, finish, last, logged, topic_rows, write_csv
+from tiny_classifier import tiny
 
 import data_loader as module_data
 import model as module_model

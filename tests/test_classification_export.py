@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 from huggingface_hub import ModelCard
-from tiny_classifier import tiny
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from support import last, records, topic_rows, write_csv
+from tiny_classifier import tiny
 
 from data_loader import label_report
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from tiny_classifier import tiny
 from support import last, load
+from tiny_classifier import tiny
 
 
 @pytest.mark.parametrize("names", [["fish", "cats", "dogs"], ["Fish", "Cats", "Dogs"]])

@@ -6,15 +6,15 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from tiny_classifier import TINY_BERT, tiny
 from support import last, records, topic_rows, write_csv
+from tiny_classifier import TINY_BERT, tiny
 
 from data_loader.data_loaders import MultiLabelLoader, TextClassificationLoader, TextRegressionLoader
-from data_loader.tokenizers import fit_tokenizer
 from model.model import TextClassifier
 from utils.errors import ConfigError, DataError
 from utils.log import start_logging
 from utils.pretrained import UntrainedTokenizer, load_tokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 TEXTS = ["late and dented", "late", "dented", "fine"]
 FLAGS = [[1, 1, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]

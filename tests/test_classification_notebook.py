@@ -5,8 +5,8 @@ import json
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from tiny_classifier import tiny
 from support import ROOT
+from tiny_classifier import tiny
 
 DEFAULT = ROOT / "config.json"
 WIDGET = "application/vnd.jupyter.widget-view+json"

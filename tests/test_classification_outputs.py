@@ -13,8 +13,8 @@ import threading
 
 import markdown
 import pytest
-from tiny_classifier import tiny
 from support import ROOT, Page, load, records, topic_rows, write_csv
+from tiny_classifier import tiny
 
 import predict
 from data_loader import data_files

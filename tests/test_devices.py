@@ -6,9 +6,9 @@ import re
 import threading
 
 import pytest
-import trials
 import torch
 import toys
+import trials
 from support import assert_same_run, finish, last, logged, records, toy_config
 from torch.utils import backend_registration
 

@@ -7,7 +7,7 @@ import pytest
 from sklearn.model_selection import StratifiedGroupKFold
 
 from base import BaseDataLoader
-from base.folds import assign_folds
+from options.sweeps.folds import assign_folds
 from utils.errors import ConfigError
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from marked_rows import BUILT_IN, COLUMNS, RECIPE_OF, TEXT_SETTING, Marked, marks_in, row, sides
 from support import last
+from utils.config.held_out import with_changed_settings
 
 import data_loader as module_data
 from base import BaseDataLoader
@@ -14,7 +15,6 @@ from base.batching import hold_out
 from base.holding_out import Rows, split_rows
 from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
-from utils.config.held_out import with_changed_settings
 from utils.config.read import merge
 from utils.errors import ConfigError, DataError, UserError
 from utils.seeding import generator

@@ -14,11 +14,11 @@ from support import write_csv
 from data_loader.data_files import DataFiles
 from data_loader.readers import holds_splits, read_records
 from data_loader.sources import find_files
-from utils import text_files
 from utils.config.read import parse_override
 from utils.errors import DataError
 from utils.files import sha256_of
 from utils.log import start_logging
+from utils.text import files as text_files
 
 COLUMNS = ["text", "label"]
 ROWS = [["the ferry left on time", "calm"], ["it's rough; we turned back", "rough"], ["a flat grey sea", "calm"]]

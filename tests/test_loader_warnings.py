@@ -2,14 +2,14 @@
 
 import pytest
 from marked_rows import BUILT_IN, Marked, row
+from utils.building import Building, building
 
-from data_loader import downloads
 from data_loader.sources import find_files
 from data_loader.text_loader import TextLoader
-from utils.building import Building, building
 from utils.config.read import merge
 from utils.errors import CheckpointError, DataError
 from utils.log import log
+from utils.text import downloads
 
 
 def only(*names):

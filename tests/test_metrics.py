@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from sklearn import metrics as sk
 from sklearn.utils.class_weight import compute_class_weight
 from torch.utils.data import TensorDataset
+from trainer.evaluation import evaluate
 
 from base import BaseDataLoader
 from model import loss, metric
-from trainer.evaluation import evaluate
 from utils.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

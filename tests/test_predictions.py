@@ -15,7 +15,7 @@ import pytest
 from marked_rows import BUILT_IN, COLUMNS, Marked, row
 from support import records, write_csv
 
-from trainer import predicting
+from base import predicting
 from utils.errors import UserError
 from utils.publish.predictions import check_can_write, with_other_columns, write_predictions
 

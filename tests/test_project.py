@@ -12,8 +12,8 @@ import sys
 import tomllib
 
 import pytest
-import trials
 import torch
+import trials
 from support import ROOT, SCRIPTS
 from warm import run_python
 
@@ -22,9 +22,9 @@ import model as module_model
 from base import BaseDataLoader
 from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
-from utils.config.arguments import Signature
 from utils.config.read import read_config
 from utils.config.schema import TopLevel, TrainerSettings
+from utils.config.validation import Signature
 
 MAY_IMPORT = {
     "utils": {"utils"},

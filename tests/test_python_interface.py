@@ -10,10 +10,10 @@ import threading
 
 import numpy as np
 import pytest
-import trials
 import torch
 import toys
 import transformers
+import trials
 from support import assert_same_run, last, logged, saved_steps, toy_config
 from support import load as read
 from torch.utils.data import DataLoader

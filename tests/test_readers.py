@@ -17,10 +17,11 @@ import torch
 from support import write_csv
 from torch.nn.utils.rnn import pad_sequence
 
-from data_loader.readers import fields, json_stream, read_records
+from data_loader.readers import read_records
 from data_loader.text_loader import pad
-from utils import text_files
 from utils.errors import DataError, UserError
+from utils.text import fields, json_stream
+from utils.text import files as text_files
 
 COLUMNS = ["text", "label"]
 ROWS = [["plain", "a"], ["café, 한국어; more", "NA"], ['say "hi"', "007"], ["null", "None"]]

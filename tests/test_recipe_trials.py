@@ -1,8 +1,8 @@
 """The guarantees, tried on every config in tests/recipes/."""
 
 import pytest
-import trials
 import torch
+import trials
 from support import assert_same_run, finish, records
 
 from utils.config.read import merge

@@ -5,9 +5,9 @@ import json
 import zipfile
 
 import pytest
-import trials
 import torch
 import toys
+import trials
 from support import ROOT, assert_same_run, last, load, records, toy_config
 
 import train
@@ -48,13 +48,15 @@ def assert_close(found, expected):
 
 
 def test_renamed_members_and_arguments_still_work(tmp_path):
-    from utils.batching import MicroBatch, share_out
-    from utils.losses import add, loss_counts, loss_means, loss_sums
-    from utils.monitor import RunState
-    from utils.resume import CheckpointSource
+    from utils.batching import share_out
+    from utils.losses import add, loss_sums
 
     from base import batching
+    from base.batching import MicroBatch
+    from base.step.losses import loss_counts
     from utils.files import try_lock
+    from utils.run.resume import CheckpointSource
+    from utils.run.state import RunState, loss_means
 
     state = RunState(stale=2, settled=False)
     state.stale += 1

@@ -8,9 +8,9 @@ import re
 import pytest
 from support import Page, logged, toy_config
 
+from options.sweeps.summary import write_table
 from utils.publish.report import write_report
 from utils.publish.sections import Confusion, Curves, Table, examples
-from utils.publish.spreadsheet import write_table
 
 HOSTILE = '</td></title></svg><script>alert("x")</script><img src=x> & 한글'
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 import toys
 import transformers
-from recipes import classification, configs_of
 from support import WORDS, toy_config
 
 import data_loader as module_data
 import model as module_model
 from model.model import TextClassifier
-from model.ranking.cross_encoder import CrossEncoder
 from parse_config import ConfigParser
+from recipes import classification, configs_of
+from recipes.ranking.cross_encoder import CrossEncoder
 from utils.config.read import merge
 
 SIZE = {key: value for key, value in classification.TINY_BERT.items() if key != "model_type"}

@@ -9,15 +9,15 @@ import shutil
 import zipfile
 
 import pytest
-import trials
 import torch
+import trials
 from support import last, toy_config
 
 import export
 import train
-from data_loader import downloads
+from options.trackers import trackers
 from utils.config.read import merge
-from utils.run import trackers
+from utils.text import downloads
 
 TEXTS = ["my [MASK] ___ kitten", "the [MASK] ___ puppy"]
 

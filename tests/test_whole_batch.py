@@ -11,8 +11,9 @@ from support import assert_same_run, finish, last, logged, token_config, toy_con
 import data_loader as module_data
 import model as module_model
 import train
+from base.step import losses, whole_batch
 from parse_config import ConfigParser
-from trainer import Trainer, losses, whole_batch
+from trainer import Trainer
 from utils.config.read import merge
 from utils.errors import ConfigError
 from utils.seeding import derive_seed, seed_everything

@@ -1,14 +1,18 @@
-"""A recipe joins the resume, micro-batch and two-process trials by adding a file here.
+"""A recipe joins the resume, micro-batch and two-process trials by having the file tests/tiny.py in its folder.
 
-The file defines `configs(folder)`, which writes a little data into `folder` and returns {name: config}.
+That file defines `configs(folder)`, which writes a little data into `folder` and returns {name: config}.
 Each config is tiny, has no dropout, validates, and runs for at least six steps.
 """
 
 import importlib
-import pkgutil
+from pathlib import Path
 
-NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
+_FILES = sorted(Path(__file__).parents[1].glob("recipes/*/tests/tiny.py"))
+MODULES = {"classification": "tiny_classifier"} | {
+    file.parts[-3]: f"recipes.{file.parts[-3]}.tests.tiny" for file in _FILES
+}
+NAMES = list(MODULES)
 
 
 def configs_of(recipe, folder):
-    return importlib.import_module(f"recipes.{recipe}").configs(folder / recipe)
+    return importlib.import_module(MODULES[recipe]).configs(folder / recipe)

@@ -62,36 +62,24 @@ class Interrupted(RunError):
 
 
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The valid name that is most like `name`, in any case, if one is at least `cutoff` alike."""
+    """Return the valid name that is most like `name`, in any case, if one is at least `cutoff` alike."""
     by_folded_name = {option.casefold(): option for option in valid}
     matches = difflib.get_close_matches(str(name).casefold()[:200], by_folded_name, n=1, cutoff=cutoff)
-    if not matches:
-        return None
-    return by_folded_name[matches[0]]
+    return by_folded_name[matches[0]] if matches else None
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest valid one, or else the choices."""
     options = sorted(valid)
-    if not options:
-        return "There are none to choose from."
     if match := nearest(name, options):
         return f"Did you mean {shorten(match, 80)!r}?"
-    return f"Choose from: {format_names(options, 30)}."
+    return f"Choose from: {format_names(options, 30) or 'none'}."
 
 
 def format_names(names: Iterable[object], most: int = 8) -> str:
-    """The first `most` names, joined by commas. Long ones are cut, unless they are paths."""
-    texts = []
-    for name in names:
-        if isinstance(name, PurePath):
-            texts.append(str(name))
-        else:
-            texts.append(shorten(str(name), 80))
-    shown = ", ".join(texts[:most])
-    if len(texts) > most:
-        shown += f" and {len(texts) - most} more"
-    return shown
+    """Return the first `most` names, joined by commas. Long ones are truncated, unless they are paths."""
+    texts = [str(name) if isinstance(name, PurePath) else shorten(str(name), 80) for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
 def shorten(text: str, most: int = 60) -> str:
@@ -106,14 +94,9 @@ def one_line(error: BaseException, most: int = 300) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file, with no codes that a terminal would obey, and no line that would flood it."""
+    """Return text from a file with no codes that a terminal would obey, and no line that would flood it."""
     visible = _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
-    lines = []
-    for line in visible.split("\n"):
-        if len(line) > 2000:  # the end of a message says what to do
-            line = f"{line[:1000]} ... {line[-500:]}"
-        lines.append(line)
-    return "\n".join(lines)
+    return re.sub(r"(?m)^(.{1000}).{500,}(.{500})$", r"\1 ... \2", visible)  # the end of a message says what to do
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -143,7 +126,9 @@ def run_script(main: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
-        if _is_closed_pipe(error):  # as with | head, which wants no more and no complaint
+        if isinstance(
+            error.__cause__ or error, BrokenPipeError
+        ):  # as with | head, which wants no more and no complaint
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again at exit
             return 141
         failure = _as_run_error(error)
@@ -154,10 +139,6 @@ def run_script(main: Callable[[], object]) -> int:
     return 0
 
 
-def _is_closed_pipe(error: BaseException) -> bool:
-    return isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError)
-
-
 def _as_run_error(error: Exception) -> RunError | None:
     """A limit of the machine is no bug, so it gets one line too."""
     if isinstance(error, RunError):
@@ -166,8 +147,6 @@ def _as_run_error(error: Exception) -> RunError | None:
         settings = "trainer.micro_batch_size or, in evaluation, data_loader.args.eval_batch_size"
         return RunError(f"Out of memory. Use a smaller data file or model, or lower {settings}.")
     if isinstance(error, OSError) and error.errno in _SYSTEM_LIMITS:
-        message = f"{error.filename or 'A file'}: {error.strerror}."
-        if isinstance(error, PermissionError):
-            return UserError(message)
-        return RunError(message)
+        kind = UserError if isinstance(error, PermissionError) else RunError
+        return kind(f"{error.filename or 'A file'}: {error.strerror}.")
     return None

@@ -8,9 +8,7 @@ import os
 import re
 import shutil
 import socket
-import sys
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,18 +18,13 @@ from filelock import FileLock
 
 from utils.errors import RunError
 from utils.text.compression import open_binary
+from utils.types import Json
 
 TEMPORARY = ".*.tmp"  # matches the name that a file has while it is being written
-_PAUSES = (0.05, 0.2, 0.75, 2)  # seconds between tries at replacing a file that is in use
-_ABANDONED = 24 * 3600  # seconds after which another machine's unfinished build is taken to be dead
 
 
 class WriteError(RunError):
     pass
-
-
-class FileInUse(WriteError):
-    """On Windows, a file that any program has open can be neither replaced nor deleted."""
 
 
 @contextlib.contextmanager
@@ -42,44 +35,19 @@ def writing(path: Path) -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:
-        # safetensors and tokenizers give the system's error only as text.
+        # torch.save hides the cause behind an error of its own, and safetensors and tokenizers give it only as text.
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
+        if isinstance(cause, OSError):
+            raise WriteError(f"Could not write {path}: {cause.strerror or cause}.") from error
         if code := re.search(r"\(os error (\d+)\)", str(error)):
             raise WriteError(f"Could not write {path}: {os.strerror(int(code[1]))}.") from error
-        if not isinstance(error, OSError | RuntimeError):
-            raise
-        # torch.save hides the cause behind an error of its own.
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, OSError):
-            cause = cause.__context__
-        if not isinstance(cause, OSError):
-            raise
-        raise WriteError(f"Could not write {path}: {cause.strerror or cause}.") from error
-
-
-def _replace(source: Path, path: Path) -> None:
-    """A reader or a virus scanner is usually done in a moment."""
-    for pause in (*_PAUSES, None):
-        try:
-            os.replace(source, path)
-            return
-        except PermissionError:
-            if not _open_files_are_locked():
-                raise
-            if pause is None:
-                raise FileInUse(f"Could not replace {path}, which another program has open.") from None
-            time.sleep(pause)
-
-
-def _open_files_are_locked() -> bool:
-    return sys.platform == "win32"
+        raise
 
 
 def remove_unless_in_use(path: Path) -> None:
-    try:
+    """On Windows, a file that any program has open can be neither replaced nor deleted."""
+    with contextlib.suppress(PermissionError, FileNotFoundError):
         path.unlink()
-    except PermissionError:
-        if not _open_files_are_locked():
-            raise
 
 
 @contextlib.contextmanager
@@ -90,10 +58,9 @@ def _replacing(path: Path, scratch: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
-            _replace(temporary, path)
+            os.replace(temporary, path)
         finally:
-            with contextlib.suppress(FileNotFoundError):
-                remove_unless_in_use(temporary)
+            remove_unless_in_use(temporary)
     # Syncing the folder makes the new name survive a power cut, where the system can.
     with contextlib.suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
@@ -134,12 +101,10 @@ def to_json(value: object, indent: int | None = None) -> str:
     return re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def _as_json_value(value: object) -> object:
-    if hasattr(value, "tolist"):
-        return value.tolist()
+def _as_json_value(value: Json) -> object:
     if isinstance(value, bytes):
         return value.hex()
-    return str(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
@@ -193,12 +158,15 @@ def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
         return folder
     with writing(folder), contextlib.ExitStack() as stack:
         folder.parent.mkdir(parents=True, exist_ok=True)
+        prefix = f".{folder.name}.{socket.gethostname()}."
         with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock"), fallback_to_soft=False))
+            for partial in folder.parent.glob(f"{glob.escape(prefix)}*.partial"):  # whose builder has died
+                shutil.rmtree(partial)
         if folder.exists():  # another process built it while this one waited
             return folder
-        _remove_dead_builds(folder)
-        partial = folder.with_name(f".{folder.name}.{_host()}.{os.getpid()}.{uuid.uuid4().hex[:8]}.partial")
+
+        partial = folder.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
         partial.mkdir()
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
         (mark := partial / ".unfinished").touch()
@@ -210,26 +178,3 @@ def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
             if not folder.exists():
                 raise
     return folder
-
-
-def _host() -> str:
-    return socket.gethostname().replace(".", "_")
-
-
-def _remove_dead_builds(folder: Path) -> None:
-    for partial in folder.parent.glob(f".{glob.escape(folder.name)}.*.*.*.partial"):
-        host, pid = partial.name.split(".")[-4:-2]
-        with contextlib.suppress(OSError, ValueError):  # another process may be doing the same
-            changed = max(path.stat().st_mtime for path in [partial, *partial.iterdir()])
-            if time.time() - changed > _ABANDONED or (host == _host() and _has_ended(int(pid))):
-                shutil.rmtree(partial.rename(partial.with_suffix(".dead")))  # so that it is gone all at once
-
-
-def _has_ended(pid: int) -> bool:
-    if sys.platform == "win32":  # where os.kill would end it
-        return False
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    return False

@@ -22,35 +22,20 @@ def isolated() -> Iterator[None]:
 @contextlib.contextmanager
 def quiet_transformers(bars: bool = True) -> Iterator[None]:
     """The project reports what matters itself, more briefly. With `bars`, downloads still show their progress."""
-    from huggingface_hub import utils as hub
     from transformers.utils import logging
 
-    verbosity = logging.get_verbosity()
-    had_bars = logging.is_progress_bar_enabled()
-    hub_had_bars = not hub.are_progress_bars_disabled()
+    def switch_bars(on: bool) -> None:
+        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:  # it overrules these calls, which would then warn
+            (logging.enable_progress_bar if on else logging.disable_progress_bar)()
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
-    _switch_bars(bars and show_bars(), bars and show_bars())
+    switch_bars(bars and show_bars())
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        _switch_bars(had_bars, hub_had_bars)
-
-
-def _switch_bars(in_transformers: bool, in_hub: bool) -> None:
-    from huggingface_hub import utils as hub
-    from transformers.utils import logging
-
-    if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ:  # it overrules these calls, which would then warn
-        return
-    if in_transformers:
-        logging.enable_progress_bar()
-    else:
-        logging.disable_progress_bar()
-    if in_hub:
-        hub.enable_progress_bars()
-    else:
-        hub.disable_progress_bars()
+        switch_bars(had_bars)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from utils.errors import printable
@@ -51,18 +51,6 @@ class LogDestination:
                 file.writelines(self.unwritten)
             self.unwritten.clear()
 
-    def logger(self, name: str) -> logging.Logger:
-        """A logger that always writes here, whichever config is in use."""
-
-        def address(record: logging.LogRecord) -> bool:
-            record.destination = self
-            return True
-
-        logger = logging.Logger(f"{log.name}.{name}")
-        logger.parent = log
-        logger.addFilter(address)
-        return logger
-
 
 class _Handler(logging.Handler):
     def __init__(self) -> None:
@@ -73,8 +61,7 @@ class _Handler(logging.Handler):
         text = printable(self.format(record))
         if record.levelno == logging.WARNING:
             text = f"warning: {text}"
-        destination = getattr(record, "destination", self.destination)
-        destination.write(text, record.levelno, getattr(record, "file_only", False))
+        self.destination.write(text, record.levelno, getattr(record, "file_only", False))
 
 
 handler = _Handler()
@@ -97,17 +84,17 @@ def warn_once(message: str) -> None:
 
 
 @contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    """For work whose messages would only mislead."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    log.addFilter(drop)
+def filtered(keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    log.addFilter(keep)
     try:
         yield
     finally:
-        log.removeFilter(drop)
+        log.removeFilter(keep)
+
+
+def silenced() -> contextlib.AbstractContextManager[None]:
+    """For work whose messages would only mislead."""
+    return filtered(lambda record: False)
 
 
 def in_notebook() -> bool:

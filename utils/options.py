@@ -11,7 +11,7 @@ def has_option(name: str) -> bool:
     return (Path(__file__).parents[1] / "options" / name / "__init__.py").is_file()
 
 
-def load_option(name: str, needed_by: str) -> ModuleType:
+def load_option(name: str, needed_by: str = "This") -> ModuleType:
     """Import options/NAME, or raise an error that gives the command which adds it."""
     if not has_option(name):
         raise UserError(

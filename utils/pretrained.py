@@ -1,7 +1,6 @@
 """Tokenizers and architectures from the Hub."""
 
 import contextlib
-import importlib.util
 import inspect
 import re
 from collections.abc import Iterator
@@ -27,8 +26,10 @@ else:  # importing these takes seconds, so it waits until a model or a tokenizer
 
 
 TRAINED_TOKENIZERS = ("wordpiece", "bpe", "word")
-# Settings through which transformers would fetch or run code, or read other files.
-_UNSAFE = re.compile(r"_.*|auto_map|custom_pipelines|trust_remote_code|quantization_config|.*_implementation|.*_files?")
+# Settings through which transformers would fetch or run code, or read other files. __float__ is its infinity.
+_UNSAFE = re.compile(
+    r"_(?!_float__$).*|auto_map|custom_pipelines|trust_remote_code|quantization_config|.*_implementation|.*_files?"
+)
 
 
 @dataclass
@@ -39,17 +40,12 @@ class UntrainedTokenizer:
     args: JsonObject
 
 
-def without_unsafe(settings: JsonObject) -> JsonObject:
-    safe = {}
-    for key, value in settings.items():
-        if _UNSAFE.fullmatch(str(key)) and key != "__float__":  # which is how transformers writes infinity
-            continue
-        if isinstance(value, dict):
-            value = without_unsafe(value)
-        elif isinstance(value, list):
-            value = [without_unsafe(item) if isinstance(item, dict) else item for item in value]
-        safe[key] = value
-    return safe
+def without_unsafe(value: Json) -> Json:
+    if isinstance(value, list):
+        return list(map(without_unsafe, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: without_unsafe(item) for key, item in value.items() if not _UNSAFE.fullmatch(str(key))}
 
 
 @contextlib.contextmanager
@@ -74,8 +70,6 @@ def _explain_failure(name: str, path: str, error: Exception) -> str:
     cause = shorten(first_line, 200)
     if "gated repo" in str(error).lower():
         return f"{name} is gated. Request access at https://huggingface.co/{name}, and then run `hf auth login`."
-    if "sentencepiece" in str(error).lower() and not importlib.util.find_spec("sentencepiece"):
-        return f"{name} needs sentencepiece. Install it with: pip install sentencepiece"
     if (folder / ".gitattributes").exists():
         return f"cannot load {name}: {cause}\nIf it is a Git clone, run `git lfs pull` in it."
     if folder.exists() or not isinstance(error, OSError):
@@ -176,12 +170,6 @@ def add_tokens(tokenizer: Tokenizer, tokens: list[str]) -> None:
     tokenizer.new_token_ids = [*getattr(tokenizer, "new_token_ids", []), *range(size, len(tokenizer))]
 
 
-def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
-    """By id: those that skip_special_tokens leaves out."""
-    found = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
-    return found | {tokenizer.convert_tokens_to_ids(token): token for token in tokenizer.all_special_tokens}
-
-
 def frame_of(tokenizer: Tokenizer, as_target: bool = False) -> tuple[list[int], list[int]]:
     """The ids that it puts before and after a text, such as [CLS] and [SEP]. A translation may get others."""
     text = {"text_target" if as_target else "text": "a"}
@@ -189,13 +177,6 @@ def frame_of(tokenizer: Tokenizer, as_target: bool = False) -> tuple[list[int], 
     ids = encoded["input_ids"]
     text_positions = [position for position, special in enumerate(encoded["special_tokens_mask"]) if not special]
     return ids[: text_positions[0]], ids[text_positions[-1] + 1 :]
-
-
-def end_token_id(tokenizer: Tokenizer) -> int:
-    for token_id in (tokenizer.eos_token_id, tokenizer.sep_token_id):
-        if token_id is not None:
-            return token_id
-    raise ConfigError("tokenizer: it has no token to end a text with.")
 
 
 def unknown_token_id(tokenizer: Tokenizer) -> int:

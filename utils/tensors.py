@@ -1,6 +1,5 @@
 """A batch or an output is a tensor, or a dict or list of them. These helpers take any of those."""
 
-import itertools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard, TypeVar, cast
@@ -116,12 +115,12 @@ def _entry(value: Nested, key: str, subject: str) -> Tensor:
     )
 
 
-def _is_columns(value: object) -> TypeGuard[Sequence[Tensor]]:
+def is_columns(value: object) -> TypeGuard[Sequence[Tensor]]:
     """A list of tensors holds columns. Any other list holds rows."""
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
 
 
-def _like(columns: object, new_columns: list[Tensor]) -> tuple[Tensor, ...]:
+def columns_like(columns: object, new_columns: list[Tensor]) -> tuple[Tensor, ...]:
     """A named tuple keeps its names."""
     return getattr(columns, "_make", tuple)(new_columns)
 
@@ -129,7 +128,7 @@ def _like(columns: object, new_columns: list[Tensor]) -> tuple[Tensor, ...]:
 def count_rows(value: Nested) -> int:
     if isinstance(value, Mapping):
         return count_rows(next(iter(value.values())))
-    if _is_columns(value):
+    if is_columns(value):
         return len(value[0])
     return len(value)
 
@@ -138,7 +137,7 @@ def has_rows(value: object, count: int) -> bool:
     """Whether every part of `value` has exactly `count` rows."""
     if isinstance(value, Mapping):
         return all(has_rows(part, count) for part in value.values())
-    if _is_columns(value):
+    if is_columns(value):
         return all(has_rows(part, count) for part in value)
     if isinstance(value, Tensor):
         return value.shape[:1] == (count,)
@@ -149,31 +148,13 @@ def take_rows(value: T, rows: list[int]) -> T:
     taken: object
     if isinstance(value, Mapping):
         taken = {key: take_rows(item, rows) for key, item in value.items()}
-    elif _is_columns(value):
-        taken = _like(value, [take_rows(column, rows) for column in value])
+    elif is_columns(value):
+        taken = columns_like(value, [take_rows(column, rows) for column in value])
     elif isinstance(value, Tensor):
         taken = value[rows]
     else:
         taken = [cast(Sequence[object], value)[row] for row in rows]
     return cast(T, taken)
-
-
-def split_by_rows(value: T, sizes: list[int]) -> list[T]:
-    """Into parts of so many rows. What has another number of rows, such as a value for the whole batch, is in each."""
-    parts: Sequence[object]
-    if isinstance(value, Mapping):
-        columns = {key: split_by_rows(item, sizes) for key, item in value.items()}
-        parts = [{key: column[number] for key, column in columns.items()} for number in range(len(sizes))]
-    elif _is_columns(value):
-        parts = [_like(value, list(part)) for part in zip(*(split_by_rows(item, sizes) for item in value), strict=True)]
-    elif not has_rows(value, sum(sizes)):
-        parts = [value] * len(sizes)
-    elif isinstance(value, Tensor):
-        parts = value.split(sizes)
-    else:
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        parts = [cast(Sequence[object], value)[start:end] for start, end in bounds]
-    return cast(list[T], list(parts))
 
 
 def concatenate(batches: Sequence[T], fill: float = 0) -> T:
@@ -185,9 +166,9 @@ def concatenate(batches: Sequence[T], fill: float = 0) -> T:
     elif isinstance(first, Mapping):
         dicts = cast(Sequence[Mapping[str, object]], batches)
         joined = {key: concatenate([batch[key] for batch in dicts], fill) for key in first}
-    elif _is_columns(first):
+    elif is_columns(first):
         columns = zip(*cast(Sequence[Sequence[Tensor]], batches), strict=True)
-        joined = _like(first, [concatenate(column, fill) for column in columns])
+        joined = columns_like(first, [concatenate(column, fill) for column in columns])
     elif hasattr(first, "__len__"):
         joined = [row for batch in cast(Sequence[Sequence[object]], batches) for row in batch]
     else:  # one value for a whole batch, such as a number or None

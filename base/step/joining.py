@@ -85,10 +85,17 @@ class WholeBatch:
     def take(self, rows: list[int]) -> tuple[Nested, Nested]:
         return _filled(self.outputs[0], iter(self._tensors_at(rows))), take_rows(self.target, rows)
 
-    def as_recorded(self) -> list[tuple[Nested, Nested]]:
-        outputs = [_filled(output, iter(tensors_in(output))) for output in self.outputs]
-        targets = [to_device(piece.target, self.device) for piece in self.pieces]
-        return list(zip(outputs, targets, strict=True))
+    def output_starting_at(self, position: int) -> Nested:
+        """Return the output of the micro-batch whose first example stood there in the whole batch."""
+        return self.outputs[[piece.positions[0] for piece in self.pieces].index(position)]
+
+    def parts(self) -> list[tuple[Nested, Nested]]:
+        """Return (output, target) in parts of unequal size, as equal ones can hold the same mix of classes."""
+        if not self.is_by_example:
+            outputs = [_filled(output, iter(tensors_in(output))) for output in self.outputs]
+            return list(zip(outputs, to_device([piece.target for piece in self.pieces], self.device), strict=True))
+        bounds = [row for row in (2, 5) if row <= self.rows - 2] or [1]
+        return [self.take(rows.tolist()) for rows in np.split(np.arange(self.rows), bounds) if len(rows)]
 
 
 class _Output(dict[str, Nested]):
@@ -139,9 +146,12 @@ def _join_targets(pieces: list[MicroBatchOutput], loader: BaseDataLoader, epoch:
     targets = [piece.target for piece in pieces]
     widths = {tuple(tensor.shape[1:] for tensor in tensors_in(target)) for target in targets}
     is_plain = len(widths) == 1 and all(has_rows(piece.target, len(piece.indices)) for piece in pieces)
-    if is_plain or len(pieces) == 1 or isinstance(loader, PlainLoader):
-        return concatenate(targets, IGNORE)
-    if not all(piece.has_loaded_target() for piece in pieces):
+    if (
+        is_plain
+        or len(pieces) == 1
+        or isinstance(loader, PlainLoader)
+        or not all(map(MicroBatchOutput.has_loaded_target, pieces))
+    ):
         return concatenate(targets, IGNORE)
     indices = np.concatenate([piece.indices for piece in pieces])
     return loader.load(indices, epoch).target

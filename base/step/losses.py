@@ -6,6 +6,7 @@ over, which is counted for the whole step before the first backward pass.
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from base import BaseDataLoader
 from base.batching import MicroBatch, Unlabelled
 from base.contracts import CountedLoss, Loss, Losses, Stateful
+from base.plain_loader import PlainLoader
 from base.step import whole_batch
 from base.step.parameters import TrainedParameters
 from base.step.rollback import BufferBackup
@@ -22,7 +24,7 @@ from base.step.whole_batch import GradCache, LossCall
 from utils.config.optimizer import module_of
 from utils.errors import ConfigError, format_names
 from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
-from utils.log import log
+from utils.log import log, warn_once
 from utils.run.state import DeviceLoss, RunState, StepLoss, add_by_name
 from utils.seeding import derive_seed, preserve_generators, seed_everything
 from utils.tensors import count_rows, map_tensors, on_host
@@ -37,14 +39,14 @@ _ROWS = ""  # the count of any term that the loss does not count itself
 
 def loss_counts(loss: Loss, target: Nested) -> dict[str, float]:
     """What each term of the loss is a mean over: rows, unless the loss has a `count` method."""
-    if not hasattr(loss, "count"):
+    if not isinstance(loss, CountedLoss):
         return {"loss": float(count_rows(target))}
     return {name: float(count) for name, count in loss.count(target).items()}
 
 
 def mean_losses(loss: Loss, output: Nested, target: Nested) -> Losses:
     value = loss(output, target)
-    if isinstance(value, Mapping) != hasattr(loss, "count"):
+    if isinstance(value, Mapping) != isinstance(loss, CountedLoss):
         raise ConfigError("loss: return either one mean, or a dict of sums together with a count(target) method.")
     if not isinstance(value, Mapping):
         return {"loss": _as_scalar(value, "loss")}
@@ -78,6 +80,7 @@ class LossFunction:
         self.criterion = criterion
         self.device = torch.device("cpu")  # on which a step's loss is added up
         self.module = module_of(criterion)
+        self._stateful = criterion if isinstance(criterion, Stateful) else self.module
         # None, until a check has shown whether the loss is a mean over rows.
         self.detected: bool | None = None
         self.declared: bool | None = getattr(criterion, "whole_batch", None)
@@ -85,18 +88,16 @@ class LossFunction:
             self.declared = False
         # For a term that compute_loss adds, what it is a mean over in a micro-batch, if that is not its rows.
         self.term_counts: dict[str, Callable[[MicroBatch], float]] = {}
-        self._stand_in: LossCall | None = None
+        self._substitute: LossCall | None = None
 
     @property
     def whole_batch(self) -> bool:
-        if self.declared is None:
-            return bool(self.detected)
-        return self.declared
+        return bool(self.detected if self.declared is None else self.declared)
 
     def __call__(self, output: Nested, target: Nested) -> Losses:
         if isinstance(target, Unlabelled):
             return {}
-        return (self._stand_in or self.direct)(output, target)
+        return (self._substitute or self.direct)(output, target)
 
     def direct(self, output: Nested, target: Nested) -> Losses:
         return mean_losses(self.criterion, output, target)
@@ -111,19 +112,19 @@ class LossFunction:
         return counts
 
     @contextlib.contextmanager
-    def _standing_in(self, stand_in: LossCall | None) -> Iterator[None]:
-        self._stand_in = stand_in
+    def _replaced_by(self, substitute: LossCall | None) -> Iterator[None]:
+        self._substitute = substitute
         try:
             yield
         finally:
-            self._stand_in = None
+            self._substitute = None
 
     def _record(
         self, batches: Iterable[MicroBatch], forward: Forward, most_bytes: float, device: torch.device
     ) -> GradCache:
         """A pass with no gradients, in which the loss only notes what it is given."""
-        cache = GradCache(lambda target: list(loss_counts(self.criterion, target)), most_bytes, device)
-        with torch.no_grad(), preserve_generators(), self._standing_in(cache):
+        cache = GradCache(functools.partial(self._zeros, device), most_bytes, device)
+        with torch.no_grad(), preserve_generators(), self._replaced_by(cache):
             for batch in batches:
                 cache.start(batch)
                 # On copies, in case the user's code changes a tensor in place.
@@ -133,9 +134,9 @@ class LossFunction:
 
     def left_out(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Inside this it gives zeros, so that only what the user's compute_loss adds is left."""
-        return self._standing_in(lambda output, target: self._zeros(target, device))
+        return self._replaced_by(functools.partial(self._zeros, device))
 
-    def _zeros(self, target: Nested, device: torch.device) -> Losses:
+    def _zeros(self, device: torch.device, output: Nested, target: Nested) -> Losses:
         return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
 
     def on_a_part(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -145,10 +146,10 @@ class LossFunction:
 
         def call(output: Nested, target: Nested) -> Losses:
             if self.declared or (self.declared is None and count_rows(target) == 1):
-                return self._zeros(target, device)
+                return self._zeros(device, output, target)
             return self.direct(output, target)
 
-        return self._standing_in(call)
+        return self._replaced_by(call)
 
     def over_validation_set(
         self, batches: Iterable[MicroBatch], forward: Forward, loader: BaseDataLoader, device: torch.device
@@ -157,7 +158,7 @@ class LossFunction:
         if not self.whole_batch:
             return contextlib.nullcontext()
         cache = self._record(batches, forward, VALIDATION_BYTES, device)
-        if all_reduce_max(cache.is_full)[0]:
+        if cache.is_full_anywhere():
             log.warning(
                 "The outputs are too large for the whole-batch loss to see the validation set at once, so its value "
                 "depends on eval_batch_size. If it is a mean over tokens, give it a count method."
@@ -165,20 +166,15 @@ class LossFunction:
             return contextlib.nullcontext()
         with preserve_generators():
             seed_everything(derive_seed(loader.seed, "whole validation set"))
-            return self._standing_in(whole_batch.validation_values(cache, self.direct, loader))
+            return self._replaced_by(whole_batch.validation_values(cache, self.direct, loader))
 
     def state_dict(self) -> State:
-        return {"whole_batch": self.detected, "state": self._owner_of_state().state_dict()}
-
-    def _owner_of_state(self) -> Stateful:
-        if isinstance(self.criterion, Stateful):
-            return self.criterion
-        return self.module
+        return {"whole_batch": self.detected, "state": self._stateful.state_dict()}
 
     def load_state_dict(self, saved: State) -> None:
         self.detected = saved["whole_batch"]
         if saved["state"]:
-            self._owner_of_state().load_state_dict(saved["state"])
+            self._stateful.load_state_dict(saved["state"])
 
 
 def term_sums(losses: Losses, counts: Mapping[str, float]) -> Losses:
@@ -241,24 +237,28 @@ class TrainingLoss(LossFunction):
         self.state = state
         self.device = parameters.parallel.device
         parameters.loss = self.module.to(self.device)
-        self._said_unchecked = False
 
     @contextlib.contextmanager
     def step(self, micro_batches: list[MicroBatch], forward: Forward) -> Iterator[LossTotal]:
         """Surrounds the passes over a step's micro-batches. A whole-batch loss runs `forward` on them all first."""
-        is_cut = len(micro_batches) > 1 or world_size() > 1
-        stand_in: LossCall | None = None
-        if self._check_is_due():
-            stand_in = self._check_step(micro_batches, forward, is_cut)
+        # One batch may hide that a loss is no mean, as class weights need rows of several classes. So it is checked
+        # at steps 1, 2, 4, 8 and so on, and first on a random batch, whose rows are not all of one length or kind.
+        if self.declared is None and self.detected is None and not isinstance(self.loader, PlainLoader):
+            self._check(
+                self.loader.micro_batches(self.loader.random_batch(), self.state.epoch, rank(), world_size()), forward
+            )
+        if self.declared is None and not self.detected and (self.state.step + 1).bit_count() == 1:
+            self._check(micro_batches, forward)
 
-        if self.whole_batch and is_cut:
+        substitute = None
+        if self.whole_batch and (len(micro_batches) > 1 or world_size() > 1):
             cache = self._record_step(micro_batches, forward, float("inf"))
             with preserve_generators():
                 seed_everything(derive_seed(self.loader.seed, "whole batch", self.state.step))  # as in every process
-                stand_in = whole_batch.cache_gradients(
+                substitute = whole_batch.cache_gradients(
                     cache, self.direct, list(self.parameters), self.loader, self.state.epoch
                 )
-        with self._standing_in(stand_in):
+        with self._replaced_by(substitute):
             yield LossTotal(self, micro_batches)
 
     def _record_step(self, micro_batches: list[MicroBatch], forward: Forward, most_bytes: float) -> GradCache:
@@ -268,72 +268,30 @@ class TrainingLoss(LossFunction):
         finally:
             buffers.restore()
 
-    # Catching a loss that is not a mean over rows, and does not say so
-
-    def _check_is_due(self) -> bool:
-        """At steps 1, 2, 4, 8 and so on, as one batch may hide it: class weights need rows of several classes."""
-        if self.declared is not None or self.detected:
-            return False
-        return self.detected is None or (self.state.step + 1).bit_count() == 1
-
-    def _check_step(self, micro_batches: list[MicroBatch], forward: Forward, is_cut: bool) -> LossCall | None:
-        """Returns a stand-in, if the check is to be made when the loss is called."""
-        # A batch of one length, or from a sorted file, may have rows that are all alike. So first try a mixed one.
-        has_alike_rows = self.loader.lengths is not None or not self.loader.shuffle
-        if self.detected is None and has_alike_rows:
-            mixed = self.loader.micro_batches(self.loader.random_batch(), self.state.epoch, rank(), world_size())
-            self._check_in_own_pass(mixed, forward)
-        if self.detected:
-            return None
-        if not is_cut:  # the gradient is right either way, so the check needs no pass of its own
-            return self._checking(micro_batches[0])
-        self._check_in_own_pass(micro_batches, forward)
-        return None
-
-    def _check_in_own_pass(self, micro_batches: list[MicroBatch], forward: Forward) -> None:
-        with contextlib.ExitStack() as stack:
+    def _check(self, micro_batches: list[MicroBatch], forward: Forward) -> None:
+        """Find out whether the loss is a mean over rows, in a pass that leaves no trace."""
+        saved = copy.deepcopy(self.state_dict())
+        with preserve_generators(), contextlib.ExitStack() as stack:
             if self.parameters.parallel.settings.compile:  # it would compile anew, which takes far longer
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             try:
                 cache = self._record_step(micro_batches, forward, CHECK_BYTES)
+                differs = whole_batch.depends_on_the_split(cache, self.direct, self.loader, self.state.epoch)
             except RuntimeError as error:  # as when compute_loss takes a gradient, which this pass has none of
                 if "grad" not in str(error):
                     raise
-                cache = GradCache(lambda target: [], 0, self.device)
-                self._say_unchecked()
-            self._check(cache)
-
-    def _say_unchecked(self) -> None:
-        if not self._said_unchecked:
-            log.warning(
-                "Could not check that the loss is a mean over rows, which cutting a batch relies on. "
-                "Give it the attribute whole_batch: False if it is one, and True if it compares rows."
-            )
-        self._said_unchecked = True
-
-    def _checking(self, batch: MicroBatch) -> LossCall:
-        def check_and_call(output: Nested, target: Nested) -> Losses:
-            self._stand_in = None
-            cache = GradCache(lambda target: [], CHECK_BYTES, self.device)
-            cache.start(batch)
-            cache(output, target)
-            self._check(cache)
-            return self.direct(output, target)
-
-        return check_and_call
-
-    def _check(self, cache: GradCache) -> None:
-        # The loss is called a few more times, which must leave no trace in its state or in the generators.
-        saved = copy.deepcopy(self.state_dict())
-        with preserve_generators():
-            differs = whole_batch.depends_on_the_cut(cache, self.direct, self.loader, self.state.epoch)
+                differs = None
         self.load_state_dict(saved)
-        if differs is None:
-            self._say_unchecked()
+
         self.detected = bool(all_reduce_max(bool(differs))[0])
         if self.detected:
             log.warning(
                 "The loss is not a mean over rows: it gives another value or gradient when a batch is cut. So it "
                 "will be given the whole batch, which takes a second forward pass wherever that is cut. To confirm "
                 "this, give the loss the attribute whole_batch = True."
+            )
+        elif differs is None:
+            warn_once(
+                "Could not check that the loss is a mean over rows, which cutting a batch relies on. "
+                "Give it the attribute whole_batch: False if it is one, and True if it compares rows."
             )

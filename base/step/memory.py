@@ -3,12 +3,12 @@
 import math
 
 from base.base_data_loader import BaseDataLoader
-from base.batching import cost_of_a_pass
 from base.plain_loader import PlainLoader
 from utils.config.schema import Limits
 from utils.errors import ConfigError
 from utils.hardware.parallel import Parallel
 from utils.hardware.processes import world_size
+from utils.options import has_option, load_option
 
 
 def fit_to_hardware(loader: BaseDataLoader, parallel: Parallel, limits: Limits, whole_batch: bool) -> None:
@@ -19,10 +19,10 @@ def fit_to_hardware(loader: BaseDataLoader, parallel: Parallel, limits: Limits, 
     loader.pad_micro_batches = parallel.needs_equal_micro_batches
     if parallel.settings.micro_batch_padding != "auto":
         loader.micro_padding = parallel.settings.micro_batch_padding
-    elif loader.pad_micro_batches or whole_batch:
+    elif loader.pad_micro_batches or whole_batch or not has_option("fast_paths"):
         loader.micro_padding = None  # FSDP communicates in each pass, and a whole-batch loss repeats each
     else:
-        loader.micro_padding = cost_of_a_pass(parallel.model, parallel.device)
+        loader.micro_padding = load_option("fast_paths").cost_of_a_pass(parallel.model, parallel.device)
 
 
 def halved_limits(loader: BaseDataLoader) -> Limits | None:
@@ -40,10 +40,9 @@ def halved_limits(loader: BaseDataLoader) -> Limits | None:
 
 
 def halve_eval_batches(loader: BaseDataLoader) -> bool:
-    """Where the config sets their size, as otherwise they follow the micro-batches. False if nothing changed."""
+    """Halve them where the config sets their size, as otherwise they follow the micro-batches. False if none changed."""
     before = loader.eval_batch_size, loader.eval_max_tokens
-    loader.eval_batch_size = _half(loader.eval_batch_size)
-    loader.eval_max_tokens = _half(loader.eval_max_tokens)
+    loader.eval_batch_size, loader.eval_max_tokens = map(_half, before)
     return before != (loader.eval_batch_size, loader.eval_max_tokens)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from model.onednn import product
+from options.fast_paths.onednn import product
 from utils.hardware.devices import peak_memory
 
 WARM_UP = 2  # steps before the clock starts, in which the optimizer's state is allocated

@@ -18,8 +18,9 @@ from pathlib import Path
 from statistics import mean, median
 
 from benchmarks.speed.workloads import MINILM, ROOT
+from options.fast_paths.onednn import onednn_is_faster
 from utils.errors import RunError, run_script
-from utils.hardware.tuning import KERNEL_CACHES, onednn_is_faster
+from utils.hardware.tuning import KERNEL_CACHES
 
 SCRIPTS = Path(__file__).parent / "scripts"
 GENERATED_ROWS = 500

@@ -11,9 +11,9 @@ import data_loader as module_data
 import model as module_model
 from base.batching import Plan
 from benchmarks.speed.clock import WARM_UP, matmul_rate, time_steps
+from options.lora.settings import PeftSettings
 from parse_config import ConfigParser
 from trainer import Trainer
-from utils.config.trained_part import PeftSettings
 from utils.errors import UserError
 from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.hardware.tuning import tune_process

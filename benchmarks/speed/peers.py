@@ -6,8 +6,9 @@ from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
+from options.fast_paths.onednn import onednn_is_faster
 from utils.errors import require
-from utils.hardware.tuning import keep_few_kernels, keep_freed_memory, onednn_is_faster
+from utils.hardware.tuning import keep_few_kernels, keep_freed_memory
 from utils.types import JsonObject
 
 MODELS = {

@@ -5,7 +5,8 @@ import copy
 import os
 from pathlib import Path
 
-from utils.config.read import merge, parse_override, read_config, set_value
+from utils.config.paths import set_value
+from utils.config.read import merge, parse_override, read_config
 from utils.types import JsonObject
 
 ROOT = Path(__file__).parents[2]

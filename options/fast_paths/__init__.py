@@ -5,10 +5,26 @@ from typing import Protocol, runtime_checkable
 from torch import nn
 
 from model.transformer import TransformerModel
+from options.fast_paths.kernels import check_can_compile, use_hub_kernels
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
+from options.fast_paths.long_texts import shorten_pair, shorten_text
+from options.fast_paths.micro_batches import cost_of_a_pass, cut_off_padding
 from options.fast_paths.padding_free import allow_padding_free
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.projection import allow_narrowing
+from options.fast_paths.workers import in_workers, keeping_workers
+
+__all__ = [
+    "check_can_compile",
+    "cost_of_a_pass",
+    "cut_off_padding",
+    "in_workers",
+    "keeping_workers",
+    "shorten_pair",
+    "shorten_text",
+    "speed_up",
+    "use_hub_kernels",
+]
 
 
 @runtime_checkable

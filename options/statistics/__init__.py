@@ -2,6 +2,19 @@
 
 from options.statistics.compare import main as compare_runs
 from options.statistics.fitting import apply_calibration
+from options.statistics.label_report import classifier_report
+from options.statistics.metrics import matthews, pearson, roc_auc, spearman
+from options.statistics.rescoring import split_by_rows
 from options.statistics.testing import Statistics
 
-__all__ = ["Statistics", "apply_calibration", "compare_runs"]
+__all__ = [
+    "Statistics",
+    "apply_calibration",
+    "classifier_report",
+    "compare_runs",
+    "matthews",
+    "pearson",
+    "roc_auc",
+    "spearman",
+    "split_by_rows",
+]

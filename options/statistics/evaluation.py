@@ -13,9 +13,9 @@ from base.batching import MicroBatch
 from base.contracts import StreamingMetric, WholeSetMetric, metric_name
 from base.evaluation import BatchResult, Evaluation, Evaluator, method_of
 from options.statistics import rescoring
-from options.statistics.rescoring import Rescorer
+from options.statistics.rescoring import Rescorer, split_by_rows
 from utils.run.state import loss_means
-from utils.tensors import IGNORE, has_rows, on_host, split_by_rows, tensors_in
+from utils.tensors import IGNORE, has_rows, on_host, tensors_in
 from utils.types import Json, Nested
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from base.evaluation import Evaluator
+from model.model import TextClassifier
 from options.statistics.calibration import Calibration, load_calibration
 from utils.errors import RunError, UserError
 from utils.log import log
@@ -29,9 +30,28 @@ class RescalesLogits(Protocol):
 
 def calibrate(model: nn.Module, calibration: Calibration) -> None:
     """From now on the logits are divided by the temperature, and each threshold lies where 0.5 did."""
-    if not isinstance(model, RescalesLogits):
+    if isinstance(model, RescalesLogits):
+        model.rescale_logits(1 / calibration.temperature, calibration.shifts())
+    elif isinstance(model, TextClassifier):
+        _rescale_head(model, 1 / calibration.temperature, calibration.shifts())
+    else:
         raise UserError(f"--fit is for classifiers, and {type(model).__name__} has no rescale_logits method.")
-    model.rescale_logits(1 / calibration.temperature, calibration.shifts())
+
+
+@torch.no_grad()
+def _rescale_head(model: TextClassifier, scale: float, shifts: list[float] | None) -> None:
+    """In the head's weights, so that the export needs no code of its own."""
+    if model.transformer.config.problem_type == "regression":
+        raise UserError("--fit is for classifiers, and this model predicts a number.")
+    head = model.output_layer()
+    if shifts and head.bias is None:
+        raise UserError("--fit thresholds needs a head with a bias, which this architecture lacks.")
+    if shifts and len(shifts) != head.out_features:
+        raise UserError(f"There are {len(shifts)} thresholds for {head.out_features} labels. Fit them again.")
+    for parameter in head.parameters():
+        parameter.mul_(scale)
+    if shifts:
+        head.bias.add_(head.bias.new_tensor(shifts))
 
 
 def apply_calibration(model: nn.Module, path: Path) -> Calibration:

@@ -3,18 +3,20 @@
 Nothing here runs the model again. Examples are numbered in the data set's order, from 0.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from base.contracts import Loss, Metric, StreamingMetric, WholeSetMetric
 from base.weighted_score import WeightedScore
 from utils.run.state import loss_means
 from utils.seeding import generator
-from utils.tensors import take_rows
+from utils.tensors import columns_like, has_rows, is_columns, take_rows
 from utils.types import Nested
 
 SAMPLE_SIZE = 5000  # the most examples that an interval takes one by one
@@ -76,3 +78,27 @@ def of_loss(name: str, terms: Sequence[str], statistics: np.ndarray, sample: np.
         return loss_means(dict(zip(terms, sums, strict=True)), dict(zip(terms, counts, strict=True)))[name]
 
     return Rescorer(score, sample)
+
+
+T = TypeVar("T")
+
+
+def split_by_rows(value: T, sizes: list[int]) -> list[T]:
+    """Into parts of so many rows. What has another number of rows, such as a value for the whole batch, is in each."""
+    parts: Sequence[object]
+    if isinstance(value, Mapping):
+        columns = {key: split_by_rows(item, sizes) for key, item in value.items()}
+        parts = [{key: column[number] for key, column in columns.items()} for number in range(len(sizes))]
+    elif is_columns(value):
+        parts = [
+            columns_like(value, list(part))
+            for part in zip(*(split_by_rows(item, sizes) for item in value), strict=True)
+        ]
+    elif not has_rows(value, sum(sizes)):
+        parts = [value] * len(sizes)
+    elif isinstance(value, Tensor):
+        parts = value.split(sizes)
+    else:
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        parts = [cast(Sequence[object], value)[start:end] for start, end in bounds]
+    return cast(list[T], list(parts))

@@ -1,13 +1,11 @@
-"""What this option adds to test.py: intervals, scores by column, --fit, and a classifier's curves."""
+"""What this option adds to test.py: intervals, scores by column, and --fit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from base.builder import describe
 from base.evaluation import Evaluation, Evaluator
 from base.inference import Inference, calibration_path, validation_loader
-from options.statistics import label_curves
 from options.statistics.bootstrap import RESAMPLES, bootstrap, scores_by_value
 from options.statistics.calibration import Calibration, save_calibration
 from options.statistics.evaluation import RescoringEvaluator
@@ -20,8 +18,7 @@ from utils.config.lookup import Modules
 from utils.errors import UserError
 from utils.hardware.processes import is_main, run_on_rank_zero
 from utils.log import log
-from utils.publish.sections import Curves, Section
-from utils.types import JsonObject
+from utils.publish.sections import Section
 
 
 class Statistics:
@@ -62,7 +59,6 @@ class Statistics:
             scores.by_column[column] = scores_by_value(column, values, rescorers)
         for table in scores.column_tables():
             log.info("%s", as_text(table))
-        self.curves = _classifier_curves(describe(loader), result.predictions)
         return result
 
     def _fit(self, inference: Inference, evaluator: Evaluator, loaders: Modules, wanted: list[str]) -> None:
@@ -84,15 +80,4 @@ class Statistics:
     def write(self, folder: Path) -> tuple[dict[str, tuple[float, float]], list[Section]]:
         """Write intervals.json and resamples.json, and return the intervals and the sections for the report."""
         self.scores.write(folder)
-        return self.scores.intervals(), [*self.curves, *self.scores.column_tables()]
-
-
-def _classifier_curves(description: JsonObject, predictions: list[JsonObject]) -> list[Curves]:
-    kinds = {
-        "single_label_classification": label_curves.single_label,
-        "multi_label_classification": label_curves.multi_label,
-    }
-    has_probabilities = predictions and all({"label", "probabilities"} <= row.keys() for row in predictions)
-    if has_probabilities and (draw := kinds.get(description.get("problem_type", ""))):
-        return draw(description["label_names"], predictions)
-    return []
+        return self.scores.intervals(), list(self.scores.column_tables())

@@ -11,7 +11,7 @@ from utils.files import build_once, cache_folder
 from utils.log import log, progress_bar
 from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer, unknown_token_id
 from utils.stored_tokenizer import tokenizer_to_data
-from utils.text.long_texts import BATCH, encode_in_pieces
+from utils.text.long_texts import BATCH, pieces
 from utils.text.tokenizers import Texts, fit_tokenizer
 from utils.types import Json, JsonObject
 
@@ -193,3 +193,15 @@ def _encode_batch(tokenizer: Tokenizer, batch: list[str]) -> list[list[int]]:
         verbose=False,
     )
     return encoded["input_ids"]
+
+
+def encode_in_pieces(tokenizer: Tokenizer, text: str, size: int = BATCH) -> list[int]:
+    """All the ids of a text of any length, with no special tokens added."""
+    ids: list[int] = []
+    shared: dict[int, int] = {}  # one object for each id, or a token would take 40 bytes rather than 8
+    for piece in pieces(text, size):
+        ids += [
+            shared.setdefault(token_id, token_id)
+            for token_id in tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        ]
+    return ids

@@ -10,10 +10,11 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from options.tokens.special import end_token_id
 from recipes.generation.conversations import Conversation
 from utils.errors import ConfigError, DataError, one_line
 from utils.log import log
-from utils.pretrained import Tokenizer, end_token_id
+from utils.pretrained import Tokenizer
 from utils.types import Json, JsonObject
 
 # For a model that has none. It needs no new tokens.

@@ -16,6 +16,7 @@ from base.holding_out import Rows, text_key
 from data_loader.readers import Record
 from data_loader.sources import find_files
 from data_loader.text_loader import TextLoader, group_of, pad, text_keys, warn_about_overlap
+from options.tokens.special import special_tokens
 from recipes.generation.chat_format import ChatFormat
 from recipes.generation.conversations import Columns, Conversation, as_messages, conversation_of
 from recipes.generation.loader import Generated, evenly_spaced, prediction_fields
@@ -23,10 +24,10 @@ from recipes.generation.terminal import converse
 from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
-from utils.pretrained import Tokenizer, special_tokens
-from utils.tensors import IGNORE, on_host, split_by_rows
-from utils.text.records import select
-from utils.text.splits import NoSuchRows
+from utils.options import load_option
+from utils.pretrained import Tokenizer
+from utils.tensors import IGNORE, on_host
+from utils.text.records import NoSuchRows, select
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested, Unfinished
 
@@ -231,7 +232,9 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         if not isinstance(output, Mapping):
             return super().by_example(output, batch)
         tokens = (on_host(batch.target["labels"]) != IGNORE).sum(1).tolist()
-        return list(zip(split_by_rows(output, tokens), split_by_rows(batch.target, [1] * len(tokens)), strict=True))
+        return list(
+            zip(load_option("statistics").split_by_rows(output, tokens)(batch.target, [1] * len(tokens)), strict=True)
+        )
 
     def input_columns(self) -> list[str]:
         return ["text"]

@@ -3,10 +3,11 @@
 import json
 from collections import Counter
 
+from options.tokens.special import special_tokens
 from utils import shell
 from utils.errors import format_names
 from utils.log import log
-from utils.pretrained import Tokenizer, special_tokens
+from utils.pretrained import Tokenizer
 from utils.text.long_texts import LONG
 
 

@@ -3,7 +3,8 @@
 import itertools
 from dataclasses import dataclass, field
 
-from utils.pretrained import Tokenizer, special_tokens
+from options.tokens.special import special_tokens
+from utils.pretrained import Tokenizer
 
 
 @dataclass

@@ -7,12 +7,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
+from options.tokens.special import end_token_id
 from recipes.generation.decoding import OutputFormat
 from recipes.generation.sampling import SeededSampler
 from utils.config.validation import Fraction, Signature
 from utils.errors import ConfigError
 from utils.log import warn_once
-from utils.pretrained import PretrainedConfig, Tokenizer, end_token_id
+from utils.pretrained import PretrainedConfig, Tokenizer
 from utils.tensors import IGNORE, on_host
 from utils.types import JsonObject, Unfinished
 

@@ -13,6 +13,7 @@ from base.batching import MicroBatch
 from base.holding_out import Rows, text_key
 from data_loader.data_files import Column, names_of
 from data_loader.text_loader import TextLoader, pad, text_keys, warn_about_overlap, warn_about_tokens
+from options.tokens.special import special_tokens
 from recipes.generation.coverage import Coverage
 from recipes.generation.languages import set_languages
 from recipes.generation.pairs import Pair, input_of, read_pairs, tidy
@@ -20,7 +21,7 @@ from recipes.generation.prompts import PromptFormat
 from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.log import log
-from utils.pretrained import Tokenizer, special_tokens, unknown_token_id
+from utils.pretrained import Tokenizer, unknown_token_id
 from utils.tensors import IGNORE
 from utils.text.long_texts import cut_text
 from utils.text.records import Record, fold

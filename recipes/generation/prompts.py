@@ -2,8 +2,9 @@
 
 import bisect
 
+from options.tokens.special import end_token_id
 from utils.errors import ConfigError
-from utils.pretrained import Tokenizer, end_token_id, frame_of
+from utils.pretrained import Tokenizer, frame_of
 from utils.text.long_texts import cut_text
 
 _ANSWER = "ANSWER"  # stands for one that is not known

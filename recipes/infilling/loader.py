@@ -18,11 +18,12 @@ from base.holding_out import WAY_OUT, Rows, text_key
 from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
 from data_loader.text_loader import TextLoader, pad, text_keys, text_of, warn_about_overlap, warn_about_tokens
+from options.tokens.cache import encode_in_pieces
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer
-from utils.text.long_texts import LONG, batches, cut_text, encode_in_pieces
+from utils.text.long_texts import LONG, batches, cut_text
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Checkpoint, Json, JsonObject, State
 

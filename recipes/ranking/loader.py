@@ -26,10 +26,11 @@ from recipes.ranking.report import clicks_by_position, worst_queries
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError
 from utils.log import log
+from utils.options import load_option
 from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
 from utils.publish.predictions import with_other_columns
 from utils.publish.sections import Section
-from utils.tensors import IGNORE, on_host, split_by_rows
+from utils.tensors import IGNORE, on_host
 from utils.text.files import local_path, locate
 from utils.text.records import clean
 from utils.types import Json, JsonObject, Nested
@@ -324,10 +325,10 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
 
     def by_example(self, output: Nested, batch: MicroBatch[Tensors, Tensors]) -> list[tuple[Nested, Nested]]:
         sizes = (on_host(batch.target["rows"]) >= 0).sum(1).tolist()
-        targets = split_by_rows(batch.target, sizes)
+        targets = load_option("statistics").split_by_rows(batch.target, sizes)
         for target, size in zip(targets, sizes, strict=True):
             target["rows"] = torch.arange(size, device=batch.target["rows"].device)[None]
-        return list(zip(split_by_rows(output, sizes), targets, strict=True))
+        return list(zip(load_option("statistics").split_by_rows(output, sizes), targets, strict=True))
 
     def other_columns(self, index: int) -> JsonObject:
         """A query's are those of its first document."""

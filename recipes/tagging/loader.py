@@ -22,9 +22,10 @@ from recipes.tagging.tag_set import TagSet
 from recipes.tagging.windows import Window, WindowCutter
 from utils.config.validation import Fraction
 from utils.errors import ConfigError
+from utils.options import load_option
 from utils.pretrained import Tokenizer, unknown_token_id
 from utils.publish.sections import Section
-from utils.tensors import IGNORE, logits_of, split_by_rows
+from utils.tensors import IGNORE, logits_of
 from utils.text.records import clean
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
@@ -204,7 +205,7 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
 
     def by_example(self, output: Nested, batch: MicroBatch[_Tensors, _Tensors]) -> list[tuple[Nested, Nested]]:
         windows = [len(self.dataset[index]) for index in batch.indices]
-        return list(zip(split_by_rows(output, windows), split_by_rows(batch.target, windows), strict=True))
+        return list(zip(load_option("statistics").split_by_rows(output, windows)(batch.target, windows), strict=True))
 
     def for_inputs(self, inputs: Sequence[Sentence | str]) -> Self:
         sentences = []

@@ -5,7 +5,7 @@ import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from utils.config.paths import args_of, differences, set_value
+from utils.config.paths import args_of, differences, real_key, set_value, value_at
 from utils.config.read import as_json
 from utils.config.sample import leave_sample_data
 from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings
@@ -52,58 +52,42 @@ _FIXED_BY_WEIGHTS = r"model\.(type|args\.(name|architecture.*|keep_layers.*))|to
 
 
 def check_config(config: Config) -> Config:
-    """The config with its values checked and the top-level defaults filled in. `args` wait for their type."""
-    checked = vars(TopLevel()) | config
+    """Return the config with its values checked and the top-level defaults filled in. `args` wait for their type."""
     for key, value in config.items():
         check_finite(value, key)
-        if key in _TOP_LEVEL:
-            checked[key] = validate(value, _TOP_LEVEL[key], key)
-        elif match := _misspelt_top_level_key(key):
-            raise ConfigError(f"{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
-
+    checked = vars(TopLevel()) | _with_own_keys(config, _TOP_LEVEL | {"extends": None, "arch": None}, "", {})
     for key, section in SECTIONS.items():
         checked[key] = check_section(checked[key], section, key)
-    checked["trainer"] = _check_trainer(checked["trainer"])
-    for key in ("metrics", "test_metrics"):
-        entries = enumerate(checked[key] or [])
-        checked[key] = [check_section(entry, MetricSection, f"{key}.{index}") for index, entry in entries]
+    checked["trainer"] = _with_own_keys(checked["trainer"], _TRAINER, "trainer.", _USUAL_NAMES | _USUAL_TRAINER_NAMES)
+    TrainerSettings.from_section(checked["trainer"])  # which checks the keys against each other
 
-    loader = checked["data_loader"] or {}
-    for split in loader.get("data_files") or {}:
-        if split not in SPLITS:
-            raise ConfigError(f"data_loader.data_files.{split}: unknown split. {suggest(split, SPLITS)}")
+    for key in ("metrics", "test_metrics"):
+        checked[key] = [
+            check_section(entry, MetricSection, f"{key}.{index}") for index, entry in enumerate(checked[key] or [])
+        ]
+    for split in (value_at(checked, "data_loader.data_files") or {}).keys() - SPLITS:
+        raise ConfigError(f"data_loader.data_files.{split}: unknown split. {suggest(split, SPLITS)}")
     check_folder_name(checked["name"], "name")
     return checked
 
 
-def _misspelt_top_level_key(key: str) -> str | None:
-    """optimiser and sead are misspellings. optimizer_d, model2 and notes are the user's own."""
-    match = nearest(key, [*_TOP_LEVEL, "extends", "arch"], 0.75)
-    if not match or abs(len(key) - len(match)) > 2:
-        return None
-    if re.search(rf"^{match}[_\d]|_{match}$", key):
-        return None
-    return match
-
-
-def _check_trainer(section: JsonObject) -> JsonObject:
-    elsewhere = _USUAL_NAMES | _USUAL_TRAINER_NAMES
+def _with_own_keys(
+    section: JsonObject, hints: Mapping[str, object], prefix: str, elsewhere: dict[str, str]
+) -> JsonObject:
+    """Check a section in which the user may add keys. `elsewhere` has those that belong in another place."""
     checked = dict(section)
     for key, value in section.items():
-        if key in _TRAINER:
-            checked[key] = validate(value, _TRAINER[key], f"trainer.{key}")
-        elif match := _misspelt_trainer_key(key):
-            raise ConfigError(f"trainer.{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
-        elif key in elsewhere and value is not None:
-            raise ConfigError(f"trainer.{key}: unknown key. Did you mean {elsewhere[key]}? If it is yours, rename it.")
-    TrainerSettings.from_section(checked)  # which checks the keys against each other
+        if key in hints:
+            checked[key] = validate(value, hints[key], prefix + key)
+        elif match := _misspelt(key, hints) or (value is not None and elsewhere.get(key)):
+            raise ConfigError(f"{prefix}{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
     return checked
 
 
-def _misspelt_trainer_key(key: str) -> str | None:
-    """epoch, moniter and epcohs are misspellings. ema_every and unfreeze_epoch are the user's own."""
-    same_length = [name for name in _TRAINER if len(name) == len(key)]
-    return nearest(key, same_length, 0.8) or nearest(key, _TRAINER, 0.85)
+def _misspelt(key: str, names: Iterable[str]) -> str | None:
+    """epoch, sead and optimiser are misspellings. optimizer_d, model2, ema_every and notes are the user's own."""
+    match = nearest(key, [name for name in names if abs(len(name) - len(key)) <= 2], 0.75 if len(key) < 7 else 0.85)
+    return None if not match or re.search(rf"^{match}[_\d]|_{match}$", key) else match
 
 
 def check_folder_name(name: str, path: str) -> None:
@@ -121,26 +105,17 @@ def warn_about_misplaced(config: Config, loader_args: Iterable[str]) -> None:
             )
 
 
-def check_not_misplaced(config: Config, path: str) -> None:
+def _check_not_misplaced(config: Config, path: str) -> None:
     """Catch --set epochs=3 and --set optim.args.lr=1, which would otherwise pass as keys of the user's own."""
     key, *inner_keys = re.split("[.;]", path)
-    known = [*_TOP_LEVEL, "arch"]
-    if key == "extends":
-        raise ConfigError("--set extends: this key works only in a config file.")
-    if key in config or key in known:
+    if real_key(key) in {*config, *_TOP_LEVEL}:
         return
-
-    places = dict(_PLACES)
-    for section in ("model", "data_loader", "optimizer", "lr_scheduler"):
-        spec = config.get(section)
-        if isinstance(spec, dict):
-            places |= {name: f"{section}.{name}" for name in spec}
-            places |= {name: f"{section}.args.{name}" for name in spec.get("args") or {}}
-    problem = f"--set {path}: the config has no top-level key {key}."
-    if key in places:
-        raise ConfigError(f"{problem} Did you mean {places[key]}?")
-    if inner_keys:
-        raise ConfigError(f"{problem} {suggest(key, known)}")
+    places = _PLACES | {"extends": "that key in a config file"}
+    for section in SECTIONS:
+        places |= {name: f"{section}.args.{name}" for name in args_of(config, section)}
+    if key in places or inner_keys:
+        advice = f"Did you mean {places[key]}?" if key in places else suggest(key, _TOP_LEVEL)
+        raise ConfigError(f"--set {path}: the config has no top-level key {key}. {advice}")
 
 
 def _trains_part(config: Config) -> bool:
@@ -180,7 +155,7 @@ def changed_config(config: Config, changes: Mapping[str, object], is_new_run: bo
     """Return a checked copy of `config`, with `changes`, which map dotted paths to values as --set does."""
     changed = copy.deepcopy(config)
     for path, value in changes.items():
-        check_not_misplaced(changed, path)
+        _check_not_misplaced(changed, path)
         set_value(changed, path, as_json(value, path))
     if is_new_run:
         leave_sample_data(changed, config, given_settings({}, changes))

@@ -17,6 +17,7 @@ Modules: TypeAlias = ModuleType | Sequence[ModuleType]
 Definition: TypeAlias = Callable[..., object]  # a class or a function
 
 
+_OPTION_OF = {"MuonAdamW": "muon", **dict.fromkeys(["matthews", "roc_auc", "pearson", "spearman"], "statistics")}
 _PROJECT = Path(__file__).parents[2]
 
 
@@ -65,8 +66,8 @@ def find_type(
     if matches:
         return matches.pop()
 
-    if name == "MuonAdamW":
-        load_option("muon", name)  # which raises, with the command that adds it
+    if name in _OPTION_OF:
+        load_option(_OPTION_OF[name], name)  # which raises, with the command that adds it
     known = [key for found in [*map(definitions, modules), folder_definitions()] for key, value in found if fits(value)]
     raise ConfigError(
         f"{path}: unknown type {name!r}. {suggest(name, {*known, *(item.__name__ for item in extra)})}\n"

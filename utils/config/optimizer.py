@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol, cast, runtime_checkable
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from utils.config.binding import Binding, Defaults
 from utils.config.schema import OptimizerSection
-from utils.config.validation import Signature
+from utils.config.validation import Signature, validate
 from utils.errors import ConfigError, format_names
 from utils.types import Built, JsonObject
 
@@ -53,6 +54,8 @@ class GroupRules:
             except (KeyError, TypeError, re.error) as error:
                 problem = f'needs a "pattern", a regular expression for names ({error})'
                 raise ConfigError(f"{path}.groups.{index}: {problem}.") from None
+            for key in settings.keys() & {"lr", "weight_decay"}:  # torch checks only those in args
+                validate(settings[key], NonNegativeFloat, f"{path}.groups.{index}.{key}")
             self.settings.append(binding.signature.check(settings, f"{path}.groups.{index}"))
 
     def trainable_groups(self, model: nn.Module, loss: object = None) -> list[JsonObject]:

@@ -29,28 +29,22 @@ def real_key(key: str) -> str:
 
 def set_value(config: Config, path: str, value: Json) -> None:
     """Set the value at a dotted path (or one with semicolons), making the objects on the way."""
-    keys = path.split(".")
-    if ";" in path:
-        keys = path.split(";")
-    keys[0] = real_key(keys[0])
+    first, *others = path.split(";" if ";" in path else ".")
     node: Json = config
-    for depth, name in enumerate(keys):
-        key: str | int = name
-        if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
-            key = int(name)
-            child = node[key]
-        elif isinstance(node, dict):
-            child = node.get(key)
-        else:
-            raise ConfigError(f"Cannot set {path}: {'.'.join(keys[:depth])} is {json.dumps(node)}.")
-        if depth == len(keys) - 1:
-            child = value
-        elif child is None:
+    key: Json = real_key(first)
+    for name in others:
+        child = node[key] if isinstance(node, list) else node.get(key)
+        if child is None:
             child = {}
-        elif isinstance(child, str) and keys[depth + 1] == "args":  # a bare name is short for {"type": name}
+        elif isinstance(child, str) and name == "args":  # a bare name is short for {"type": name}
             child = {"type": child}
         node[key] = child
-        node = child
+
+        is_index = isinstance(child, list) and name.isdecimal() and int(name) < len(child)
+        if not is_index and not isinstance(child, dict):
+            raise ConfigError(f"Cannot set {path}: {key} is {json.dumps(child)}.")
+        node, key = child, int(name) if is_index else name
+    node[key] = value
 
 
 def differences(old: Json, new: Json, path: str = "") -> list[str]:

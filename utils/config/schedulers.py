@@ -12,20 +12,15 @@ from utils.config.schema import TrainerSettings
 from utils.types import Built, Json
 
 
-def default_interval(kind: type) -> str:
-    """How often a scheduler of this class steps: "step", "epoch" or "validation"."""
+def interval_of(scheduler: object) -> str:
+    """Return how often a scheduler, or one of this class, steps: "step", "epoch" or "validation"."""
+    kind = scheduler if inspect.isclass(scheduler) else type(scheduler)
     if issubclass(kind, ReduceLROnPlateau):
         return "validation"
-    if issubclass(kind, OneCycleLR | CyclicLR):
+    # SequentialLR and ChainedScheduler step as often as the most frequent of their parts.
+    if issubclass(kind, OneCycleLR | CyclicLR) or "step" in map(interval_of, getattr(scheduler, "_schedulers", [])):
         return "step"
     return getattr(kind, "interval", "epoch")
-
-
-def interval_of(scheduler: object) -> str:
-    """SequentialLR and ChainedScheduler step as often as the most frequent of their parts."""
-    if any(interval_of(part) == "step" for part in getattr(scheduler, "_schedulers", [])):
-        return "step"
-    return default_interval(type(scheduler))
 
 
 @dataclass
@@ -35,38 +30,29 @@ class SchedulerBuilder:
     bind: Callable[[Json, str], Binding]  # from an entry of `schedulers` and its path
     defaults: Defaults
 
-    def build(self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Built:
-        interval = binding.spec.get("interval") or self._interval(binding)
-        return self._build(binding, interval, args, kwargs)
+    def build(
+        self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object], by_step: bool | None = None
+    ) -> Built:
+        if by_step is None:
+            by_step = (
+                binding.spec["interval"] == "step" if binding.spec.get("interval") else self._goes_by_step(binding)
+            )
+        if "schedulers" in binding.args:
+            parts = [self.build(part, args, {}, by_step) for part in self._parts(binding)]
+            args, kwargs = (), {**kwargs, "optimizer": args[0], "schedulers": parts}
+
+        defaults = dict(self.defaults)
+        if "epochs" not in binding.args and self.loader is not None:  # OneCycleLR takes one or the other
+            steps_per_epoch = max(len(self.loader), 1)
+            steps = self.settings.total_steps(steps_per_epoch)
+            defaults["total_steps"] = lambda: steps if by_step else math.ceil(steps / steps_per_epoch)
+        if binding.target is ReduceLROnPlateau and (self.settings.monitor or "").startswith("max"):
+            defaults["mode"] = lambda: "max"
+        return binding.build(args, kwargs, defaults)
 
     def _parts(self, binding: Binding) -> list[Binding]:
         specs = enumerate(binding.args.get("schedulers", []))
         return [self.bind(spec, f"{binding.path}.args.schedulers.{index}") for index, spec in specs]
 
-    def _interval(self, binding: Binding) -> str:
-        """What `interval_of` will say once it is built."""
-        if any(self._interval(part) == "step" for part in self._parts(binding)):
-            return "step"
-        if inspect.isclass(binding.target):
-            return default_interval(binding.target)
-        return "epoch"
-
-    def _build(self, binding: Binding, interval: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Built:
-        if "schedulers" in binding.args:
-            parts = [self._build(part, interval, args, {}) for part in self._parts(binding)]
-            kwargs = {**kwargs, "optimizer": args[0], "schedulers": parts}
-            args = ()
-        defaults = dict(self.defaults)
-        if "epochs" not in binding.args:  # OneCycleLR takes one or the other
-            defaults["total_steps"] = lambda: self._total_steps(interval)
-        if binding.spec["type"] == "ReduceLROnPlateau" and (self.settings.monitor or "").startswith("max"):
-            defaults["mode"] = lambda: "max"
-        return binding.build(args, kwargs, defaults)
-
-    def _total_steps(self, interval: str) -> int | None:
-        """How many times the scheduler will step."""
-        if self.loader is None:
-            return None
-        steps_per_epoch = max(len(self.loader), 1)
-        steps = self.settings.total_steps(steps_per_epoch)
-        return steps if interval == "step" else math.ceil(steps / steps_per_epoch)
+    def _goes_by_step(self, binding: Binding) -> bool:
+        return interval_of(binding.target) == "step" or any(map(self._goes_by_step, self._parts(binding)))

@@ -1,12 +1,11 @@
 """The keys that a config may have, with their types and defaults. docs/config.md explains each."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from utils.config.validation import StepsOrFraction, check_section
+from utils.config.validation import StepsOrFraction
 from utils.errors import ConfigError
 from utils.types import JsonObject
 
@@ -38,8 +37,8 @@ class TrainerSettings:
     save_minutes: NonNegativeFloat | None = 15
     keep_checkpoints: PositiveInt | None = 2
     keep_optimizer: bool = True
-    monitor: str | None = "auto"
-    early_stop: int | None = None
+    monitor: Annotated[str, Field(pattern=r"^(auto|off|(min|max) +\S+|)$")] | None = "auto"
+    early_stop: NonNegativeInt | None = None
     log_every: NonNegativeInt | None = 20
     save_dir: str = "saved/"
     verbosity: Annotated[int, Field(ge=0, le=2)] = 1
@@ -63,14 +62,8 @@ class TrainerSettings:
             if self.precision not in ("auto", "fp16"):
                 raise ConfigError(f"trainer.fp16 is true, but trainer.precision is {self.precision}. Keep one.")
             object.__setattr__(self, "precision", "fp16")
-        check_section(self.push_to_hub, PushSection, "trainer.push_to_hub")
         if self.cpu_offload and self.strategy != "fsdp":
             raise ConfigError('trainer.cpu_offload needs trainer.strategy "fsdp".')
-        if not re.fullmatch(r"auto|off|(min|max) +\S+", self.monitor or "off"):
-            raise ConfigError(
-                f'trainer.monitor: expected "off", or min or max and a name, such as "min val_loss". '
-                f"Got {self.monitor!r}."
-            )
 
     def micro_limits_on(self, device_type: str) -> Limits:
         """The most examples and tokens in a micro-batch."""
@@ -79,43 +72,26 @@ class TrainerSettings:
             tokens = 192 if device_type == "cpu" else 2048
         return self.micro_batch_size, tokens
 
-    @property
-    def push(self) -> "PushSection | None":
-        """`push_to_hub`, in whichever way it was written."""
-        if not self.push_to_hub:
-            return None
-        if isinstance(self.push_to_hub, str):
-            return PushSection(self.push_to_hub)
-        return PushSection(self.push_to_hub["repo"], bool(self.push_to_hub.get("public")))
-
     def options(self) -> dict[str, str]:
         """Return each setting that is on and that an option serves, with the name of the option's folder."""
-        wanted = {}
-        if self.teacher is not None:
-            wanted["trainer.teacher"] = "distillation"
-        if self.strategy in ("zero", "fsdp"):
-            wanted["trainer.strategy"] = "sharding"
-        for name in ("wandb", "mlflow"):
-            if getattr(self, name) not in (None, False):
-                wanted[f"trainer.{name}"] = "trackers"
-        return wanted
+        folders = {
+            "teacher": "distillation",
+            "wandb": "trackers",
+            "mlflow": "trackers",
+            "push_to_hub": "hub",
+            "strategy": "sharding",
+        }
+        return {
+            f"trainer.{key}": name
+            for key, name in folders.items()
+            if getattr(self, key) not in (None, False, "", "auto", "ddp")
+        }
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """The run ends after `epochs` or `max_steps`, whichever comes first."""
-        limits = []
-        if self.epochs:
-            limits.append(self.epochs * steps_per_epoch)
-        if self.max_steps:
-            limits.append(self.max_steps)
-        if not limits:
+        if not self.epochs and not self.max_steps:
             raise ConfigError("trainer needs epochs or max_steps, to know when to stop.")
-        return min(limits)
-
-
-@dataclass
-class PushSection:
-    repo: str
-    public: bool = False
+        return min(filter(None, [(self.epochs or 0) * steps_per_epoch, self.max_steps]))
 
 
 @dataclass

@@ -51,10 +51,7 @@ def gpus_in_use(n_gpu: int, device: torch.device) -> list[int]:
     """Of one process. More than one means DataParallel."""
     if device.type != "cuda":
         return []
-    available = list(range(torch.cuda.device_count()))
-    if n_gpu < 0:
-        return available
-    return available[:n_gpu]
+    return list(range(torch.cuda.device_count()))[: None if n_gpu < 0 else n_gpu]
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -95,10 +92,7 @@ def kernel_settings(context: torch.autocast, deterministic: bool) -> Iterator[No
     with contextlib.ExitStack() as stack:
         if context.device == "cuda":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            if precision_of(context) == "fp32":
-                torch.set_float32_matmul_precision("highest")
-            else:
-                torch.set_float32_matmul_precision("high")  # TF32
+            torch.set_float32_matmul_precision("highest" if precision_of(context) == "fp32" else "high")  # high is TF32
         if deterministic:
             stack.enter_context(environment_default("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))  # cuBLAS needs it to repeat
             if not torch.are_deterministic_algorithms_enabled():

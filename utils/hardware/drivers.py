@@ -1,17 +1,12 @@
-"""Why torch cannot use a machine's NVIDIA GPU, and whether it can compile."""
+"""Why torch cannot use a machine's NVIDIA GPU."""
 
 import os
 import re
-import shutil
 import subprocess
-import sys
 
 import torch
 
-from utils.errors import ConfigError
-
 _INSTALL = "Install a build of torch that suits it: see docs/scaling.md."
-_LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
 
 
 def why_no_cuda() -> str | None:
@@ -23,19 +18,15 @@ def why_no_cuda() -> str | None:
         done = subprocess.run(query, capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    found = re.match(r"(?P<name>.+), (?P<driver>\d+)", done.stdout)
-    if done.returncode or not found:
-        cause = (done.stdout + done.stderr).strip().partition("\n")[0]
-        return None if "No devices" in cause else f"NVIDIA's driver does not work: {cause}"
-
-    gpu = f"This machine has a GPU ({found['name']})"
-    cuda = torch.version.cuda
-    if cuda is None:
-        return f"{gpu}, but torch {torch.__version__} is built without CUDA. {_INSTALL}"
-    least = _LEAST_DRIVER.get(cuda.partition(".")[0], 0)
-    if int(found["driver"]) < least:
-        return f"{gpu}, but its driver is {found['driver']}, and torch's CUDA {cuda} needs {least}. {_INSTALL}"
-    return f"{gpu}, but torch cannot start CUDA {cuda} on it. Check CUDA_VISIBLE_DEVICES and the container's access."
+    answer = (done.stdout + done.stderr).strip().partition("\n")[0]
+    if done.returncode:
+        return None if "No devices" in answer else f"NVIDIA's driver does not work: {answer}"
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return (
+        f"This machine has a GPU (with its driver: {answer}), but torch {torch.__version__}, which is built {build}, "
+        f"cannot use it. CUDA 12 needs driver 525, and CUDA 13 needs 580. {_INSTALL} "
+        "Or check CUDA_VISIBLE_DEVICES and the container's access."
+    )
 
 
 def why_no_kernels(index: int) -> str | None:
@@ -48,19 +39,3 @@ def why_no_kernels(index: int) -> str | None:
         return None
     gpu = f"This machine has a GPU ({torch.cuda.get_device_name(index)}, sm_{major}{minor})"
     return f"{gpu}, but torch {torch.__version__} has no kernels below sm_{min(built_for)}. {_INSTALL}"
-
-
-def check_can_compile(device: torch.device) -> None:
-    """torch builds C++ for a CPU, and a small C launcher for a GPU's kernels."""
-    variable, names = "CXX", ["g++"]
-    if sys.platform == "darwin":
-        names = ["clang++"]
-    elif sys.platform == "win32":
-        names = ["cl"]
-    elif device.type == "cuda":
-        variable, names = "CC", ["gcc", "clang"]
-    if variable in os.environ:
-        names = [os.environ[variable]]
-    if not any(map(shutil.which, names)):
-        remedy = f"Install one or name it in {variable}, or set trainer.compile to false"
-        raise ConfigError(f"trainer.compile needs a compiler, and there is no {names[0]} here. {remedy}.")

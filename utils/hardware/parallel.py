@@ -11,8 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from utils.config.schema import TrainerSettings
-from utils.errors import ConfigError, one_line
-from utils.hardware.drivers import check_can_compile
+from utils.errors import ConfigError
 from utils.hardware.processes import world_size
 from utils.options import load_option
 from utils.types import Built, State
@@ -34,10 +33,10 @@ class Parallel:
         if settings.gradient_checkpointing:
             _enable_gradient_checkpointing(model)
         if settings.compile:
-            check_can_compile(device)
+            load_option("fast_paths", "trainer.compile").check_can_compile(device)
         self._use(self.wrap(gpus))
         if settings.use_kernels:
-            _use_hub_kernels(model)
+            load_option("fast_paths", "trainer.use_kernels").use_hub_kernels(model)
 
     def _use(self, wrapped: nn.Module) -> None:
         self.wrapped = wrapped
@@ -118,17 +117,6 @@ class _DataParallel(nn.DataParallel):
             return forward
 
         return super().parallel_apply(list(map(in_autocast, replicas)), inputs, kwargs)
-
-
-def _use_hub_kernels(model: nn.Module) -> None:
-    """Here and not when the model is loaded, so that a resumed run has them too."""
-    transformer = next((module for module in model.modules() if hasattr(module, "set_use_kernels")), None)
-    if transformer is None:
-        raise ConfigError("trainer.use_kernels: no part of this model is one of transformers'.")
-    try:
-        transformer.train().set_use_kernels(True)  # type: ignore[operator]
-    except Exception as error:  # the kernels package has classes of its own
-        raise ConfigError(f"trainer.use_kernels needs the kernels package and the Hub: {one_line(error)}") from None
 
 
 def _enable_gradient_checkpointing(model: nn.Module) -> None:

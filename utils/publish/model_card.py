@@ -11,7 +11,7 @@ from utils.config.paths import args_of
 from utils.errors import format_names, printable, shorten
 from utils.files import to_json
 from utils.log import log
-from utils.publish.report import template
+from utils.templates import template
 from utils.types import Calibration, Checkpoint, Config, JsonObject
 
 # Loader settings that cannot change a prediction.

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+from utils.config.paths import args_of
 from utils.errors import UserError
 from utils.files import atomic_write, sha256_of, writing
 from utils.log import log
 from utils.run.resume import CheckpointSource
+from utils.run.trust import texts_in
 from utils.text.files import local_path
 from utils.types import Config, JsonObject
 
@@ -21,25 +23,20 @@ TEST_RESULTS = ("metrics.json", "predictions.jsonl", "report.html", "tested.json
 
 
 def files_of_run(source: CheckpointSource, config: Config) -> list[Path]:
-    """The checkpoint, its run's records, and the data files that either it or the config names."""
-    files = []
-    if source.path:
-        files += [source.path, *source.path.parent.glob("*.pth")]
+    """Return the checkpoint, its run's records, and whatever it or the loader's settings may name as a data file."""
+    files = [source.path, *source.path.parent.glob("*.pth")] if source.path else []
     if source.run_dir:
         files += [source.run_dir.path / name for name in ("config.json", "run.json", "metrics.jsonl", "train.log")]
-    for digests in (source.checkpoint or {}).get("data_files", {}).values():
-        files += map(local_path, digests)
 
-    loader = config["data_loader"] or {}
-    args = loader.get("args") or {}
-    data_dir = local_path(str(args.get("data_dir") or "."))
-    for value in args.values():  # any of which may name a file
-        if isinstance(value, str) and "\0" not in value:
-            files += [local_path(value), data_dir / local_path(value)]
-    for patterns in filter(None, (loader.get("data_files") or {}).values()):
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            path = data_dir / local_path(pattern)
-            files += [path, *map(Path, glob.glob(str(path)))]
+    data_dir = local_path(str(args_of(config, "data_loader").get("data_dir") or "."))
+    recorded = [list(digests) for digests in (source.checkpoint or {}).get("data_files", {}).values()]
+    for name in texts_in([config["data_loader"], recorded]):
+        if "\0" not in name:
+            files += [
+                local_path(name),
+                data_dir / local_path(name),
+                *map(Path, glob.glob(str(data_dir / local_path(name)))),
+            ]
     return files
 
 

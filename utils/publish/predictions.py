@@ -1,22 +1,33 @@
 """Predictions beside their input's other columns, and in a file of the kind that its name says."""
 
+import csv
+import functools
+import io
 import json
 import os
+import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from utils.errors import UserError, require
+from utils.errors import UserError, format_names
 from utils.files import to_json, writing
-from utils.publish import spreadsheet, typed_tables
+from utils.log import log
+from utils.options import load_option
 from utils.publish.outputs import output_file
-from utils.text.compression import CODECS, packing
+from utils.text.compression import PACKED, packing
 from utils.types import JsonObject
 
-_PACKED = (*CODECS, ".zip")
-_PACKAGES = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
-_NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".pq", ".pth", ".zst", ".7z", ".tar", ".tgz", *_PACKED)
+_NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".pq", ".pth", ".zst", ".7z", ".tar", ".tgz", ".parquet", ".xlsx", *PACKED)
+
+# Some spreadsheets trim a cell before they look at it, and some take full-width signs as the plain ones.
+_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
+
+Writer = Callable[[IO[bytes], Iterable[JsonObject]], None]
 
 
 def with_other_columns(prediction: JsonObject, others: JsonObject, reserved: Collection[str] = ()) -> JsonObject:
@@ -35,55 +46,83 @@ def with_other_columns(prediction: JsonObject, others: JsonObject, reserved: Col
     return row | prediction
 
 
-def _format_of(path: Path) -> str:
-    """Return the suffix, looking past that of the compression."""
-    return (path.with_suffix("") if path.suffix.lower() in _PACKED else path).suffix.lower()
-
-
-def check_can_write(path: Path) -> None:
-    """Before any time is spent on predicting."""
-    kind = _format_of(path)
-    if kind in _NOT_WRITTEN or (kind in _PACKAGES and kind != path.suffix.lower()):
-        raise UserError(
-            "-o writes .parquet or .xlsx, or else JSON Lines, .csv or .tsv, perhaps as .gz, .bz2, .xz or .zip."
-        )
-    if kind in _PACKAGES:
-        require(_PACKAGES[kind], "data", f"Writing {path.name}")
+def check_can_write(path: Path) -> Writer:
+    """Return the function that writes such a file. Call it before any time is spent on predicting."""
     folder = next(filter(os.path.exists, path.absolute().parents))
     if not os.path.exists(path) and not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write {path}: {folder} is read-only.")
+    if path.suffix.lower() in (".parquet", ".xlsx"):
+        return load_option("tables", path.name).writer_for(path)
+
+    kind = (path.with_suffix("") if path.suffix.lower() in PACKED else path).suffix.lower()
+    if kind in _NOT_WRITTEN:
+        raise UserError(
+            "-o writes .parquet or .xlsx, or else JSON Lines, .csv or .tsv, perhaps as .gz, .bz2, .xz or .zip."
+        )
+    if kind in (".csv", ".tsv"):
+        return functools.partial(write_delimited, delimiter="," if kind == ".csv" else "\t")
+    return _write_json_lines
 
 
 def write_predictions(path: Path, predictions: Iterable[JsonObject]) -> int:
-    """Returns their number. They wait in a temporary file, as a table's columns are known only after the last."""
+    """Return their number. They wait in a temporary file, as a table's columns are known only after the last."""
+    write = check_can_write(path)
     with tempfile.TemporaryFile() as spool:
-        count = 0
-        for row in predictions:
-            spool.write(f"{to_json(row)}\n".encode(errors="surrogateescape"))
-            count += 1
-
-        kind = _format_of(path)
-        rows = _Spooled(spool)
+        _write_json_lines(spool, predictions)
         with writing(path), output_file(path) as raw, packing(raw, path) as file:
-            if kind in spreadsheet.DELIMITERS:
-                spreadsheet.write_delimited(file, rows, spreadsheet.DELIMITERS[kind])
-            elif kind == ".parquet":
-                typed_tables.write_parquet(file, rows)
-            elif kind == ".xlsx":
-                typed_tables.write_xlsx(file, rows)
-            else:
-                spool.seek(0)
-                file.writelines(spool)
-    return count
+            write(file, _Spooled(spool))
+        spool.seek(0)
+        return sum(1 for _ in spool)
 
 
+def _write_json_lines(file: IO[bytes], rows: Iterable[JsonObject]) -> None:
+    file.writelines(f"{to_json(row)}\n".encode(errors="surrogateescape") for row in rows)
+
+
+@dataclass
 class _Spooled:
     """Rows that can be gone through more than once."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+    file: IO[bytes]
 
     def __iter__(self) -> Iterator[JsonObject]:
         self.file.seek(0)
-        for line in self.file:
-            yield json.loads(line.decode(errors="replace"))
+        return (json.loads(line.decode(errors="replace")) for line in self.file)
+
+
+def _cell(value: object) -> object:
+    """Text that would run as a formula gets an apostrophe before it."""
+    if isinstance(value, list | dict):
+        value = to_json(value)
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def flat(row: JsonObject) -> JsonObject:
+    """An object, such as the probabilities, becomes a column for each of its keys."""
+    cells: JsonObject = {}
+    for key, value in row.items():
+        if isinstance(value, dict):
+            cells |= {f"{key}.{name}": value[name] for name in sorted(value)}
+        else:
+            cells[key] = value
+    return cells
+
+
+def write_delimited(file: IO[bytes], predictions: Iterable[JsonObject], delimiter: str) -> None:
+    """It goes through the predictions twice."""
+    columns = list(dict.fromkeys(key for row in predictions for key in flat(row)))
+    text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
+    writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, columns))
+    guarded = Counter[str]()
+    for row in map(flat, predictions):
+        writer.writerow([_cell(row.get(key)) for key in columns])
+        guarded.update(key for key, value in row.items() if isinstance(value, str) and _cell(value) != value)
+    if guarded:
+        log.warning(
+            f"{guarded.total():,} cells of {format_names(guarded)} got an apostrophe before them, so as not to run as "
+            "formulas. To keep them as they are, write .jsonl, .parquet or .xlsx."
+        )
+    text.detach()

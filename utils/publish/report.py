@@ -1,27 +1,19 @@
-"""report.html: one page with no scripts and nothing to fetch. Its layout is in report.html.jinja."""
+"""report.html: one page with no scripts and nothing to fetch. Its layout is in utils/templates."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jinja2
 import numpy as np
 
 from utils.errors import shorten
 from utils.publish.outputs import write_output_lines
 from utils.publish.sections import Curves, Section, is_number_column, number_text
 from utils.run.logs import read_records
+from utils.templates import template
 
 MOST_POINTS = 300  # of a curve. More are averaged.
-
-
-def template(name: str, **filters: Callable[..., object]) -> jinja2.Template:
-    """Return a template from this folder. In one of HTML, every value is escaped."""
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=".html" in name, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= filters
-    return environment.get_template(name)
 
 
 def write_report(

@@ -3,9 +3,11 @@
 import pickletools
 import re
 import zipfile
+from typing import Annotated
 
 import pydantic
 import torch
+from annotated_types import Predicate
 from pydantic import JsonValue, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
@@ -93,36 +95,25 @@ class _Header(_Strict):
     logs: dict[str, NonNegativeInt] = {}
 
 
+_Numbers = Annotated[Tensor, Predicate(lambda tensor: tensor.dtype == torch.int64 and tensor.ndim == 1)]
+
+
 class _FirstFormatSplit(_Strict):
     seed: int
     amount: NonNegativeFloat | None
 
 
 class _HeldOut(_Strict):
-    """A loader knows its held-out rows by their `keys`, or by a `threshold` on their hashes."""
-
     format_1: _FirstFormatSplit | None = None
     digest: str | None = None
+    columns: list[str] = []
+    keys: _Numbers = torch.zeros(0)
+    groups: _Numbers = torch.zeros(0)
+    indices: _Numbers = torch.zeros(0)
+    # A loader that streams its rows knows them by their hashes.
     threshold: int = 0
     spacing: float = 0
     split_seed: NonNegativeInt = 0
-    columns: list[str] = []
-
-    @pydantic.model_validator(mode="before")
-    @staticmethod
-    def has_its_tensors(record: Json) -> Json:
-        if not isinstance(record, dict) or not record or record.get("format_1"):
-            return record
-        assert "spacing" not in record or record.get("digest"), "spacing needs a digest"
-        needed = record.keys() & {"keys", "groups"}
-        if "threshold" not in record:
-            needed.add("keys")
-        if record.get("digest") and "spacing" not in record:
-            needed.add("indices")
-        for name in needed:
-            value = record.get(name)
-            assert isinstance(value, Tensor) and value.dtype == torch.int64 and value.ndim == 1, f"{name} is no list"
-        return record
 
 
 class _Loss(_Strict):

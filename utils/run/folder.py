@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from utils.config.schema import TrainerSettings
 from utils.errors import UserError
-from utils.files import TEMPORARY, FileInUse, atomic_link, remove_unless_in_use, write_json, writing
+from utils.files import TEMPORARY, WriteError, atomic_link, remove_unless_in_use, write_json, writing
 from utils.log import log
 from utils.run.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint, without_training_state
 from utils.run.provenance import provenance
@@ -40,7 +40,6 @@ class RunFolder:
         self._was_there = False  # the folder itself, before it was set up
         self._lock: BaseFileLock | None = None
         self._owed_best: Path | None = None  # the checkpoint that model_best.pth could not yet be made
-        self._linked_best: tuple[int, int] | None = None
 
     @classmethod
     def create(cls, parent: Path, run_id: str | None, config: Config, **info: Json) -> "RunFolder":
@@ -168,14 +167,8 @@ class RunFolder:
         save_dir = local_path(settings.save_dir)
         with _unless_in_use(path):
             atomic_link(path, save_dir / LATEST)
-        if self.best.exists():
-            path = self._owed_best or self.best
-        # Without hard links this is a copy, which is not made again for the same best.
-        identity = path.stat().st_ino, path.stat().st_mtime_ns
-        if identity != self._linked_best or not (save_dir / BEST).exists() or path.stat().st_nlink > 1:
-            with _unless_in_use(path):
-                atomic_link(path, save_dir / BEST)
-                self._linked_best = identity
+        with _unless_in_use(path):
+            atomic_link(self._owed_best or (self.best if self.best.exists() else path), save_dir / BEST)
 
     def set_best_aside(self, step: int) -> None:
         """Keep the best checkpoint of `step` under another name, so that later ones need not compete with it."""
@@ -189,23 +182,25 @@ def _unless_in_use(path: Path) -> Iterator[None]:
     """Surrounds the making of a second name for the checkpoint at `path`, which no run should be lost to."""
     try:
         yield
-    except FileInUse as error:
-        log.warning("%s It is out of date until a later save replaces it. Meanwhile, use %s.", error, path)
+    except WriteError as error:
+        if not isinstance(error.__cause__, PermissionError):
+            raise
+        log.warning(
+            "%s If another program has it open, it is out of date until a later save replaces it. Meanwhile, use %s.",
+            error,
+            path,
+        )
 
 
 def _make_dated_folder(parent: Path, debug: bool) -> Path:
-    name = time.strftime("%Y%m%d_%H%M%S")
-    if debug:
-        name = f"debug_{name}"
+    parent.mkdir(parents=True, exist_ok=True)
+    name = time.strftime("debug_%Y%m%d_%H%M%S" if debug else "%Y%m%d_%H%M%S")
     path = parent / name
     for attempt in itertools.count(2):
-        try:
-            path.mkdir(parents=True)
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
             break
-        except FileExistsError:
-            if not path.is_dir():  # a file is in the way
-                raise
-            path = parent / f"{name}_{attempt}"
+        path = parent / f"{name}_{attempt}"
     return path
 
 

@@ -13,9 +13,7 @@ class Monitor:
     def __init__(self, setting: str | None, names: list[str] | None) -> None:
         """`names` are the values that each validation will give, where that is known."""
         has_validation = "val_loss" in (names or [])
-        self.loss_name = "loss"
-        if has_validation:
-            self.loss_name = "val_loss"
+        self.loss_name = "val_loss" if has_validation else "loss"
         if setting == "auto" and has_validation:
             setting = "min val_loss"
 
@@ -39,12 +37,13 @@ class Monitor:
     def warn_about_settings(self, early_stop: int) -> None:
         """Those that will train, but hardly as they were meant to."""
         name = self.name or ""
-        if early_stop < 0 or (early_stop and not name):
-            log.warning("trainer.early_stop has no effect, as it is negative or trainer.monitor watches nothing.")
-        if self.mode == "max" and name.endswith(("loss", "perplexity")):
-            log.warning(f'trainer.monitor will keep the highest {name} as the best. Did you mean "min {name}"?')
-        if self.mode == "min" and name.endswith(("accuracy", "f1", "precision", "recall", "auc")):
-            log.warning(f'trainer.monitor will keep the lowest {name} as the best. Did you mean "max {name}"?')
+        if early_stop and not name:
+            log.warning("trainer.early_stop has no effect, as nothing is monitored. Set trainer.monitor.")
+        wrong_ends = ("loss", "perplexity") if self.mode == "max" else ("accuracy", "f1", "precision", "recall", "auc")
+        if name.endswith(wrong_ends):
+            log.warning(
+                f"trainer.monitor will keep the {self.mode} of {name} as the best. Did you mean the other of min and max?"
+            )
 
     def score_for(self, mode: str | None) -> str | None:
         """What a plateau scheduler with this mode follows: the monitored value, or else the loss."""
@@ -81,10 +80,6 @@ class Monitor:
             state.bad_validations += 1
 
     def _is_better(self, value: float, best: float | None) -> bool:
-        if not math.isfinite(value):
-            return False
-        if best is None:
-            return True
-        if self.mode == "max":
-            return value > best
-        return value < best
+        if best is None or not math.isfinite(value):
+            return math.isfinite(value)
+        return value > best if self.mode == "max" else value < best

@@ -12,6 +12,7 @@ from utils.hardware.processes import is_main
 from utils.log import ProgressBar, log, progress_bar
 from utils.run.folder import RunFolder
 from utils.run.intervals import Intervals
+from utils.templates import template
 
 
 def format_scores(scores: dict[str, float]) -> str:
@@ -46,13 +47,12 @@ class Progress:
 
     def line(self, epoch: int, values: dict[str, float]) -> None:
         """Where there is a bar, the line goes to train.log alone."""
-        elapsed = max(time.monotonic() - self.stepping_since, 1e-9)
-        speed = (self.step - self.first_step) / elapsed
-        left = "?"
-        if speed:
-            left = ProgressBar.format_interval((self.total - self.step) / speed)
-        text = f"epoch {epoch}  step {self.step}/{self.total}  {format_scores(values)}  {speed:.2f} steps/s"
-        log.info(f"{text}  {left} left", extra={"file_only": not self.bar.disable})
+        speed = (self.step - self.first_step) / max(time.monotonic() - self.stepping_since, 1e-9)
+        left = ProgressBar.format_interval((self.total - self.step) / speed)
+        text = (
+            f"epoch {epoch}  step {self.step}/{self.total}  {format_scores(values)}  {speed:.2f} steps/s  {left} left"
+        )
+        log.info("%s", text, extra={"file_only": not self.bar.disable})
 
     def close(self, device: torch.device) -> None:
         self.bar.close()
@@ -72,38 +72,17 @@ def print_result(
     """The result, where the model is and what to run next. `already` means that there was nothing left to train."""
     if not is_main():
         return
-    state = intervals.state
-    subject = "Training"
-    if already:
-        subject = "This run has already"
-    outcome = "finished"
-    if intervals.out_of_patience:
-        outcome = f"stopped early, after {state.bad_validations} validations with no improvement"
-    print(f"{subject} {outcome} (step {state.step}, epoch {state.epoch}).")
-    if state.best is not None:
-        print(printable(f"Best {monitored}: {state.best:.4f}, at step {state.best_step}."))
-    if state.best_step == 0:
-        print("Training did not beat the model that it started from, so that is the one kept as the best.")
-
-    source = printable(shell.quote(run.path))
-    if run.is_unused:  # a lone checkpoint of a finished run
-        source = shell.quote(resumed_from)
-    elif run.best.exists():
-        print(printable(f"Model: {run.best}"))
-    else:
-        print(printable(f"Model: {run.checkpoint_path(state.step)}"))
-    if already:
-        print(f"To train it further: python train.py -r {source} {_flags_to_go_on(intervals)}")
-    print(f"Next: python test.py -r {source}")
-
-
-def _flags_to_go_on(intervals: Intervals) -> str:
-    state = intervals.state
-    flags = []
-    if intervals.settings.epochs and state.epoch >= intervals.settings.epochs:
-        flags.append(f"--set trainer.epochs={state.epoch + 1}")
-    if intervals.out_of_steps:
-        flags.append(f"--set trainer.max_steps={2 * state.step}")
-    if intervals.out_of_patience:
-        flags.append(f"--set trainer.early_stop={2 * state.bad_validations}")
-    return " ".join(flags)
+    page = template("result.txt.jinja", quote=shell.quote)
+    model = run.best if run.best.exists() else run.checkpoint_path(intervals.state.step)
+    source = resumed_from if run.is_unused else run.path  # the first is a lone checkpoint of a finished run
+    print(
+        printable(
+            page.render(
+                run=intervals,
+                monitored=monitored,
+                model=None if run.is_unused else model,
+                source=source,
+                already=already,
+            )
+        )
+    )

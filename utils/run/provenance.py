@@ -21,20 +21,14 @@ def _git(*args: str) -> str | None:
 
 def _packages() -> dict[str, str]:
     """Names and versions only: the address that a package came from may hold a password."""
-    versions: dict[str, str] = {}
-    for package in importlib.metadata.distributions():
-        metadata = package.metadata
-        if metadata["Name"]:
-            versions.setdefault(metadata["Name"], metadata["Version"])  # the first on the path is the one imported
-    return {name: versions[name] for name in sorted(versions, key=str.lower)}
+    found = [package.metadata for package in importlib.metadata.distributions()]
+    return {each["Name"]: each["Version"] for each in reversed(found)}  # the first on the path is the one imported
 
 
 @functools.cache
 def _code() -> JsonObject:
     commit = _git("rev-parse", "HEAD")
-    is_dirty = None
-    if commit:
-        is_dirty = bool(_git("--no-optional-locks", "status", "--porcelain"))
+    is_dirty = commit and bool(_git("--no-optional-locks", "status", "--porcelain"))
     return {"git_commit": commit, "git_dirty": is_dirty, "python": platform.python_version(), "packages": _packages()}
 
 

@@ -47,11 +47,7 @@ class LRSchedule:
         self._at_start = dict(_fingerprints(scheduler.state_dict() if scheduler else {}))
 
     def warn_about_settings(self, steps: int) -> None:
-        """Those that will train, but hardly as they were meant to."""
-        for group in self.optimizer.param_groups:
-            for key in ("lr", "weight_decay"):
-                if group.get(f"initial_{key}", group.get(key, 0)) < 0:
-                    log.warning("optimizer.groups: a group's %s is negative, which works against training.", key)
+        """Warn of a warm-up that never ends."""
         warmup = getattr(self.scheduler, "warmup", None) or getattr(self.scheduler, "steps_up", None)
         if self.interval == "step" and isinstance(warmup, int) and warmup > steps:
             log.warning(

@@ -72,14 +72,6 @@ def iterate_shielded(loader: Iterable[T]) -> Iterator[T]:
             atexit.unregister(shut_down)
 
 
-def dismiss_workers(loader: object) -> None:
-    """Those of a DataLoader with persistent_workers."""
-    batches = getattr(loader, "_iterator", None)
-    if batches is not None:
-        batches._shutdown_workers()
-        atexit.unregister(batches._shutdown_workers)
-
-
 def exit_with_parent(worker_id: int) -> None:
     """A `worker_init_fn`. torch's own watchdog can hang on a full queue when the parent is killed."""
 

@@ -3,7 +3,6 @@
 import copy
 from pathlib import Path
 
-from utils.errors import format_names
 from utils.log import log
 from utils.run.folder import BEST, LATEST
 from utils.text.files import local_path
@@ -16,17 +15,11 @@ def without_outward_settings(saved: Config, path: Path, given: Config) -> Config
     """The config of a stranger's checkpoint at `path`. `given` holds what the user's command sets."""
     saved = copy.deepcopy(saved)
     settings = saved.setdefault("trainer", {})
-    dropped = []
     for key in _OUTWARD_SETTINGS:
-        value = settings.pop(key, None)
-        if key == "save_dir" and _is_link_in(value, path):  # it can write nowhere but beside itself
-            settings[key] = value
-        elif value not in (None, False, "saved/") and key not in (given.get("trainer") or {}):
-            dropped.append(f"trainer.{key}")
-    if dropped:
-        log.warning(
-            f"{path} is not in its own run folder, so its {format_names(dropped)} applies only if given with --set."
-        )
+        if key == "save_dir" and _is_link_in(settings.get(key), path):  # it can write nowhere but beside itself
+            continue
+        if settings.pop(key, None) not in (None, False, "saved/") and key not in (given.get("trainer") or {}):
+            log.warning(f"{path} is not in its own run folder, so its trainer.{key} applies only if given with --set.")
     return saved
 
 
@@ -41,14 +34,14 @@ def untrusted_texts(checkpoint: Checkpoint, given: Config, includes_config: bool
     parts = [checkpoint.get("model"), checkpoint.get("data_loader")]
     if includes_config:
         parts.append(checkpoint["config"])
-    return _texts_in(parts) - _texts_in(given)
+    return texts_in(parts) - texts_in(given)
 
 
-def _texts_in(value: Json) -> set[str]:
+def texts_in(value: Json) -> set[str]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
-        return {text for item in value for text in _texts_in(item)}
+        return {text for item in value for text in texts_in(item)}
     if isinstance(value, str):
         return {value}
     return set()

@@ -15,6 +15,8 @@ from utils.errors import DataError, format_names, one_line
 from utils.types import Json
 
 CODECS: dict[str, Callable[..., Json]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+PACKED = (*CODECS, ".zip")
+
 # What reading a damaged stream raises. gzip and bz2 use OSError, and zipfile RuntimeError for a password.
 _DAMAGED = (EOFError, OSError, KeyError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 

@@ -1,6 +1,5 @@
-"""Fetching data files from the web and from the Hugging Face Hub, once."""
+"""Fetching data files from the web, once."""
 
-import fnmatch
 import hashlib
 import http.client
 import json
@@ -15,7 +14,6 @@ from utils.log import log, progress_bar
 from utils.text.files import check_is_data, local_path
 
 _URL_PUNCTUATION = "%/:=&?~#+!$,;'@()*[]"  # left as it is when spaces and non-ASCII letters are escaped
-_HUB_ADDRESS = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<pattern>.+)")
 
 
 def from_web(url: str, sha256: str | None = None) -> Path:
@@ -61,37 +59,3 @@ def _download(url: str, path: Path) -> None:
 def check_sha256(path: Path, expected: str | None, name: object) -> None:
     if expected and (actual := sha256_of(path)) != expected:
         raise DataError(f"{name} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
-
-
-def from_hub(address: str) -> list[Path]:
-    """hf://datasets/OWNER/NAME[@REVISION]/PATH, where PATH may be a glob. The client brings the token and cache."""
-    import huggingface_hub as hub
-
-    match = _HUB_ADDRESS.fullmatch(address)
-    if not match:
-        raise DataError(f"{address}: expected hf://datasets/OWNER/NAME, with a file's path in data_files.")
-    repo, revision, pattern = match.groups()
-    if revision:
-        revision = urllib.parse.unquote(revision)
-    is_glob = re.search(r"[*?]", pattern)
-    try:
-        if not is_glob:
-            return [Path(hub.hf_hub_download(repo, pattern, repo_type="dataset", revision=revision))]
-        root = Path(hub.snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=pattern))
-    except Exception as error:  # the client's errors share no base class, and differ between its versions
-        raise DataError(
-            f"Could not fetch {address}: {one_line(error, 200)}\n"
-            "Check the name, and run `hf auth login` if it is private. With no network, run "
-            f"`hf download {repo} --repo-type dataset --local-dir DIR` elsewhere, copy DIR here and "
-            "set data_loader.args.data_dir to it."
-        ) from None
-
-    # The snapshot also holds whatever was fetched from this repository before.
-    files = [
-        file
-        for file in root.rglob("*")
-        if file.is_file() and fnmatch.fnmatch(file.relative_to(root).as_posix(), pattern)
-    ]
-    if not files:
-        raise DataError(f"The glob {address} matches nothing.")
-    return sorted(files)

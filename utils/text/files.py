@@ -113,3 +113,13 @@ def check_is_data(source: object, start: str) -> None:
         )
     if start.startswith(("<!doctype html", "<html")):
         raise DataError(f"{source} is an HTML page, not the data. Download it from its raw address.")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    visible = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
+    return sorted(visible, key=natural_order)
+
+
+def is_datasets_folder(path: Path) -> bool:
+    """Whether `save_to_disk` wrote it, for a DatasetDict or for one Dataset."""
+    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()

@@ -1,54 +1,48 @@
 """JSON Lines, and JSON as a list of records, as records by id, as columns, or as splits of any of those."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from utils.errors import DataError, shorten
-from utils.text.advice import as_flag
-from utils.text.files import MAX_DOCUMENT, read_lines, read_start, read_text
+from utils.text.files import MAX_DOCUMENT, read_lines, read_text
 from utils.text.json_text import explain_json_error, parse_json_values
 from utils.text.records import Record, choose_split, cleaned, fold, name_splits
+from utils.text.source import DataFile
 from utils.types import Json
 
 
-def read_json(
-    path: Path,
-    encoding: str | None,
-    is_jsonl: bool,
-    split: str | None,
-    needed: Sequence[str],
-    header: Sequence[str] | None,
-) -> Iterator[Record]:
+def read_json(file: DataFile, is_jsonl: bool) -> Iterator[Record]:
     """Yield the rows. JSON Lines is streamed, under either extension, and a document is read whole."""
-    if _has_an_object_a_line(path, encoding, is_jsonl):
-        for number, line in read_lines(path, encoding):
-            for value in _values(line, path, number):
-                yield _record(value, Record({}, path, number), header)
+    if _has_an_object_a_line(file, is_jsonl):
+        for number, line in read_lines(file.path, file.encoding):
+            for value in _values(line, file.path, number):
+                yield _record(value, Record({}, file.path, number), file.header)
         return
 
-    rows = _values(read_text(path, encoding, MAX_DOCUMENT), path)
+    rows = _values(read_text(file.path, file.encoding, MAX_DOCUMENT), file.path)
+    lists_are_rows = file.header or len(file.columns) > 1
     if len(rows) == 1:
-        rows = _rows_of(rows[0], path, split, needed)
-    elif all(isinstance(row, list) and (len(needed) < 2 and not header or _is_records(row)) for row in rows):
+        rows = _rows_of(rows[0], file.path, file.split, file.columns)
+    elif all(_is_records(row) or (isinstance(row, list) and not lists_are_rows) for row in rows):
         rows = list(itertools.chain(*rows))  # lists of rows, joined end to end
     for number, row in enumerate(rows, 1):
-        yield _record(row, Record({}, path, number, "row"), header)
+        yield _record(row, Record({}, file.path, number, "row"), file.header)
 
 
-def json_splits(path: Path, encoding: str | None) -> list[str]:
+def json_splits(file: DataFile) -> list[str]:
     """Return which of train, valid and test the document holds."""
-    if not read_start(path, encoding).lstrip().startswith("{") or _has_an_object_a_line(path, encoding, False):
+    if not file.start.lstrip().startswith("{") or _has_an_object_a_line(file, is_jsonl=False):
         return []
-    values = _values(read_text(path, encoding, MAX_DOCUMENT), path)
-    return list(name_splits(_container_keys(values[0]))) if len(values) == 1 else []
+    document, *others = _values(read_text(file.path, file.encoding, MAX_DOCUMENT), file.path)
+    return [] if others else list(name_splits(_container_keys(document)))
 
 
-def _has_an_object_a_line(path: Path, encoding: str | None, is_jsonl: bool) -> bool:
-    first, _, rest = read_start(path, encoding).strip().replace("\r", "\n").partition("\n")
+def _has_an_object_a_line(file: DataFile, is_jsonl: bool) -> bool:
     if is_jsonl:
-        return not first.startswith("[") and first.strip() != "{"
-    return first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{")
+        return not re.match(r"\s*(\[|\{ *[\r\n])", file.start)
+    return bool(re.match(r"\s*\{.*\} *[\r\n]\s*\{", file.start))
 
 
 def _values(text: str, path: Path, line: int = 1) -> list[Json]:
@@ -104,6 +98,6 @@ def _record(value: Json, place: Record, header: Sequence[str] | None) -> Record:
     if not isinstance(value, dict):
         raise DataError(
             f'{place.place}: expected a JSON object such as {{"text": ...}}, found {shorten(repr(value))}. '
-            f"If rows are lists, name each of their values in order, as in {as_flag('columns', ['text', 'label'])}"
+            """If rows are lists, name each of their values in order, as in --set 'data_loader.args.columns=["text","label"]'"""
         )
     return cleaned(place.with_values(value))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from utils.errors import DataError, format_names
-from utils.text.advice import SAMPLE_ROWS, MissingColumn
+from utils.text.missing_column import SAMPLE_ROWS, MissingColumn
 from utils.types import Json
 
 # Our name for each split, and what files call it.
@@ -113,16 +113,13 @@ def select(
 
 
 def matching_key(name: str, record: Mapping[str, Json]) -> str | None:
-    """The record's key that is `name`, or failing that, the one that differs from it only in case."""
-    if name in record:
-        return name
-    matches = [key for key in record if fold(key) == fold(name)]
-    if not matches:
-        return None
+    """Return the record's key that is `name`, or failing that, the one that differs from it only in case."""
+    matches = [name] if name in record else [key for key in record if fold(key) == fold(name)]
     if len(matches) > 1:
-        place = getattr(record, "place", "A nested object")
-        raise DataError(f"{place}: the columns {format_names(matches)} could each be {name!r}. Name one exactly.")
-    return matches[0]
+        raise DataError(
+            f"{getattr(record, 'place', 'A nested object')}: the columns {matches} could each be {name!r}. Name one exactly."
+        )
+    return matches[0] if matches else None
 
 
 def look_up(record: Record, name: str, missing: object = None) -> Json:
@@ -149,7 +146,7 @@ def _check_has_columns(first: Record, columns: Sequence[str], rest: Iterator[Rec
         if look_up(first, name, missing=...) is ...:
             rows = [dict(_leaves(record)) for record in [first, *itertools.islice(rest, SAMPLE_ROWS - 1)]]
             names = list(rows[0])
-            raise MissingColumn(first.place, name, names, [[row.get(key, "") for key in names] for row in rows])
+            raise MissingColumn(first.place, name, [names, *([row.get(key, "") for key in names] for row in rows)])
 
 
 def _leaves(value: Json, path: str = "") -> Iterator[tuple[str, Json]]:
@@ -176,3 +173,8 @@ def choose_split(path: Path, keys: Iterable[str], split: str | None) -> str:
         return found[wanted[0]]
     problem = f"has no {split} split" if split else "holds several splits, and one must be chosen"
     raise DataError(f"{path} {problem}. It has: {format_names(found.values())}.")
+
+
+class NoSuchRows(DataError):
+    def __init__(self, files: object, split: str | None, column: str | None) -> None:
+        super().__init__(f"{files}: the column {column!r} marks no rows as {split}.")

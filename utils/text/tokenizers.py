@@ -1,15 +1,16 @@
 """Training a tokenizer on the training text. The same text always gives the same vocabulary."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Annotated
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
 from utils.config.validation import Signature
-from utils.errors import ConfigError
 from utils.log import log, show_bars
 from utils.pretrained import Tokenizer, UntrainedTokenizer
 from utils.text.long_texts import training_pieces
@@ -29,7 +30,7 @@ Texts = Callable[[], Iterable[str]]  # called once for each pass, so that the co
 class _Settings:
     """`tokenizer.args` in the config."""
 
-    vocab_size: PositiveInt = 30_000
+    vocab_size: Annotated[int, Field(gt=len(SPECIAL))] = 30_000
     min_frequency: PositiveInt = 1
     lowercase: bool = False
 
@@ -41,9 +42,6 @@ def fit_tokenizer(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
 
     arguments = Signature(_Settings).check(tokenizer.args, "tokenizer.args")
     settings = _Settings(**arguments)
-    if settings.vocab_size <= len(SPECIAL):
-        raise ConfigError(f"tokenizer.args.vocab_size must be above {len(SPECIAL)}, the number of special tokens.")
-
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "word": _train_word_level}[tokenizer.kind]
     backend = train(settings, lambda: training_pieces(texts()))
     log.info("Trained a %s tokenizer with %d tokens.", tokenizer.kind, backend.get_vocab_size())
@@ -104,21 +102,13 @@ def _wordpiece_backend(vocabulary: dict[str, int] | None, settings: _Settings) -
 
 
 def _continuation_pieces(backend: Backend, texts: Texts) -> list[str]:
-    """##x for each character x of the texts that can occur inside a word, in sorted order."""
-    characters: set[str] = set()
-    for text in texts():
-        characters.update(text)
-
-    alphabet: set[str] = set()
-    for character in characters:
-        alphabet.update(backend.normalizer.normalize_str(character))
-
-    pieces = []
-    for character in sorted(alphabet):
-        words = backend.pre_tokenizer.pre_tokenize_str(f"a{character}a")
-        if len(words) == 1:  # a space or a punctuation mark would have split it
-            pieces.append(f"##{character}")
-    return pieces
+    """Return ##x for each character x of the texts that can occur inside a word, in sorted order."""
+    characters = set(itertools.chain.from_iterable(texts()))
+    alphabet = set("".join(map(backend.normalizer.normalize_str, characters)))
+    # A space or a punctuation mark would split the word.
+    return [
+        f"##{letter}" for letter in sorted(alphabet) if len(backend.pre_tokenizer.pre_tokenize_str(f"a{letter}a")) == 1
+    ]
 
 
 def _train_bpe(settings: _Settings, texts: Texts) -> Backend:
@@ -138,7 +128,7 @@ def _train_bpe(settings: _Settings, texts: Texts) -> Backend:
 
 def _train_word_level(settings: _Settings, texts: Texts) -> Backend:
     """A token for each of the most frequent words. Ties go in alphabetical order."""
-    counts = Counter(_words(texts, settings.lowercase))
+    counts = Counter(word for text in texts() for word in (text.lower() if settings.lowercase else text).split())
     frequent = [word for word, count in counts.items() if count >= settings.min_frequency]
     frequent.sort(key=lambda word: (-counts[word], word))
 
@@ -147,10 +137,3 @@ def _train_word_level(settings: _Settings, texts: Texts) -> Backend:
     vocabulary = {token: index for index, token in enumerate(tokens[: settings.vocab_size])}
     model = models.WordLevel(vocabulary, unk_token="[UNK]")
     return _backend(model, settings, pre_tokenizers.WhitespaceSplit())
-
-
-def _words(texts: Texts, lowercase: bool) -> Iterator[str]:
-    for text in texts():
-        if lowercase:
-            text = text.lower()
-        yield from text.split()

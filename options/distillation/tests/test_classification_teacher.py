@@ -8,14 +8,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from tiny_classifier import TINY_BERT, tiny
 from support import assert_same_run, last, logged, topic_rows, write_csv
-from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, assert_same_in_two_processes, built, taught
+from tiny_classifier import TINY_BERT, tiny
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 import predict
 import train
 from model.model import TextClassifier
+from options.distillation.tests.teachers import (
+    assert_resumes_and_cuts,
+    assert_same_gradients,
+    assert_same_in_two_processes,
+    built,
+    taught,
+)
 from trainer import Trainer
 from utils.config.read import merge
 from utils.errors import ConfigError

@@ -9,16 +9,22 @@ import scipy.stats
 import torch
 import torch.nn.functional as F
 import transformers
-from recipes.generation.tests.tiny import tiny, tiny_chat, write_base, write_chats, write_pairs
 from support import assert_same_run, logged, topic_rows
-from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, assert_same_in_two_processes, built, taught
 from torch.distributions import Categorical, kl_divergence
 
 import predict
 from base.batching import Unlabelled
-from model.generation.generator import TextGenerator
-from model.generation.sampling import SeededSampler
-from trainer.distillation import outputs
+from options.distillation import outputs
+from options.distillation.tests.teachers import (
+    assert_resumes_and_cuts,
+    assert_same_gradients,
+    assert_same_in_two_processes,
+    built,
+    taught,
+)
+from recipes.generation.generator import TextGenerator
+from recipes.generation.sampling import SeededSampler
+from recipes.generation.tests.tiny import tiny, tiny_chat, write_base, write_chats, write_pairs
 from utils.config.read import merge
 from utils.types import Unfinished
 

@@ -1,9 +1,10 @@
 import numpy as np
 import torch.nn.functional as F
 import transformers
-from recipes.masked_lm.tests.tiny import tiny, write_corpus
-from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, built, taught
 from torch.distributions import Categorical, kl_divergence
+
+from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, built, taught
+from recipes.masked_lm.tests.tiny import tiny, write_corpus
 
 
 def test_a_masked_lm_learns_from_the_teacher_at_the_masked_positions(project):

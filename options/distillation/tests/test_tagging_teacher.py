@@ -3,11 +3,11 @@ import json
 import numpy as np
 import torch
 import torch.nn.functional as F
-from recipes.tagging.tests.tiny import tagged_sentences, tiny, write_entities
-from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, built, taught
 from torch.distributions import Categorical, kl_divergence
 
 import predict
+from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, built, taught
+from recipes.tagging.tests.tiny import tagged_sentences, tiny, write_entities
 
 
 def test_a_tagger_learns_from_the_teacher_at_each_word(project):

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from test_speed import MODELS, gradients, inputs, stock
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import fast_layers, onednn, vocabulary_layers
-from model.known_code import has_only_known_code
+from options.fast_paths import layers as fast_layers
+from options.fast_paths import onednn, vocabulary_layers
+from options.fast_paths.known_code import has_only_known_code
 from utils.hardware import tuning
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -6,12 +6,14 @@ import functools
 import pytest
 import torch
 import transformers
-
-from model import fast_layers, padding_free, vocabulary_layers
 from model.padding_free import sequence_logits, sequence_logits_and_states, token_logits
-from model.projection import allow_narrowing, logits_at, output_at
-from model.transformer import make_transformer
+from model.projection import logits_at, output_at
 from utils.building import Building, building
+
+from model.transformer import make_transformer
+from options.fast_paths import layers as fast_layers
+from options.fast_paths import padding_free, vocabulary_layers
+from options.fast_paths.projection import allow_narrowing
 
 PAD = 1
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": PAD}

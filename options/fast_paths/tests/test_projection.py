@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from model.projection import logits_at
 from test_speed import stock
 
-from model.projection import allow_narrowing, logits_at
-from model.token_scores import TokenCrossEntropy
+from options.fast_paths.projection import allow_narrowing
+from options.tokens.scores import TokenCrossEntropy
 from utils.tensors import IGNORE, on_host, to_device
 
 

@@ -15,8 +15,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import train
 from base import BaseDataLoader
-from base.batching import cost_of_a_pass, shard_batch
-from model import fast_layers, vocabulary_layers
+from base.batching import shard_batch
+from options.fast_paths import layers as fast_layers
+from options.fast_paths import vocabulary_layers
+from options.fast_paths.micro_batches import cost_of_a_pass
 from utils.hardware.gradients import clip_gradients
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -1,8 +1,8 @@
 """model.args.lora on every recipe that can start from a pretrained model."""
 
 import pytest
-import trials
 import torch
+import trials
 from support import last
 
 import model

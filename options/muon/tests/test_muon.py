@@ -8,10 +8,10 @@ import transformers
 from support import assert_same_run, finish, last, logged, toy_config
 from torch import nn
 
-from model import optimizer as optimizers
-from model.optimizer import MuonAdamW
-from utils.config.arguments import Signature
+from options.muon import optimizer as optimizers
+from options.muon.optimizer import MuonAdamW
 from utils.config.optimizer import GroupRules
+from utils.config.validation import Signature
 
 MUON = {"type": "MuonAdamW", "args": {"lr": 0.02}, "weight_decay": 0.1, "groups": [{"pattern": "weight", "muon": True}]}
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from tiny_classifier import tiny
 from scipy import stats
 from support import Page, records, topic_rows, write_csv
+from tiny_classifier import tiny
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_classifier import tiny
 from scipy import optimize
 from sklearn import metrics as sklearn
 from sklearn.calibration import calibration_curve
 from support import WORDS, Page, records, topic_rows, write_csv
+from tiny_classifier import tiny
 
-from data_loader import label_curves
+from options.statistics import label_curves
+from options.statistics.fitting import fit
 from predict import load
-from trainer.calibration import fit
 
 
 def write_noisy(folder, label_of):

@@ -4,18 +4,19 @@ import json
 
 import numpy as np
 import pytest
-import trials
 import torch
 import toys
+import trials
 from scipy import stats
 from sklearn import metrics as sklearn
 from support import token_config, toy_config
 
 from base.weighted_score import WeightedScore
 from model import metric
-from trainer import intervals, rescoring
-from trainer.intervals import bootstrap
-from utils.statistics import bootstrap_interval
+from options.statistics import bootstrap as intervals
+from options.statistics import rescoring
+from options.statistics.bootstrap import bootstrap
+from options.statistics.summaries import bootstrap_interval
 
 
 def classified(rows, seed, classes=3):

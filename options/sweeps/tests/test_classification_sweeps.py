@@ -10,10 +10,10 @@ import time
 
 import numpy as np
 import pytest
-from tiny_classifier import tiny
 from support import Page, assert_same_run, finish, last, load, logged, records, topic_rows, wait_for, write_csv
+from tiny_classifier import tiny
 
-from utils.sweep.processes import Processes
+from options.sweeps.processes import Processes
 
 LR = "optimizer.args.lr"
 

@@ -5,15 +5,15 @@ import json
 import socket
 
 import pytest
-import trials
 import torch
+import trials
 from support import records
 
+from options.sweeps import claims
+from options.sweeps.claims import Claims
+from options.sweeps.processes import share_machine
+from options.sweeps.search import Range
 from utils.errors import UserError
-from utils.sweep import claims
-from utils.sweep.claims import Claims
-from utils.sweep.processes import share_machine
-from utils.sweep.search import Range
 
 
 @pytest.mark.parametrize("recipe", trials.NAMES)

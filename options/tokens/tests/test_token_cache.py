@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from support import finish, wait_for
 
-from data_loader import token_cache
-from data_loader.masking import Masker
-from data_loader.token_cache import cached_rows, cached_tokenizer, tokenize_stream
-from data_loader.tokenizers import fit_tokenizer
+from options.tokens import cache as token_cache
+from options.tokens.cache import cached_rows, cached_tokenizer, tokenize_stream
+from options.tokens.masking import Masker
 from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 RNG = random.Random(0)
 WORDS = ["".join(RNG.choices("abcdefgé한", k=RNG.randint(1, 9))) for _ in range(300)]

@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, assert_same_run, logged, toy_config
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from utils.run import trackers
+from options.trackers import trackers
 
 METRICS = [{"type": "accuracy", "name": "hits@1"}]
 

@@ -9,15 +9,15 @@ import weakref
 import pytest
 import torch
 import transformers
-from recipes.generation.tests.tiny import tiny_chat, write_base, write_chats
 from support import ROOT, records
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import predict
-from model.generation import log_probs
-from model.generation.chat import ChatModel
-from model.generation.unpadded import ARCHITECTURES
-from model.token_scores import TokenCrossEntropy
+from options.tokens.scores import TokenCrossEntropy
+from recipes.generation import log_probs
+from recipes.generation.chat import ChatModel
+from recipes.generation.tests.tiny import tiny_chat, write_base, write_chats
+from recipes.generation.unpadded import ARCHITECTURES
 from utils.config.read import merge
 from utils.tensors import tensors_in
 

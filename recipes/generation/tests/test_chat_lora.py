@@ -9,12 +9,12 @@ import peft
 import pytest
 import torch
 import transformers
-from recipes.generation.tests.tiny import SMALL, tiny_chat, write_base, write_chats
 from safetensors.torch import load_file, save_file
 from support import assert_same_run, finish, last, logged
 
 import predict
-from data_loader.generation.chat_loader import ChatLoader
+from recipes.generation.chat_loader import ChatLoader
+from recipes.generation.tests.tiny import SMALL, tiny_chat, write_base, write_chats
 from trainer import Trainer
 from utils.config.read import merge
 

@@ -5,16 +5,16 @@ import json
 import random
 
 import pytest
-from recipes.generation.tests.tiny import write_base
 from support import write_csv
 from transformers import AutoTokenizer
 
-from data_loader.generation.chat_format import DEFAULT_TEMPLATE, ChatFormat
-from data_loader.generation.chat_loader import ChatLoader
-from data_loader.generation.conversations import Conversation
+from recipes.generation.chat_format import DEFAULT_TEMPLATE, ChatFormat
+from recipes.generation.chat_loader import ChatLoader
+from recipes.generation.conversations import Conversation
+from recipes.generation.tests.tiny import write_base
 from utils.errors import DataError
 from utils.log import log
-from utils.pretrained import tokenizer_from_data, tokenizer_to_data
+from utils.stored_tokenizer import tokenizer_from_data, tokenizer_to_data
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In the styles of these families. The assistant's part is between « and », which the loader never sees.

@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 import transformers
-from recipes.generation.tests.tiny import ANSWERS, ARCHITECTURES, tiny, write_pairs
 from support import curves, logged, records, shapes_from, topic_rows, write_csv
 
 import data_loader as module_data
 import model as module_model
 from parse_config import ConfigParser
+from recipes.generation.tests.tiny import ANSWERS, ARCHITECTURES, tiny, write_pairs
 from utils.config.read import merge
 
 LONG = {"epochs": 20, "eval_every": 1000, "save_period": None}

@@ -10,12 +10,12 @@ import pytest
 import sacrebleu
 import transformers
 from nltk.translate import gleu_score, meteor_score
-from recipes.generation.tests.tiny import tiny, write_pairs
 from rouge_score.rouge_scorer import RougeScorer
 
-from data_loader.tokenizers import fit_tokenizer
-from model.generation import metrics
+from recipes.generation import metrics
+from recipes.generation.tests.tiny import tiny, write_pairs
 from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 CORPORA = importlib.import_module("nltk.corpus")  # the attribute nltk.corpus is a lazy stand-in for it
 TEXTS = ["The cat sat on the mat .", "a dog, barking at 3 o'clock", "", "big fish swim in an old tank"]

@@ -8,16 +8,16 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from recipes.generation.tests.tiny import tiny
 from support import logged, write_csv
 
-from data_loader.generation.loader import GenerationLoader
-from data_loader.tokenizers import fit_tokenizer
-from model.generation.generator import TextGenerator
-from model.token_scores import TokenCrossEntropy
+from options.tokens.scores import TokenCrossEntropy
+from recipes.generation.generator import TextGenerator
+from recipes.generation.loader import GenerationLoader
+from recipes.generation.tests.tiny import tiny
 from utils.errors import ConfigError
 from utils.log import start_logging
 from utils.pretrained import UntrainedTokenizer, load_tokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 PAIRS = [("the old bridge", "le vieux pont"), ("a bridge", "un pont"), ("the harbour at night", "le port la nuit")]
 SEQ2SEQ = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")}

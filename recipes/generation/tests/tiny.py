@@ -5,9 +5,9 @@ import torch
 import transformers
 from support import ROOT, topic_rows
 
-from data_loader.tokenizers import fit_tokenizer
 from utils.config.read import merge, read_config
 from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 SMALL = {"num_attention_heads": 2, "hidden_size": 32}
 ARCHITECTURES = {

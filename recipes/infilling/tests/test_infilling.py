@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from recipes.infilling.tests.tiny import KINDS, tiny
 from support import ROOT, last, logged, records, write_csv
 
-from data_loader.infilling import InfillingLoader
-from model.infilling import models
-from model.infilling.scores import InfillingBLEU
+from recipes.infilling import models
+from recipes.infilling.loader import InfillingLoader
+from recipes.infilling.scores import InfillingBLEU
+from recipes.infilling.tests.tiny import KINDS, tiny
 from utils.config.read import read_config
 from utils.errors import ConfigError, DataError
 from utils.log import start_logging

@@ -7,14 +7,14 @@ import math
 import pytest
 import torch
 import transformers
-from recipes.masked_lm.tests.tiny import tiny, write_corpus
 from support import ROOT, assert_same_run, finish, last, logged, records, shapes_from, write_csv
 
 import data_loader as module_data
 import model as module_model
-from model.masked_lm import MaskedLM
-from model.token_scores import TokenCrossEntropy
+from options.tokens.scores import TokenCrossEntropy
 from parse_config import ConfigParser
+from recipes.masked_lm.model import MaskedLM
+from recipes.masked_lm.tests.tiny import tiny, write_corpus
 from utils.config.read import merge, read_config
 
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16}

@@ -6,22 +6,22 @@ from collections import defaultdict
 
 import pytest
 import torch
-from recipes.ranking.tests.tiny import OBJECTIVES, TINY, tiny, write_logs
 from sklearn.metrics import log_loss, ndcg_score
 from support import ROOT, last, logged, records, write_csv
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
+from utils.building import Building, building
 
 import data_loader as module_data
 import model as module_model
 import ranking_tools
-from data_loader.ranking.loader import RankingLoader
-from data_loader.ranking.propensities import read_propensities
-from data_loader.ranking.report import worst_queries
-from model.ranking.cross_encoder import CrossEncoder
+from base.weights import load_weights
 from parse_config import ConfigParser
-from utils.building import Building, building
+from recipes.ranking.cross_encoder import CrossEncoder
+from recipes.ranking.loader import RankingLoader
+from recipes.ranking.propensities import read_propensities
+from recipes.ranking.report import worst_queries
+from recipes.ranking.tests.tiny import OBJECTIVES, TINY, tiny, write_logs
 from utils.config.read import merge, read_config
-from utils.config.weights import load_weights
 from utils.errors import CheckpointError
 
 INPUTS = [

@@ -5,12 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
-from recipes.ranking.tests.tiny import tiny
 from support import records
 
 import ranking_tools
-from data_loader.ranking.logs import Result
-from data_loader.ranking.simulation import write_results
+from recipes.ranking.logs import Result
+from recipes.ranking.simulation import write_results
+from recipes.ranking.tests.tiny import tiny
 from utils.config.read import merge
 
 pytestmark = pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 6))])

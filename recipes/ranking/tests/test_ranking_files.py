@@ -6,15 +6,15 @@ import pickle
 import random
 
 import pytest
-from recipes.ranking.tests.tiny import TINY, tiny, write_logs
 from support import ROOT, finish, last, records, write_csv
 
 import ranking_tools
 from benchmarks import ranking_cranfield
 from benchmarks.ranking_memory import baidu_line
-from data_loader.ranking.baidu import BaiduULTRLoader
-from data_loader.ranking.loader import RankingLoader
-from data_loader.ranking.propensities import read_propensities
+from recipes.ranking.baidu import BaiduULTRLoader
+from recipes.ranking.loader import RankingLoader
+from recipes.ranking.propensities import read_propensities
+from recipes.ranking.tests.tiny import TINY, tiny, write_logs
 from utils.config.read import merge, read_config
 from utils.errors import DataError, run_script
 from utils.pretrained import UntrainedTokenizer

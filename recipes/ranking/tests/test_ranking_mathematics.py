@@ -7,15 +7,15 @@ import math
 import numpy as np
 import pytest
 import torch
-from recipes.ranking.tests.tiny import OBJECTIVES
 from sklearn.metrics import dcg_score, ndcg_score
 from support import ROOT
 
-from data_loader.ranking.logs import Result
-from data_loader.ranking.simulation import ClickSimulator
 from data_loader.text_loader import pad
-from model.ranking.losses import ClickLoss
-from model.ranking.metrics import click_nll, dcg, mrr, ndcg
+from recipes.ranking.logs import Result
+from recipes.ranking.losses import ClickLoss
+from recipes.ranking.metrics import click_nll, dcg, mrr, ndcg
+from recipes.ranking.simulation import ClickSimulator
+from recipes.ranking.tests.tiny import OBJECTIVES
 
 GOLDEN = json.loads((ROOT / "tests/fixtures/ranking.json").read_bytes())["batches"]
 METRICS = {**{f"dcg@{k}": dcg(k) for k in (1, 3, 5, 10)}, "ndcg@10": ndcg(10), "mrr@10": mrr(10)}

@@ -3,9 +3,9 @@ import random
 
 from support import ROOT
 
-from data_loader.ranking.logs import Result
-from data_loader.ranking.propensities import write_propensities
-from data_loader.ranking.simulation import ClickSimulator, write_results
+from recipes.ranking.logs import Result
+from recipes.ranking.propensities import write_propensities
+from recipes.ranking.simulation import ClickSimulator, write_results
 from utils.config.read import merge, read_config
 
 OBJECTIVES = ["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]

@@ -6,15 +6,15 @@ import unicodedata
 import pytest
 import torch
 import transformers
-from recipes.tagging.tests.tiny import TINY, tagged_sentences, tiny, write_entities, write_lists
 from seqeval.metrics import classification_report, f1_score
 from support import ROOT, last, records
 
 import predict
 import train
-from data_loader.tagging.schemes import entities_of, tags_of
-from model.tagging import tagger
-from model.tagging.tagger import TokenTagger
+from recipes.tagging import tagger
+from recipes.tagging.schemes import entities_of, tags_of
+from recipes.tagging.tagger import TokenTagger
+from recipes.tagging.tests.tiny import TINY, tagged_sentences, tiny, write_entities, write_lists
 from utils.config.read import merge, read_config
 
 SIZE = {key: value for key, value in TINY.items() if key != "model_type"}

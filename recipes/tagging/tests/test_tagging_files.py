@@ -8,8 +8,8 @@ import unicodedata
 import pytest
 from support import write_csv
 
-from data_loader.tagging.loader import TaggingLoader
-from data_loader.tagging.schemes import entities_of
+from recipes.tagging.loader import TaggingLoader
+from recipes.tagging.schemes import entities_of
 from utils.errors import UserError
 from utils.log import log
 from utils.pretrained import UntrainedTokenizer

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from recipes.tagging.tests.tiny import write_lists
 from seqeval import metrics as seqeval
 from seqeval import scheme as strict
 from seqeval.metrics.sequence_labeling import get_entities
 from test_tagging_files import loader_of
 
-from data_loader.tagging.schemes import Entity, detect_scheme, entities_of, tags_of
-from data_loader.tagging.windows import WindowCutter
-from data_loader.tokenizers import fit_tokenizer
-from model.tagging.scores import TagCrossEntropy, entity_f1, entity_precision, entity_recall, token_accuracy
+from recipes.tagging.schemes import Entity, detect_scheme, entities_of, tags_of
+from recipes.tagging.scores import TagCrossEntropy, entity_f1, entity_precision, entity_recall, token_accuracy
+from recipes.tagging.tests.tiny import write_lists
+from recipes.tagging.windows import WindowCutter
 from utils.pretrained import UntrainedTokenizer, load_tokenizer
 from utils.tensors import IGNORE
+from utils.text.tokenizers import fit_tokenizer
 
 STRICT = {"bio": strict.IOB2, "iob1": strict.IOB1, "bioes": strict.IOBES, "bilou": strict.BILOU}
 ENTITIES = [Entity(0, 1, "a"), Entity(1, 4, "a"), Entity(4, 6, "b-c"), Entity(7, 8, "a")]

@@ -1,23 +1,24 @@
-"""Cross-validation folds, and the nested training sets of a learning curve. Both follow from split_seed alone."""
+"""Cross-validation folds, which follow from split_seed alone."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from base.batching import interleave_classes
-from utils.config.validation import is_fraction
 from utils.errors import ConfigError
-from utils.log import log
 from utils.seeding import generator
 
 
 @dataclass(frozen=True)
-class Fold:
+class HeldOutFold:
     number: int  # from 0
     of: int
 
+    def rows(self, clusters: np.ndarray, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
+        fold_of_row = assign_folds(clusters, classes, self.of, generator(split_seed, "folds"))
+        return np.flatnonzero(fold_of_row == self.number)
 
-def checked_fold(folds: int | None, fold: int | None) -> Fold | None:
+
+def checked_fold(folds: int | None, fold: int | None) -> HeldOutFold | None:
     """From the loader's two arguments."""
     if folds is None:
         if fold is not None:
@@ -27,7 +28,7 @@ def checked_fold(folds: int | None, fold: int | None) -> Fold | None:
         raise ConfigError("data_loader.args.folds must be 2 or more.")
     if (fold or 0) >= folds:
         raise ConfigError(f"data_loader.args.fold: {folds} folds are numbered from 0 to {folds - 1}.")
-    return Fold(fold or 0, folds)
+    return HeldOutFold(fold or 0, folds)
 
 
 def assign_folds(clusters: np.ndarray, classes: np.ndarray | None, folds: int, rng: np.random.Generator) -> np.ndarray:
@@ -53,19 +54,3 @@ def assign_folds(clusters: np.ndarray, classes: np.ndarray | None, folds: int, r
         fold_sizes[fold] += len(rows)
         np.add.at(class_counts[fold], classes[rows], 1)
     return fold_of_row
-
-
-def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
-    """`size` of them, or that fraction. They are the start of one order, so a smaller set lies within a larger."""
-    count = int(size)
-    if is_fraction(size):
-        count = max(1, round(size * len(indices)))
-    elif count == 1:
-        log.warning("data_loader.args.train_size is 1, which is one example. For all of them, write 1.0.")
-    if count > len(indices):
-        log.warning("data_loader.args.train_size is %d, but there are only %d training examples.", count, len(indices))
-    rng = generator(split_seed, "train size")
-    order = rng.permutation(len(indices))
-    if classes is not None:  # one of each class, and then all in proportion
-        order = interleave_classes(order, classes[indices], rng)[::-1]
-    return np.sort(indices[order[:count]])

@@ -1,5 +1,6 @@
 """The processes that load batches. Where they must be spawned, which takes seconds, a training keeps them."""
 
+import atexit
 import contextlib
 import contextvars
 import hashlib
@@ -12,7 +13,7 @@ from typing import TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from utils.run.signals import dismiss_workers, exit_with_parent, iterate_shielded
+from utils.run.signals import exit_with_parent, iterate_shielded
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -87,3 +88,11 @@ def in_workers(
             pools[id(owner)] = pool
     pool.tasks.current = tasks
     return iterate_shielded(pool.loader)
+
+
+def dismiss_workers(loader: object) -> None:
+    """Those of a DataLoader with persistent_workers."""
+    batches = getattr(loader, "_iterator", None)
+    if batches is not None:
+        batches._shutdown_workers()
+        atexit.unregister(batches._shutdown_workers)

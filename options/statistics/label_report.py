@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from options.statistics import label_curves
 from utils.publish.sections import Confusion, Section, Table
 from utils.types import JsonObject
 
@@ -13,6 +14,14 @@ Row = JsonObject
 MOST_ROWS = 50
 MOST_CLASSES = 100
 _MOST_PAIRS = 15
+
+
+def classifier_report(problem_type: str, names: Sequence[str], rows: Sequence[Row]) -> list[Section]:
+    if problem_type == "regression":
+        return regression(rows)
+    if problem_type == "multi_label_classification":
+        return [*label_curves.multi_label(names, rows), *multi_label(names, rows)]
+    return [*label_curves.single_label(names, rows), *single_label(names, rows)]
 
 
 def single_label(names: Sequence[str], rows: Sequence[Row]) -> list[Section]:

@@ -5,15 +5,16 @@ import itertools
 import json
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from utils.errors import DataError, format_names, one_line, require
 from utils.log import warn_once
 from utils.text.compression import open_binary
 from utils.text.files import MAX_DOCUMENT
-from utils.text.records import Record, choose_split, cleaned, fold
-from utils.text.tables import Rows, TableReader, first_rows
+from utils.text.records import Record, choose_split, cleaned, fold, name_splits
+from utils.text.source import DataFile
+from utils.text.tables import Rows, find_header, first_rows, table_records
 
 
 def parquet_records(path: Path) -> Iterator[Record]:
@@ -32,15 +33,24 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise DataError(f"{path} is damaged or is not {kind}: {one_line(error, 120)}") from None
 
 
-def xlsx_records(
-    path: Path, sheet: str | None, skip_rows: int, needed: Sequence[str], header: Sequence[str] | None
-) -> Iterator[Record]:
-    table = TableReader(path, "row")
-    ahead, rows = itertools.tee(_xlsx_rows(path, sheet, skip_rows))
+def splits_of(path: Path) -> list[str]:
+    return list(name_splits(split_folders(path)))
+
+
+def read(file: DataFile) -> Iterator[Record]:
+    if file.format == "parquet":
+        return parquet_records(file.path)
+    if file.format == "datasets":
+        return datasets_records(file.path, file.split)
+    return xlsx_records(file)
+
+
+def xlsx_records(file: DataFile) -> Iterator[Record]:
+    ahead, rows = itertools.tee(_xlsx_rows(file.path, file.sheet, file.skip_rows))
     sample = list(first_rows(ahead))
     del ahead  # or it would keep every row
     if sample:
-        yield from table.records(table.find_header(sample, needed, header), rows, needed)
+        yield from table_records(file, find_header(file, sample, "row"), rows, "row")
 
 
 def _xlsx_rows(path: Path, sheet: str | None, skip_rows: int) -> Rows:
@@ -64,11 +74,6 @@ def _xlsx_rows(path: Path, sheet: str | None, skip_rows: int) -> Rows:
         for number, cells in enumerate(worksheet.iter_rows(values_only=True), 1):
             if number > skip_rows:
                 yield number, ["" if cell is None else str(cell) for cell in cells]
-
-
-def is_datasets_folder(path: Path) -> bool:
-    """Whether `save_to_disk` wrote it, for a DatasetDict or for one Dataset."""
-    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
 
 
 def split_folders(path: Path) -> list[str]:

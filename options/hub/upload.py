@@ -1,10 +1,18 @@
 """Uploading to the Hugging Face Hub. The client finds the token itself, so it never passes through this project."""
 
+import argparse
 import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+from utils import shell
+from utils.config.schema import TrainerSettings
+from utils.config.validation import check_section
 from utils.errors import RunError, UserError, one_line
 from utils.log import log
+from utils.text.files import local_path
 
 _MODEL_FILE = re.compile(
     r"(pytorch_|tf_|flax_|adapter_)?model([-.][\w.-]+)?\.(safetensors|bin|h5|msgpack|json)|[\w.-]+\.(spm|model)"
@@ -74,3 +82,27 @@ def push(folder: Path, repo: str, public: bool, retry: str) -> None:
     log.info("Uploaded to %s (%s).", address, "private" if is_private else "public")
     if is_private and public:
         log.warning("%s already existed, and is still private. Change that in its settings on the Hub.", repo)
+
+
+@dataclass
+class PushSection:
+    """trainer.push_to_hub, which may also be just the name."""
+
+    repo: str
+    public: bool = False
+
+
+def check_settings(settings: TrainerSettings) -> PushSection:
+    if isinstance(settings.push_to_hub, str):
+        return PushSection(settings.push_to_hub)
+    return PushSection(**check_section(settings.push_to_hub, PushSection, "trainer.push_to_hub"))
+
+
+def push_export(write: Callable[[Path], None], args: argparse.Namespace) -> None:
+    """Upload what `write` puts in a folder. `args` are export.py's."""
+    flags = [f"--set={change}" for change in args.set or []] + ["--adapter"] * args.adapter
+    retry = shell.join(["python", "export.py", "-r", args.resume, *flags, "--push", args.push])
+    with tempfile.TemporaryDirectory() as scratch:
+        output = local_path(args.output or f"{scratch}/model")
+        write(output)
+        push(output, args.push, args.public, retry)

@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import IO
 
-from utils.errors import UserError
+from utils.errors import UserError, require
 from utils.files import to_json
 from utils.log import log
-from utils.publish.spreadsheet import flat
+from utils.publish.predictions import flat
 from utils.types import Json, JsonObject
 
 _ROW_GROUP = 4096
@@ -98,3 +99,10 @@ def write_xlsx(file: IO[bytes], rows: Iterable[JsonObject]) -> None:
     workbook.save(file)
     if cut:
         log.warning(f"{cut} cells are cut at {_CELL_LENGTH:,} characters, which is all that Excel holds.")
+
+
+def writer_for(path: Path) -> Callable[[IO[bytes], Iterable[JsonObject]], None]:
+    """Return the function that writes such a file, if its package is there."""
+    is_parquet = path.suffix.lower() == ".parquet"
+    require("pyarrow" if is_parquet else "openpyxl", "data", f"Writing {path.name}")
+    return write_parquet if is_parquet else write_xlsx

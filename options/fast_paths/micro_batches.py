@@ -1,0 +1,28 @@
+"""trainer.micro_batch_padding: splitting a batch wherever that saves more padding than another pass costs."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from base.base_model import model_hook
+
+
+def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
+    """Return how many tokens take as long as one more micro-batch. None where a cut is harmful, or no help."""
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    if has_batch_norm or model_hook(model, "mixes_rows") or model_hook(model, "skips_padding"):
+        return None
+    return 128 if device.type == "cpu" else 4096
+
+
+def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:
+    """Cut a batch, longest first, wherever that saves more than `least` tokens of padding."""
+    if lengths is None or not least or len(batch) < 2:
+        return [batch]
+    batch_lengths = lengths[batch].astype(np.int64)
+    rows_from_here = np.arange(len(batch), 0, -1)
+    savings = (batch_lengths[0] - batch_lengths) * rows_from_here  # of a cut before each example
+    if savings.max() <= least:
+        return [batch]
+    longer, shorter = np.split(batch, [savings.argmax()])
+    return cut_off_padding(longer, lengths, least) + cut_off_padding(shorter, lengths, least)

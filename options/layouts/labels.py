@@ -1,0 +1,111 @@
+"""Labels as files publish them: in a 0/1 column each, as 0/1 vectors, or as numbers with a file of names."""
+
+import itertools
+
+from data_loader import labels
+from data_loader.data_files import DataFiles
+from data_loader.labels import LabelLayout
+from data_loader.readers import Record, is_empty, read_records
+from data_loader.sources import find_files
+from utils.errors import ConfigError, DataError, shorten
+from utils.types import Json
+
+_FLAGS = {"0": False, "1": True, "false": False, "true": True}
+
+
+def read_label_names(files: DataFiles, name: str) -> list[Json]:
+    """One a line, or a JSON list."""
+    path = find_files(files.data_dir, name, files.sha256)[0]
+    records = read_records(path, columns=["text"], encoding=files.options["encoding"])
+    return [record["text"] for record in records]
+
+
+class CodedLabels(LabelLayout):
+    """With a file of names, the file's labels are places in `names`, from 0."""
+
+    def __init__(self, layout: LabelLayout, files: DataFiles, names_file: str | None) -> None:
+        vars(self).update(vars(layout))
+        self.is_numbered = is_numbered = bool(names_file)
+        if names_file and not self.names:
+            super().__init__(self.source, self.separator, read_label_names(files, names_file), None)
+            self.ignored = layout.ignored
+        if not isinstance(self.source, str):
+            if len(self.source) < 2 or is_numbered:
+                raise ConfigError(
+                    "data_loader.args.label_column: list a 0/1 column for each label, with no names file."
+                )
+            self.names = self.names or [labels.label_name(name) for name in self.source]
+
+    def values(self, record: Record) -> list[str]:
+        if isinstance(self.source, str):
+            return super().values(record)
+        return [labels.label_name(record[name], record) for name in self.source]
+
+    def apply(self, records: list[Record]) -> list[Record]:
+        records = self.labelled(records)
+        if not isinstance(self.source, str):
+            for record in records:
+                record[self.column] = self._marked_columns(record)
+        elif vectors := self._vectors(records):
+            for record, vector in zip(records, vectors, strict=True):
+                record[self.column] = [name for name, flag in zip(self.names, vector, strict=True) if _FLAGS[flag]]
+        elif self.is_numbered:
+            for record in records:
+                record[self.column] = [self._name_of(number, record) for number in self.values(record)]
+        return records
+
+    def _marked_columns(self, record: Record) -> list[str]:
+        marked = []
+        for name, value in zip(self.source, self.values(record), strict=True):
+            if value.lower() not in _FLAGS:
+                problem = f"{name!r} should be 0 or 1, but is {shorten(value)!r}."
+                raise DataError(f"{record.place}: {problem} {self.advice_on(value)}".rstrip())
+            if _FLAGS[value.lower()]:
+                marked.append(name)
+        if not self.separator and len(marked) != 1:
+            raise DataError(
+                f"{record.place}: {len(marked)} labels are marked. If that is right, add {labels.MULTI_LABEL}"
+            )
+        return marked
+
+    def _vectors(self, records: list[Record]) -> list[list[str]]:
+        """Each row's 0/1 vector, or none at all if the rows list their labels."""
+        if not self.separator:
+            return []
+        vectors = list(
+            itertools.takewhile(bool, (_flags_in(record, self.column, self.separator) for record in records))
+        )
+        if len(vectors) < len(records):
+            return []
+
+        # Lists of the labels 0 and 1 repeat neither, and differ in length.
+        size = len(self.names or vectors[0])
+        has_repeats = any(len(set(vector)) < len(vector) for vector in vectors)
+        if not has_repeats and (size < 2 or any(len(vector) != size for vector in vectors)):
+            return []
+        for record, vector in zip(records, vectors, strict=True):
+            if len(vector) != size:
+                raise DataError(f"{record.place}: this 0/1 vector has {len(vector)} values, for {size} labels.")
+        self.names = self.names or [str(number) for number in range(size)]
+        return vectors
+
+    def _name_of(self, label: str, record: Record) -> str:
+        if label.isdecimal() and len(label) < 10 and int(label) < len(self.names):
+            return self.names[int(label)]
+        if label in self.names:
+            return label
+        problem = f"the label {shorten(label)!r} is not a number from 0 to {len(self.names) - 1}"
+        raise DataError(f"{record.place}: {problem}, as label_names_file needs. {self.advice_on(label)}".rstrip())
+
+
+def _flags_in(record: Record, column: str, separator: str) -> list[str]:
+    """Empty unless the value is made of nothing but 0 and 1."""
+    items = labels.items_of(record[column], separator)
+    if len(items) == 1 and isinstance(items[0], str):  # NumPy writes [0 1 0]
+        items = [item.removesuffix(".") for item in items[0].split()]
+    if any(map(is_empty, items)):
+        return []
+    flags = [labels.label_name(item, record).lower() for item in items]
+    if not _FLAGS.keys() >= set(flags):
+        return []
+    return flags
