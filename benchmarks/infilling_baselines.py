@@ -7,13 +7,14 @@ import argparse
 import math
 import sys
 from collections import Counter
+from typing import cast
 
 import numpy as np
 
 import data_loader as module_data
 from parse_config import ConfigParser
 from recipes.infilling.decoding import Fillings
-from recipes.infilling.loader import Batch, Sentence
+from recipes.infilling.loader import Batch, InfillingLoader, Sentence
 from recipes.infilling.scores import InfillingBLEU
 from utils.errors import UserError, run_script
 from utils.files import to_json
@@ -46,13 +47,15 @@ def main() -> None:
     parser.add_argument("-r", "--resume", required=True, help="a checkpoint or run folder")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     with ConfigParser.from_args(parser, training=False) as config:
-        train = config.init_obj("data_loader", module_data)
-        valid, test = train.split_validation(), config.init_test_loader(module_data)
+        train: InfillingLoader = config.init_obj("data_loader", module_data)
+        valid = train.split_validation()
+        test = cast(InfillingLoader | None, config.init_test_loader(module_data))
     if valid is None or test is None:
         raise UserError("The run needs both validation and test data.")
     counts = Counter(token.id for index in train.sampler for token in train.dataset.rows[index])
     words = [train.tokenizer.decode([index]).strip() for index, _ in counts.most_common(CANDIDATES)]
-    valid_batches, test_batches = list(valid), list(test.for_evaluation())
+    valid_batches = cast(list[Batch], list(valid))
+    test_batches = cast(list[Batch], list(test.for_evaluation()))
     best = max(words, key=lambda word: constant_bleu(valid_batches, word))
     vocabulary = len(train.tokenizer) - len(train.non_words)
     scores = {
@@ -60,7 +63,7 @@ def main() -> None:
         "unfilled_bleu": constant_bleu(test_batches, ""),
         "constant_word": best,
         "constant_word_bleu": constant_bleu(test_batches, best),
-        "share_blanked": sum(int(data["hidden"].sum()) for data, _ in test_batches) / int(test.lengths.sum()),
+        "share_blanked": sum(int(data["hidden"].sum()) for data, _ in test_batches) / int(test.dataset.lengths.sum()),
     }
     print(to_json(scores, indent=2))
 

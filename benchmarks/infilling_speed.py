@@ -9,11 +9,11 @@ import sys
 import time
 
 import torch
-from trainer.evaluation import evaluate
 
 import data_loader as module_data
 import model as module_model
-from base.weights import load_weights
+from base.evaluation import Evaluator
+from base.inference import Inference
 from parse_config import ConfigParser
 from utils.errors import UserError, run_script
 from utils.files import to_json
@@ -27,21 +27,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    device = torch.device("cpu")
     with ConfigParser(None, args.resume, {"model.args.decoding": "greedy"}, training=False) as config:
         if (loader := config.init_test_loader(module_data)) is None:
             raise UserError("The run has no test data.")
-        loader, model = loader.for_evaluation(), config.init_obj("model", module_model)
-        assert config.checkpoint
-        load_weights(model, config.checkpoint)
+        loader, model = loader.for_evaluation(), Inference(config, module_model, device).model
 
-    device, sizes = torch.device("cpu"), {"batched": args.batch_size, "single": 1}
+    sizes = {"batched": args.batch_size, "single": 1}
     times: dict[str, list[tuple[float, float]]] = {mode: [] for mode in sizes}
     filled = {}
     for _ in range(args.rounds):
         for mode, size in sizes.items():  # in turn, so that other work on the machine falls on both
             loader.eval_batch_size = size
             cpu, wall = time.process_time(), time.perf_counter()
-            filled[mode] = evaluate(model, loader, device, autocast(device, "fp32"), predict=True).predictions
+            filled[mode] = Evaluator(model, loader, device, autocast(device, "fp32"), predict=True).run().predictions
             times[mode].append((time.process_time() - cpu, time.perf_counter() - wall))
 
     differing = sum(one != other for one, other in zip(*filled.values(), strict=True))

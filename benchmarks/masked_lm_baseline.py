@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import data_loader as module_data
 import model as module_model
-from base.weights import load_weights
+from base.inference import Inference
 from parse_config import ConfigParser
 
 
@@ -30,10 +30,8 @@ def main() -> None:
     parser.add_argument("-r", "--resume", required=True)
     parser.add_argument("--set", action="append")
     config = ConfigParser.from_args(parser, training=False)
-    assert config.checkpoint
     loader = config.init_obj("data_loader", module_data)
-    model = config.init_obj("model", module_model).eval()
-    load_weights(model, config.checkpoint)
+    model = Inference(config, module_model, torch.device("cpu")).model
 
     unigram_losses = _unigram_losses(loader.dataset.rows.tokens, loader.masker.ordinary)
     model_loss = 0.0

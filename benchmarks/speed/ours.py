@@ -14,6 +14,7 @@ from benchmarks.speed.clock import WARM_UP, matmul_rate, time_steps
 from options.lora.settings import PeftSettings
 from parse_config import ConfigParser
 from trainer import Trainer
+from utils.config.paths import args_of
 from utils.errors import UserError
 from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.hardware.tuning import tune_process
@@ -73,10 +74,11 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
     loader, model, warm_up = _build(config, steps)
     if kind == "generator":
         kind = "seq2seq" if model.encoder_decoder else "causal_lm"
-    lora = model.trained_part.lora
-    if model.trained_part and (kind != "chat" or model.trained_part.freeze):
+    peft = PeftSettings.of(args_of(config.config, "model"))
+    if peft and (kind != "chat" or peft.freeze):
         raise UserError("Of lora and freeze, the peers take only lora, and only for a chat model.")
-    model.train_part(PeftSettings())  # they add their own adapter
+    if model.trained_part:
+        model.trained_part.merge()  # they add their own adapter
     model.transformer.save_pretrained(folder)
     loader.tokenizer.save_pretrained(folder)
     loader.pad_multiple = 1  # the peers pad for themselves
@@ -98,6 +100,6 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
         "device": str(device),
         "precision": precision_of(autocast(device, config.settings.precision)),
         "tokens": sum(batch.tokens for batch in timed),
-        "lora": lora and dataclasses.asdict(lora),
-        "flops_per_token": (2 if lora else 3) * counter.get_total_flops() / sum(batch.tokens for batch in sample),
+        "lora": peft.lora and dataclasses.asdict(peft.lora),
+        "flops_per_token": (2 if peft.lora else 3) * counter.get_total_flops() / sum(batch.tokens for batch in sample),
     }

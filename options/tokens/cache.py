@@ -83,9 +83,9 @@ def cached_rows(
     tokenizer_files = tokenizer_to_data(tokenizer) or {}
     tokenizer_files.pop("tokenizer_config.json", None)  # it records where the tokenizer was loaded from
     folder = _folder("tokens", [key, tokenizer_files])
-    origin = "from" if folder.exists() else "now in"
+    where = "from" if folder.exists() else "now in"
     cached = TokenRows(build_once(folder, build))
-    log.info(f"{title}: {len(cached):,} entries, {len(cached.tokens):,} tokens, {origin} {folder}")
+    log.info(f"{title}: {len(cached):,} entries, {len(cached.tokens):,} tokens, {where} {folder}")
     return cached
 
 

@@ -72,7 +72,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
 class TokenCrossEntropy:
     """Gives a sum and a count, so that the mean is over all of a step's tokens however the batch is split."""
 
-    _is_fast = True
+    _is_fast = True  # for a subclass whose constructor does not call this one
 
     def __init__(self, label_smoothing: Fraction | None = 0.0, fast_paths: bool = True) -> None:
         self.label_smoothing = label_smoothing or 0.0

@@ -26,7 +26,7 @@ from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
 from utils.options import load_option
 from utils.pretrained import Tokenizer
-from utils.tensors import IGNORE, on_host
+from utils.tensors import IGNORE, has_rows, on_host
 from utils.text.records import NoSuchRows, select
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested, Unfinished
@@ -216,7 +216,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         }
 
     def show_example(self) -> str:
-        """For --debug."""
+        """Return the first conversation with its learnt tokens marked, for --debug."""
         example = self.dataset[self.sampler[0]]
         rendering = self.format.render(example.conversation)
         text = ""
@@ -229,12 +229,15 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
     # Testing and predicting
 
     def by_example(self, output: Nested, batch: MicroBatch) -> Sequence[tuple[Nested, Nested]]:
-        if not isinstance(output, Mapping):
-            return super().by_example(output, batch)
-        tokens = (on_host(batch.target["labels"]) != IGNORE).sum(1).tolist()
-        return list(
-            zip(load_option("statistics").split_by_rows(output, tokens)(batch.target, [1] * len(tokens)), strict=True)
-        )
+        """Return each conversation's (output, target), for the intervals of options/statistics."""
+        split_by_rows = load_option("statistics").split_by_rows
+        ones = [1] * len(batch.indices)
+        sizes = (on_host(batch.target["labels"]) != IGNORE).sum(1).tolist()  # `forward` gives a row for each token
+        if not isinstance(output, Mapping) and not has_rows(output, sum(sizes)):
+            sizes = ones
+            if not has_rows(output, len(ones)):
+                return []
+        return list(zip(split_by_rows(output, sizes), split_by_rows(batch.target, ones), strict=True))
 
     def input_columns(self) -> list[str]:
         return ["text"]
@@ -299,7 +302,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         return self.for_evaluation(_as_dataset(examples))
 
     def converse(self, model: nn.Module, device: torch.device) -> None:
-        """For predict.py at a terminal."""
+        """Hold a conversation at the terminal, for predict.py."""
 
         def prompt_for(messages: list[JsonObject]) -> Tensor:
             ids, _ = self.format.prompt(Conversation(messages, "input"), len(messages), self.max_prompt)

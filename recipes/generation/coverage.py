@@ -46,6 +46,6 @@ class Coverage:
         flag = shell.quote(f"tokenizer.args.add_tokens={characters}")
         log.warning(
             f"{self.rows_with_losses} of {self.rows} training targets have characters that the tokenizer cannot write, "
-            f"so the model never will: {format_names(counts, 20)}. Use a model with a byte-level tokenizer, or add them "
-            f"with --set {flag}"
+            f"so the model never will: {format_names(counts, 20)}. Use a model with a byte-level tokenizer, "
+            f"or add them with --set {flag}"
         )

@@ -124,7 +124,7 @@ class TextGenerator(TransformerModel):
             decoder_start_token_id=self._start_token(),
             forced_bos_token_id=next(iter(language), None),
         )
-        # The loss that balances a mixture's experts is over all the tokens of a pass, so a batch is best left uncut.
+        # The loss that balances a mixture's experts is over all the tokens of a pass, so a batch is best not split.
         self.mixes_rows = bool(getattr(config.get_text_config(), "output_router_logits", False))
 
     def decode_with(self, settings: JsonObject, path: str) -> None:

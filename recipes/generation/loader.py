@@ -9,6 +9,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from base.base_model import model_hook
 from base.batching import MicroBatch
 from base.holding_out import Rows, text_key
 from data_loader.data_files import Column, names_of
@@ -120,7 +121,7 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
         self.start(datasets, self.collate)
 
     def _describe_outputs(self, earlier: JsonObject, trained_on: Sequence[Pair]) -> JsonObject:
-        """How the model is to turn its ids into text: see model/generation/decoding.py."""
+        """How the model is to turn its ids into text: see decoding.py."""
         lead, lead_ids = self.format.lead()
         special = special_tokens(self.tokenizer)
         learnt = self.coverage.learnt_tokens | {
@@ -335,7 +336,7 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
         else:
             auto_class = "AutoModelForCausalLM"
             first_new = "ids.shape[1]"
-        options = ", output_router_logits=False" if getattr(model, "mixes_rows", False) else ""
+        options = ", output_router_logits=False" if model_hook(model, "mixes_rows") else ""
         return f"""
 import torch
 from transformers import {auto_class}, AutoTokenizer

@@ -7,7 +7,7 @@ from utils.errors import ConfigError
 from utils.pretrained import Tokenizer, frame_of
 from utils.text.long_texts import cut_text
 
-_ANSWER = "ANSWER"  # stands for one that is not known
+_ANSWER = "ANSWER"  # a placeholder for an answer that is not known
 
 
 class PromptFormat:
@@ -241,7 +241,7 @@ class PromptFormat:
         return [token_id for token_id in ids if token_id not in self.stops]
 
     def _encode_continuation(self, text: str) -> list[int]:
-        """Encode it after a stand-in prompt, since many tokenizers put a space before whatever comes first."""
+        """Encode it after a placeholder prompt, since many tokenizers put a space before whatever comes first."""
         prefix = f"a{self.task_prompt}"
         prefix_ids = self._encode(prefix)
         joined_ids = self._encode(prefix + self.gap + text)

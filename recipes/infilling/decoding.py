@@ -12,7 +12,7 @@ from recipes.infilling.canvas import CanvasBatch, CanvasDraft, compact_rows
 from utils.errors import DataError
 from utils.pretrained import Tokenizer
 
-RIVALS_AT_ONCE = 8192  # bounds the memory of greedy search when many words are about equally likely
+CANDIDATES_AT_ONCE = 8192  # bounds the memory of greedy search when many words are about equally likely
 
 
 class _Model(Protocol):
@@ -194,7 +194,7 @@ def _joint_scores(model: _Model, states: Tensor, owed: Tensor, logits: Tensor, t
     candidates = (logits >= to_beat[:, None]).nonzero()
 
     joint_scores = torch.full_like(logits, -math.inf)
-    for chunk in candidates.split(RIVALS_AT_ONCE):
+    for chunk in candidates.split(CANDIDATES_AT_ONCE):
         rows, words = chunk.unbind(1)
         joint_scores[rows, words] = score_with_best_split(rows, words)
     return joint_scores

@@ -438,7 +438,7 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         }
         return f"""
 # Run this in the project that trained the model: it needs that code.
-from data_loader.infilling import InfillingLoader
+from recipes.infilling.loader import InfillingLoader
 from recipes.infilling.models import {class_name}
 
 model = {class_name}.from_pretrained(NAME)

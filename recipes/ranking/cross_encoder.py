@@ -109,7 +109,7 @@ def _token_head(transformer: PretrainedModel, name: str | None) -> nn.Module:
 
 
 class _NoBody(nn.Module):
-    """Stands in for an encoder, and passes on the hidden states that it is given as `inputs_embeds`."""
+    """A placeholder for an encoder, which passes on the hidden states that it is given as `inputs_embeds`."""
 
     def forward(self, *_args: object, inputs_embeds: Tensor, **_kwargs: object) -> object:
         from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions

@@ -24,7 +24,7 @@ Query = dict[str, list[np.ndarray] | np.ndarray]
 
 @dataclass
 class Summary:
-    """What a split holds, noted while it is tokenized so that later starts need not read it."""
+    """What a split holds, counted while it is tokenized so that later starts need not read it."""
 
     positions: dict[str, str] = field(default_factory=dict)  # each, with the place where it is first seen
     graded: bool = False

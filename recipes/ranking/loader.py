@@ -324,16 +324,18 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         return rows
 
     def by_example(self, output: Nested, batch: MicroBatch[Tensors, Tensors]) -> list[tuple[Nested, Nested]]:
+        """Return each query's (output, target), for the intervals of options/statistics."""
+        split_by_rows = load_option("statistics").split_by_rows
         sizes = (on_host(batch.target["rows"]) >= 0).sum(1).tolist()
-        targets = load_option("statistics").split_by_rows(batch.target, sizes)
+        targets = split_by_rows(batch.target, sizes)
         for target, size in zip(targets, sizes, strict=True):
             target["rows"] = torch.arange(size, device=batch.target["rows"].device)[None]
-        return list(zip(load_option("statistics").split_by_rows(output, sizes), targets, strict=True))
+        return list(zip(split_by_rows(output, sizes), targets, strict=True))
 
     def other_columns(self, index: int) -> JsonObject:
         """A query's are those of its first document."""
         first = self._texts[index][0]
-        return {"query_id": first.query_id, "query": first.query, **getattr(first, "others", {})}
+        return {"query_id": first.query_id, "query": first.query, **first.other_columns()}
 
     def usage(self, model: nn.Module) -> str:
         return f"""
@@ -385,4 +387,4 @@ def _prediction_row(result: Result, score: float, rank: int) -> JsonObject:
     row["rank"] = rank
     # A report would take an unused column called "grade" for the grades.
     is_labelled = result.click is not None or result.grade is not None
-    return with_other_columns(row, getattr(result, "others", {}), reserved=Result._fields if is_labelled else ())
+    return with_other_columns(row, result.other_columns(), reserved=Result._fields if is_labelled else ())

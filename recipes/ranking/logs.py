@@ -41,11 +41,18 @@ class Result(NamedTuple):
     click: int | None = None
     grade: int | None = None
 
+    def other_columns(self) -> JsonObject:
+        """Return the columns of its row that ranking does not read, if they were kept."""
+        return {}
+
 
 class ResultWithColumns(Result):
     """For predictions, which get a copy of the row's other columns."""
 
     others: JsonObject
+
+    def other_columns(self) -> JsonObject:
+        return self.others
 
 
 def whole_number(record: Record, column: str, lowest: int, highest: int) -> int:

@@ -1,4 +1,4 @@
-"""The six objectives for learning from clicks. docs/ranking.md gives their formulas.
+"""The six objectives for learning from clicks. README.md gives their formulas.
 
 `output` has relevance and perhaps examination logits, and `target` clicks and perhaps propensities, each [rows].
 target["rows"] is [queries, most documents]: each query's rows in order of position, and then -1.
@@ -24,11 +24,13 @@ Weight = Annotated[float, Field(ge=1)]
 class ClickLoss:
     """`objective` comes from the loader. `normalize` concerns only ips_listwise and dla."""
 
-    def __init__(self, objective: str, max_weight: Weight = 10.0, normalize: bool = True) -> None:
+    def __init__(
+        self, objective: str, max_weight: Weight = 10.0, normalize: bool = True, fast_paths: bool = True
+    ) -> None:
         self.objective = objective
         self.max_weight = max_weight
         self.normalize = normalize
-        self.token_loss = TokenCrossEntropy()
+        self.token_loss = TokenCrossEntropy(fast_paths=fast_paths)
 
     def count(self, target: Tensors) -> dict[str, int]:
         """A pointwise loss is a mean over documents, and a listwise one over queries."""

@@ -23,9 +23,8 @@ class ClickSimulator:
     eta: NonNegativeFloat = 1.0  # a position is examined with probability 1 / position ** eta
     click_noise: Fraction = 0.1  # the probability of a click on an examined document of grade 0
     ranking_noise: NonNegativeFloat = 2.0  # drawn once per document: the ranker's lasting mistakes
-    showing_noise: NonNegativeFloat = (
-        1.0  # drawn at each showing; without it, position and relevance cannot be told apart
-    )
+    # Drawn at each showing. Without it, position and relevance cannot be told apart.
+    showing_noise: NonNegativeFloat = 1.0
     seed: int = 0
 
     def propensities(self) -> dict[int, float]:

@@ -56,7 +56,7 @@ class TaggingDataset:
 
 
 class TaggingLoader(TextLoader[Sentence, Nested]):
-    """Reads CoNLL, lists of tokens and tags, a token a row, or text with spans. docs/tagging.md lists the settings."""
+    """Reads CoNLL, lists of tokens and tags, a token a row, or text with spans. README.md lists the settings."""
 
     dataset: TaggingDataset
     decides = ("scheme", "output_names")
@@ -165,7 +165,7 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         return dataset
 
     def collate(self, examples: list[list[Window]]) -> tuple[_Tensors, _Tensors]:
-        """A row for each window. model/tagging/scores.py describes the target."""
+        """A row for each window. scores.py describes the target."""
         windows = [window for example in examples for window in example]
         ids = [window.input_ids for window in windows]
         data = {
@@ -204,8 +204,10 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         return self.dataset.sentences[index].other_columns
 
     def by_example(self, output: Nested, batch: MicroBatch[_Tensors, _Tensors]) -> list[tuple[Nested, Nested]]:
+        """Return each text's (output, target), for the intervals of options/statistics."""
+        split_by_rows = load_option("statistics").split_by_rows
         windows = [len(self.dataset[index]) for index in batch.indices]
-        return list(zip(load_option("statistics").split_by_rows(output, windows)(batch.target, windows), strict=True))
+        return list(zip(split_by_rows(output, windows), split_by_rows(batch.target, windows), strict=True))
 
     def for_inputs(self, inputs: Sequence[Sentence | str]) -> Self:
         sentences = []

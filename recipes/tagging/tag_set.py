@@ -80,8 +80,8 @@ class TagSet:
                 f"It has {format_names(self.types)}."
             )
         log.warning(
-            f"{len(places)} words have a type that the model lacks ({format_names(new_types)}), the first at {places[0]}. "
-            "They are left out of the loss, and count as missed in the scores."
+            f"{len(places)} words have a type that the model lacks ({format_names(new_types)}), "
+            f"the first at {places[0]}. They are left out of the loss, and count as missed in the scores."
         )
 
 
@@ -125,8 +125,8 @@ def _warn_if_not_meant_as_plain(counts: Counter[str]) -> None:
         )
     elif len(counts) > 1 and 2 * counts[OUTSIDE] > counts.total():
         log.warning(
-            f"No tag starts with B- or I- ({format_names(counts)}), so each word is scored alone, and not as part of an "
-            f"entity. {confirm}"
+            f"No tag starts with B- or I- ({format_names(counts)}), so each word is scored alone, "
+            f"and not as part of an entity. {confirm}"
         )
 
 

@@ -35,12 +35,12 @@ class WindowCutter:
             raise ConfigError(
                 f"data_loader.args.overlap must be below {self.room}, the tokens of text in a window of max_length."
             )
-        self.stand_in = tokenizer.pad_token_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id
+        self.placeholder = tokenizer.pad_token_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id
 
     def cut(self, words: Sequence[str], labels: Sequence[int]) -> list[Window]:
         """Every word is labelled in exactly one window. A text with no words gets one window, with no labels."""
         if not words:
-            return [self._framed(np.array([self.stand_in]), np.array([IGNORE]))]
+            return [self._framed(np.array([self.placeholder]), np.array([IGNORE]))]
         ids, firsts = self._pieces(words)
         spans = window_spans(firsts, self.room, self.overlap)
 
@@ -75,7 +75,7 @@ class WindowCutter:
             encoded = self.tokenizer(distinct, add_special_tokens=False, return_attention_mask=False, verbose=False)
             pieces_of = dict(zip(distinct, encoded["input_ids"], strict=True))
             for word in spaced:
-                ids += pieces_of[word][: self.room] or [self.stand_in]  # a word that becomes nothing keeps its place
+                ids += pieces_of[word][: self.room] or [self.placeholder]  # a word that becomes nothing keeps its place
                 firsts.append(len(ids))
         return np.array(ids), np.array(firsts)
 

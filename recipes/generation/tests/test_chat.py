@@ -13,6 +13,7 @@ from support import ROOT, records
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import predict
+from options.fast_paths import speed_up
 from options.tokens.scores import TokenCrossEntropy
 from recipes.generation import log_probs
 from recipes.generation.chat import ChatModel
@@ -61,7 +62,9 @@ def batch(lengths):
 
 
 def model_of(folder, tokenizer, **args):
-    return ChatModel(tokenizer, name=str(folder), lengths=[16, 8], end_token=tokenizer.eos_token_id, **args)
+    model = ChatModel(tokenizer, name=str(folder), lengths=[16, 8], end_token=tokenizer.eos_token_id, **args)
+    speed_up(model)  # as ConfigParser does
+    return model
 
 
 @pytest.mark.parametrize("kind", ["opt", *ARCHITECTURES])
@@ -188,7 +191,7 @@ def test_predict_takes_texts_files_lists_and_a_terminal(project, chats, base, mo
     assert written[0]["id"] == "007" and written[0]["messages"] == messages
 
     pieces = []
-    monkeypatch.setattr("data_loader.generation.terminal._show", lambda text: pieces.append(text))
+    monkeypatch.setattr("recipes.generation.terminal._show", lambda text: pieces.append(text))
     monkeypatch.setattr(sys, "stdin", Terminal("my cat\n\na bone\n/new\nmy cat\n"))
     project.run("predict", "-r", run)
     assert "".join(pieces) == first["prediction"] + second["prediction"] + first["prediction"]

@@ -1,4 +1,4 @@
-"""lora, freeze and dtype in detail, on the chat model. tests/test_lora.py tries every recipe."""
+"""lora, freeze and dtype in detail, on the chat model. options/lora/tests/test_lora.py tries every recipe."""
 
 import json
 import shutil
@@ -154,7 +154,7 @@ def test_a_base_that_moves_changes_or_is_gone(project, chats, base):
     assert "is a gpt2 model" in project.refused("-r", run, "--set", f"model.args.name={other}", script="test")
 
 
-def test_a_stranger_s_settings_cannot_outgrow_the_base(project, chats, base):
+def test_an_untrusted_checkpoint_s_settings_cannot_outgrow_the_base(project, chats, base):
     checkpoint = last(project.train(config_of(chats, base, steps=1)).folder)
     for key, field, value, message in [
         ("stored_config", "intermediate_size", 10**8, "far larger than its base"),

@@ -17,7 +17,7 @@ from recipes.generation.tests.tiny import tiny, write_pairs
 from utils.pretrained import UntrainedTokenizer
 from utils.text.tokenizers import fit_tokenizer
 
-CORPORA = importlib.import_module("nltk.corpus")  # the attribute nltk.corpus is a lazy stand-in for it
+CORPORA = importlib.import_module("nltk.corpus")  # the attribute nltk.corpus is a lazy proxy for it
 TEXTS = ["The cat sat on the mat .", "a dog, barking at 3 o'clock", "", "big fish swim in an old tank"]
 FIRST = ["The cat sat on the mat .", "A dog barks at 3 o'clock!", "Nothing was said", "large fish swim in the tank"]
 SECOND = ["There is a cat", "a dog, barking at night", "Silence", "fish swim"]
@@ -55,7 +55,7 @@ def test_exact_match_wer_and_gleu():
 
 
 class Thesaurus:
-    """Stands in for WordNet, which is a separate download."""
+    """A fake WordNet, as the real one is a separate download."""
 
     def synsets(self, word):
         return [SimpleNamespace(lemmas=lambda: [SimpleNamespace(name=lambda: "larg")])] if word == "big" else []

@@ -10,6 +10,7 @@ import torch
 import transformers
 from support import logged, write_csv
 
+from options.fast_paths import speed_up
 from options.tokens.scores import TokenCrossEntropy
 from recipes.generation.generator import TextGenerator
 from recipes.generation.loader import GenerationLoader
@@ -121,6 +122,7 @@ def test_translation_has_the_tokenizer_s_labels_and_transformers_loss(project, f
     assert torch.equal(labels["labels"], expected["labels"])
     assert torch.equal(data["input_ids"], expected["input_ids"])
     model = TextGenerator(loader.tokenizer, name=name, **loader.describe() | {"lengths": [30, 30]}).eval()
+    speed_up(model)  # as ConfigParser does
     loss = TokenCrossEntropy()(model(**data), labels)["tokens"] / (labels["labels"] != -100).sum()
     assert loss.item() == pytest.approx(model.transformer(**expected).loss.item(), 1e-5)
 

@@ -309,7 +309,7 @@ def random_canvases(kind, count):
 
 @every_kind
 def test_greedy_takes_the_best_gap_and_then_the_best_word_and_split_jointly(kind, monkeypatch):
-    monkeypatch.setattr(decoding, "RIVALS_AT_ONCE", 7)
+    monkeypatch.setattr(decoding, "CANDIDATES_AT_ONCE", 7)
     canvases, texts = random_canvases(kind, 20)
     for seed in range(3):
         model = make_model(kind, seed)

@@ -11,6 +11,7 @@ from support import ROOT, assert_same_run, finish, last, logged, records, shapes
 
 import data_loader as module_data
 import model as module_model
+from options.fast_paths import speed_up
 from options.tokens.scores import TokenCrossEntropy
 from parse_config import ConfigParser
 from recipes.masked_lm.model import MaskedLM
@@ -50,6 +51,7 @@ def unmasked(loader):
 def test_loss_and_gradients_equal_the_full_forward_pass(corpus, kind):
     loader = loader_of(tiny(corpus, data_loader={"args": {"pack": False, "mask_rate": 0.3}}))
     model = MaskedLM(loader.tokenizer, architecture={"model_type": kind, **SMALL, **ARCHITECTURES[kind]}).eval()
+    speed_up(model)  # as ConfigParser does
     stock = transformers.AutoModelForMaskedLM.from_config(model.transformer.config).eval()
     stock.load_state_dict(model.transformer.state_dict())
     data, target = next(iter(loader))

@@ -1,5 +1,6 @@
 """The ranking recipe as a user runs it."""
 
+import contextlib
 import json
 import math
 from collections import defaultdict
@@ -9,12 +10,12 @@ import torch
 from sklearn.metrics import log_loss, ndcg_score
 from support import ROOT, last, logged, records, write_csv
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
-from utils.building import Building, building
 
 import data_loader as module_data
 import model as module_model
 import ranking_tools
 from base.weights import load_weights
+from options.fast_paths import speed_up
 from parse_config import ConfigParser
 from recipes.ranking.cross_encoder import CrossEncoder
 from recipes.ranking.loader import RankingLoader
@@ -23,6 +24,7 @@ from recipes.ranking.report import worst_queries
 from recipes.ranking.tests.tiny import OBJECTIVES, TINY, tiny, write_logs
 from utils.config.read import merge, read_config
 from utils.errors import CheckpointError
+from utils.untrusted import UntrustedPath
 
 INPUTS = [
     ("red hat", "Wool hat", "warm and soft"),
@@ -166,6 +168,7 @@ def test_masking_hides_document_tokens_and_only_in_training(logs, options):
 def test_the_token_head_matches_a_whole_masked_lm(logs, kind):
     loader = build_loader(tiny(logs, masked_lm=True))
     model = CrossEncoder(loader.tokenizer, architecture={"model_type": kind, **TINY}, masked_lm=True).eval()
+    speed_up(model)  # as ConfigParser does
     whole = AutoModelForMaskedLM.from_config(model.transformer.config).eval()
     assert not whole.load_state_dict(model.transformer.state_dict() | model.token_head.state_dict(), False).missing_keys
     data, _ = next(iter(loader))
@@ -249,9 +252,25 @@ def test_a_partly_judged_or_shattered_log_is_explained(project, logs):
 def test_propensities_are_not_read_where_no_data_may_be(tmp_path):
     tokenizer = ConfigParser(tiny(write_logs(tmp_path)), training=False).init_obj("data_loader", module_data).tokenizer
     options = {"objective": "ips_pointwise", "training": False, "batch_size": 1}
-    with building(Building(may_read_data=False)):
-        for name in (tmp_path / "propensities.csv", tmp_path / "missing.csv"):
-            with pytest.raises(CheckpointError, match="asks for the data"):
-                RankingLoader(tokenizer, propensities=str(name), **options)
-        stored = {"file": "p.csv", "table": [[1, 0.5]]}
-        assert RankingLoader(tokenizer, propensities="p.csv", stored_propensities=stored, **options).propensities
+    for name in (tmp_path / "propensities.csv", tmp_path / "missing.csv"):
+        with pytest.raises(CheckpointError, match="asks for the data"):
+            RankingLoader(tokenizer, propensities=UntrustedPath(name), **options)
+    options["stored_propensities"] = {"file": "p.csv", "table": [[1, 0.5]]}
+    assert RankingLoader(tokenizer, propensities=UntrustedPath("p.csv"), **options).propensities
+
+
+def test_an_untrusted_checkpoint_cannot_name_propensities_to_read(project, logs):
+    checkpoint = last(project.train(tiny(logs, "ips_pointwise")).folder)
+    checkpoint["config"]["data_loader"]["args"]["propensities"] = str(logs / "other.csv")
+    torch.save(checkpoint, path := project.root / "downloaded.pth")
+    assert "asks for the data" in project.refused("-r", path, "query", "title", script="predict")
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_without_fast_paths_the_masked_lm_loss_takes_a_second_backward_pass(logs, fast_paths):
+    config = ConfigParser(tiny(logs, masked_lm=True), None, {"trainer.fast_paths": fast_paths}, training=False)
+    data, target = next(iter(config.init_obj("data_loader", module_data)))
+    loss = config.init_loss(module_model)(config.init_obj("model", module_model)(**data), target)["masked_lm"]
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="fast_paths") if fast_paths else contextlib.nullcontext():
+        loss.backward()

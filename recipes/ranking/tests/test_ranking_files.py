@@ -84,7 +84,7 @@ def test_a_log_is_converted_once_and_then_mapped(tmp_path, monkeypatch):
     assert first.lengths[0] == sum(map(len, first.dataset[0]["input_ids"])) == 9 + 7
     assert len(pickle.dumps(first.dataset.rows)) < 1000  # what a spawned worker is sent
     assert load(path, max_length=6).lengths[0] == 12
-    monkeypatch.setattr("data_loader.ranking.loader.read_results", None)
+    monkeypatch.setattr("recipes.ranking.loader.read_results", None)
     assert load(path).describe() == first.describe()
 
 

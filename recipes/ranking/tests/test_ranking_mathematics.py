@@ -3,12 +3,12 @@
 import itertools
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import dcg_score, ndcg_score
-from support import ROOT
 
 from data_loader.text_loader import pad
 from recipes.ranking.logs import Result
@@ -17,7 +17,7 @@ from recipes.ranking.metrics import click_nll, dcg, mrr, ndcg
 from recipes.ranking.simulation import ClickSimulator
 from recipes.ranking.tests.tiny import OBJECTIVES
 
-GOLDEN = json.loads((ROOT / "tests/fixtures/ranking.json").read_bytes())["batches"]
+GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_bytes())["batches"]
 METRICS = {**{f"dcg@{k}": dcg(k) for k in (1, 3, 5, 10)}, "ndcg@10": ndcg(10), "mrr@10": mrr(10)}
 
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from seqeval import metrics as seqeval
 from seqeval import scheme as strict
 from seqeval.metrics.sequence_labeling import get_entities
-from test_tagging_files import loader_of
 
 from recipes.tagging.schemes import Entity, detect_scheme, entities_of, tags_of
 from recipes.tagging.scores import TagCrossEntropy, entity_f1, entity_precision, entity_recall, token_accuracy
+from recipes.tagging.tests.test_tagging_files import loader_of
 from recipes.tagging.tests.tiny import write_lists
 from recipes.tagging.windows import WindowCutter
 from utils.pretrained import UntrainedTokenizer, load_tokenizer
