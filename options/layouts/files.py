@@ -32,7 +32,7 @@ def read_fasttext(file: DataFile) -> Iterator[Record]:
 
 
 def splits_of(folder: Path) -> list[str]:
-    """Which of train, valid and test it has folders for, each with class folders of its own."""
+    """Return which of train, valid and test it has folders for, each with class folders of its own."""
     return list(name_splits(path.name for path in subfolders(folder) if subfolders(path)))
 
 

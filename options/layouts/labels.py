@@ -14,27 +14,30 @@ _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
 def read_label_names(files: DataFiles, name: str) -> list[Json]:
-    """One a line, or a JSON list."""
+    """Return the names in a file that has one a line, or a JSON list."""
     path = find_files(files.data_dir, name, files.sha256)[0]
     records = read_records(path, columns=["text"], encoding=files.options["encoding"])
     return [record["text"] for record in records]
 
 
 class CodedLabels(LabelLayout):
-    """With a file of names, the file's labels are places in `names`, from 0."""
+    """A layout that also decodes 0/1 columns, 0/1 vectors, and numbers that are places in a file of names, from 0."""
 
     def __init__(self, layout: LabelLayout, files: DataFiles, names_file: str | None) -> None:
-        vars(self).update(vars(layout))
-        self.is_numbered = is_numbered = bool(names_file)
-        if names_file and not self.names:
-            super().__init__(self.source, self.separator, read_label_names(files, names_file), None)
-            self.ignored = layout.ignored
-        if not isinstance(self.source, str):
-            if len(self.source) < 2 or is_numbered:
+        """Take the settings of `layout`. Any label names that it has win over those of the file or the columns."""
+        names = layout.names
+        if not isinstance(layout.source, str):
+            if len(layout.source) < 2 or names_file:
                 raise ConfigError(
                     "data_loader.args.label_column: list a 0/1 column for each label, with no names file."
                 )
-            self.names = self.names or [labels.label_name(name) for name in self.source]
+            names = names or layout.source
+        elif names_file and not names:
+            names = read_label_names(files, names_file)
+
+        ignored = None if layout.ignored is None else list(layout.ignored)
+        super().__init__(layout.source, layout.separator, names, ignored)
+        self.is_numbered = bool(names_file)
 
     def values(self, record: Record) -> list[str]:
         if isinstance(self.source, str):
@@ -69,7 +72,7 @@ class CodedLabels(LabelLayout):
         return marked
 
     def _vectors(self, records: list[Record]) -> list[list[str]]:
-        """Each row's 0/1 vector, or none at all if the rows list their labels."""
+        """Return each row's 0/1 vector, or none at all if the rows list their labels."""
         if not self.separator:
             return []
         vectors = list(
@@ -99,7 +102,7 @@ class CodedLabels(LabelLayout):
 
 
 def _flags_in(record: Record, column: str, separator: str) -> list[str]:
-    """Empty unless the value is made of nothing but 0 and 1."""
+    """Return the items of the value if all are 0 or 1, and otherwise none."""
     items = labels.items_of(record[column], separator)
     if len(items) == 1 and isinstance(items[0], str):  # NumPy writes [0 1 0]
         items = [item.removesuffix(".") for item in items[0].split()]

@@ -27,7 +27,8 @@ def with_splits(file: DataFile, records: Iterable[Record]) -> Iterator[tuple[str
         else:
             raise DataError(
                 f"{record.place}: {column!r} is {shorten(repr(value))}, which is none of {format_names(split_of)}. "
-                """Say what each split is called, as in --set 'data_loader.args.split_values={"train": [1], "test": [2]}'"""
+                "Say what each split is called, as in "
+                """--set 'data_loader.args.split_values={"train": [1], "test": [2]}'"""
             )
 
 
