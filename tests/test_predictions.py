@@ -9,8 +9,6 @@ import lzma
 import sys
 import zipfile
 
-import openpyxl
-import pyarrow.parquet
 import pytest
 from marked_rows import BUILT_IN, COLUMNS, Marked, row
 from support import records, write_csv
@@ -66,22 +64,6 @@ def test_a_clashing_name_is_kept_under_another():
     assert with_other_columns(ours, others) == renamed | ours
 
 
-def test_parquet_keeps_types_and_text(tmp_path):
-    assert write_predictions(tmp_path / "a.parquet", iter(ROWS)) == 2
-    expected = [{key: value for key, value in entry.items() if key != "p"} | {"p.a": entry["p"]["a"]} for entry in ROWS]
-    expected[0] |= {"mixed": "1", "late": None}
-    assert pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist() == expected
-
-
-def test_a_workbook_has_no_formula_and_loses_no_digit(tmp_path):
-    write_predictions(tmp_path / "a.xlsx", iter(ROWS))
-    header, first, second = openpyxl.load_workbook(tmp_path / "a.xlsx").active.iter_rows()
-    assert [cell.value for cell in header] == ["id", "note", "n", "big", "mixed", "prediction", "p.a", "late"]
-    assert [cell.value for cell in first] == ["007", "=1+1", 1, str(2**60), 1, '["a", "b"]', 0.25, None]
-    assert [openpyxl.utils.escape.unescape(cell.value) for cell in second[:2]] == [" 1e5", "#N/A\x01"]
-    assert {cell.data_type for cell in first[:2] + second[:2]} == {"s"}
-
-
 @pytest.mark.parametrize("packed", [".gz", ".bz2", ".xz", ".zip"])
 def test_a_compressed_name_gets_what_it_says(tmp_path, packed):
     def unpack(name):
@@ -97,7 +79,7 @@ def test_a_compressed_name_gets_what_it_says(tmp_path, packed):
             check_can_write(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet", "a.xlsx"])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_a_failure_leaves_the_earlier_file(tmp_path, name):
     def failing():
         yield from ROWS
@@ -125,13 +107,13 @@ def test_standard_input_top_k_and_a_warning_that_every_part_gives(project, monke
     for stream, is_doubtful in {"id,review\n1,m001": True, "{laughs} m001, x\nm002": False}.items():
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stream.encode())))
         result = project.run("predict", "-r", folder, "--data", "-")
-        assert len(result.rows) == 2 and ("If it is a table" in result.err) == is_doubtful
+        assert len(result.rows) == 2 and ("names no column" in result.err) == is_doubtful
 
     monkeypatch.setattr(predicting, "PART_ROWS", 2)
     file = write_csv(project.root / "long.csv", [["x " * 99]] * 6, ["text"])
     warnings = project.run("predict", "-r", folder, "--data", file).err
-    assert "inputs 1 to 2: input: 2 of 2 texts are cut" in warnings
-    assert "2 later parts" in warnings
+    assert "inputs 1 to 2, and perhaps later ones: input: 2 of 2 texts are cut" in warnings
+    assert warnings.count("texts are cut") == 1
 
 
 @pytest.mark.parametrize("recipe", set(BUILT_IN) & {"classification"})

@@ -8,7 +8,7 @@ import re
 import pytest
 from support import Page, logged, toy_config
 
-from options.sweeps.summary import write_table
+from utils.publish.predictions import write_predictions
 from utils.publish.report import write_report
 from utils.publish.sections import Confusion, Curves, Table, examples
 
@@ -69,7 +69,7 @@ def test_no_cell_of_a_table_runs_as_a_formula(tmp_path, name, delimiter):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", "  =1", "＝1"]
     plain = ["a=b", "-1", 'say "hi",\nthen =1', "한글", ""]
     rows = [{"text": text, "prediction": -0.5, "probabilities": {"b": 1, "=a": 0}} for text in formulas + plain]
-    write_table(tmp_path / name, [*rows, {"=key": ["=x", "y"]}])
+    write_predictions(tmp_path / name, [*rows, {"=key": ["=x", "y"]}])
     assert (tmp_path / name).read_bytes().startswith(b"\xef\xbb\xbf")
     with (tmp_path / name).open(encoding="utf-8-sig", newline="") as file:
         header, *lines, final = csv.reader(file, delimiter=delimiter)

@@ -54,7 +54,7 @@ def xlsx_records(file: DataFile) -> Iterator[Record]:
 
 
 def _xlsx_rows(path: Path, sheet: str | None, skip_rows: int) -> Rows:
-    """Yield cells as text, the way a CSV file of the sheet would have them. By default it is the first visible sheet."""
+    """Yield cells as text, as a CSV file of the sheet would have them. The default is the first visible sheet."""
     openpyxl = require("openpyxl", "data", f"Reading {path.name}")
     with _reading(path, "an xlsx workbook"), open_binary(path) as file:
         if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_DOCUMENT:

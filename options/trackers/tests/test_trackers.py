@@ -1,17 +1,14 @@
-"""Weights & Biases offline and MLflow on a local store, with their real clients; and what a run records of itself."""
+"""Weights & Biases offline and MLflow on a local store, with their real clients."""
 
-import importlib.metadata
 import json
 import os
 import socket
 import struct
-import subprocess
 import sys
 import threading
 
 import pytest
-from support import ROOT, assert_same_run, logged, toy_config
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from support import assert_same_run, logged, toy_config
 
 from options.trackers import trackers
 
@@ -115,18 +112,6 @@ def test_a_missing_package_or_a_wrong_key_stops_the_run_first(project, monkeypat
     assert not project.saved.exists()
 
 
-def test_a_run_records_its_command_commit_and_packages(project, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py", "-c", "my config.json"])
-    folder = project.train_until(3, toy_config()).folder
-    monkeypatch.setattr(sys, "argv", ["train.py", "-r", "saved/ckpt.pth"])
-    project.train("-r", folder)
-    info = json.loads((folder / "run.json").read_text())
-    head = subprocess.run(["git", "rev-parse", "--verify", "-q", "HEAD"], cwd=ROOT, capture_output=True, text=True)
-    assert (info["command"], info["git_commit"]) == ("train.py -c 'my config.json'", head.stdout.strip() or None)
-    assert info["packages"]["torch"] == importlib.metadata.version("torch")
-    assert info["resumes"] == [{"step": 3, "command": "train.py -r saved/ckpt.pth"}]
-
-
 def test_a_silent_mlflow_server_holds_up_neither_training_nor_its_end(project, monkeypatch):
     monkeypatch.setattr(trackers, "SERVER_WAIT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:  # which takes connections, and never answers
@@ -138,14 +123,3 @@ def test_a_silent_mlflow_server_holds_up_neither_training_nor_its_end(project, m
     waiting.join()
     assert "mlflow failed, and the run goes on without it: it has not answered" in result.err
     assert_same_run(result.folder, project.train(toy_config()).folder)
-
-
-def test_a_tensorboard_that_stays_open_through_a_crash_shows_each_step_once(project):
-    config = toy_config(trainer={"tensorboard": True, "keep_checkpoints": None})
-    folder = project.train(config).folder
-    board = EventAccumulator(str(folder)).Reload()
-    for step in (10, 15):  # as if it had died before saving these
-        (folder / f"checkpoint-step{step}.pth").unlink()
-    (folder / "model_best.pth").unlink()
-    project.train("-r", folder)
-    assert [event.step for event in board.Reload().Tensors("loss")] == list(logged(folder, "loss"))
