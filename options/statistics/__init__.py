@@ -1,10 +1,10 @@
 """Intervals, scores by column, calibration, and comparing runs."""
 
+from options.statistics.batches import split_by_rows
 from options.statistics.compare import main as compare_runs
 from options.statistics.fitting import apply_calibration
 from options.statistics.label_report import classifier_report
 from options.statistics.metrics import matthews, pearson, roc_auc, spearman
-from options.statistics.rescoring import split_by_rows
 from options.statistics.testing import Statistics
 
 __all__ = [

@@ -16,14 +16,14 @@ from utils.seeding import generator
 from utils.types import Json, JsonObject
 
 RESAMPLES = 1000
-SLOWEST_CALL = 0.05  # seconds. A metric of the user's that takes longer gets no interval.
-MOST_VALUES = 100  # of a column
+MAX_CALL_SECONDS = 0.05  # a metric of the user's that takes longer gets no interval
+MAX_VALUES = 100  # of a column
 
 
 def bootstrap(
     scores: Mapping[str, float], rescorers: Mapping[str, Rescorer], examples: int, resamples: int = RESAMPLES
 ) -> dict[str, list[float]]:
-    """Each score on every resample of the examples, drawn with replacement.
+    """Return each score on every resample of the examples, drawn with replacement.
 
     The draws depend only on the number of examples. So those of two runs on the same rows are paired, and their
     differences give the interval of the difference.
@@ -47,7 +47,7 @@ def bootstrap(
 
 
 def _score(rescorer: Rescorer, weights: np.ndarray) -> float:
-    """NaN where it is undefined on these examples, as a metric may be when a class is missing."""
+    """Return the score, or NaN where it is undefined on these examples, as a metric may be when a class is missing."""
     with warnings.catch_warnings(action="ignore"):
         try:
             return float(rescorer.score(weights))
@@ -61,7 +61,7 @@ def _is_quick(name: str, rescorer: Rescorer) -> bool:
     for _ in range(2):  # a first call may have more to do
         started = time.monotonic()
         _score(rescorer, rescorer.sample.astype(float))
-        if time.monotonic() - started < SLOWEST_CALL:
+        if time.monotonic() - started < MAX_CALL_SECONDS:
             return True
     log.warning(
         "%s is too slow to call for every resample. Have it return a WeightedScore: see options/statistics/README.md.",
@@ -71,20 +71,20 @@ def _is_quick(name: str, rescorer: Rescorer) -> bool:
 
 
 def scores_by_value(column: str, values: Sequence[Json], rescorers: Mapping[str, Rescorer]) -> list[JsonObject]:
-    """A row for each value, commonest first. `values` has each example's, and a list counts under each of its items."""
+    """Return a row for each value, commonest first. `values` has each example's, and a list counts under each item."""
     examples_of = defaultdict(list)
     for example, value in enumerate(values):
         items = value if isinstance(value, list) and value else [value]
         for text in dict.fromkeys(map(_as_text, items)):
             examples_of[text].append(example)
     commonest = sorted(examples_of, key=lambda text: (-len(examples_of[text]), text))
-    if rare := commonest[MOST_VALUES:]:
+    if rare := commonest[MAX_VALUES:]:
         log.warning(
-            "--by %s: the %d commonest values are scored, and not %s.", column, MOST_VALUES, format_names(rare, 3)
+            "--by %s: the %d commonest values are scored, and not %s.", column, MAX_VALUES, format_names(rare, 3)
         )
 
     rows = []
-    for text in commonest[:MOST_VALUES]:
+    for text in commonest[:MAX_VALUES]:
         weights = np.zeros(len(values))
         weights[examples_of[text]] = 1
         scores = {name: _score(rescorer, weights) for name, rescorer in rescorers.items()}

@@ -43,7 +43,7 @@ class Calibration:
 
 
 def save_calibration(path: Path, calibration: Calibration | None) -> None:
-    """None removes it."""
+    """Write the file, or remove it if `calibration` is None."""
     if calibration is None:
         with writing(path):
             path.unlink(missing_ok=True)

@@ -28,7 +28,7 @@ class ComparedRun:
     test_scores: Scores | None = None
 
     def folders(self) -> list[Path]:
-        """Its own, and that of a sweep which it may be in."""
+        """Return its own folders, and that of any sweep which it is in."""
         own = [folder for folder in (self.run_dir, self.test_dir) if folder]
         return own + [folder for folder in self.path.resolve().parents if (folder / "sweep/base.json").exists()]
 

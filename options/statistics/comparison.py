@@ -9,7 +9,7 @@ import numpy as np
 
 from options.statistics.calibration import Calibration
 from options.statistics.compared_runs import ComparedRun
-from options.statistics.curves import MOST_LINES, overlaid_curves
+from options.statistics.curves import MAX_LINES, overlaid_curves
 from options.statistics.scores import Scores
 from options.statistics.summaries import bootstrap_interval
 from utils.config.paths import differences, value_at
@@ -19,7 +19,7 @@ from utils.publish.predictions import with_other_columns
 from utils.publish.sections import Curves, Table, examples, number_text
 from utils.types import Json, JsonObject
 
-MOST_TABLES = 10  # of disagreements
+MAX_TABLES = 10  # of disagreements
 
 
 @dataclass
@@ -78,7 +78,7 @@ def _verdict(interval: tuple[float, float] | None) -> str:
 
 
 def _decision(prediction: Json) -> Json:
-    """Without the confidence of its parts, which always differs a little."""
+    """Return the prediction without the confidence of its parts, which always differs a little."""
     if isinstance(prediction, list):
         return list(map(_decision, prediction))
     if isinstance(prediction, dict):
@@ -150,7 +150,7 @@ class Comparison:
 
     def curves(self) -> list[Curves]:
         trained = ((run.name, run.run_dir) for run in self.runs if run.run_dir)
-        return overlaid_curves(dict(itertools.islice(trained, MOST_LINES)))
+        return overlaid_curves(dict(itertools.islice(trained, MAX_LINES)))
 
     def disagreements(self) -> Iterator[JsonObject]:
         for pair in self.pairs:
@@ -158,7 +158,7 @@ class Comparison:
 
     def disagreement_tables(self) -> list[Table]:
         tables = []
-        for pair in self.pairs[:MOST_TABLES]:
+        for pair in self.pairs[:MAX_TABLES]:
             shown = [_flattened(row) for row in pair.disagreements[:50]]
             table = examples(shown)
             table.title = f"Where {pair.run.name} disagrees with {pair.baseline.name}"
@@ -197,7 +197,7 @@ def _with_interval(scores: Scores, name: str) -> str:
 
 
 def _flattened(row: JsonObject) -> JsonObject:
-    """With predictions that fit in a cell."""
+    """Return the row with predictions that fit in a cell."""
     flat = dict(row)
     for key in ("baseline_prediction", "prediction"):
         if isinstance(row[key], dict | list):

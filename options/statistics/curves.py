@@ -6,7 +6,7 @@ from pathlib import Path
 from utils.publish.report import logged_points
 from utils.publish.sections import Curves
 
-MOST_LINES = 10  # as many as the report has colours
+MAX_LINES = 10  # as many as the report has colours
 
 
 def overlaid_curves(folders: Mapping[str, Path]) -> list[Curves]:

@@ -2,29 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, SupportsFloat, runtime_checkable
+from typing import SupportsFloat
 
 import numpy as np
-import torch
 
 from base.batching import MicroBatch
 from base.contracts import StreamingMetric, WholeSetMetric, metric_name
 from base.evaluation import BatchResult, Evaluation, Evaluator, method_of
 from options.statistics import rescoring
-from options.statistics.rescoring import Rescorer, split_by_rows
+from options.statistics.batches import Example, split_by_example
+from options.statistics.rescoring import Rescorer
 from utils.run.state import loss_means
-from utils.tensors import IGNORE, has_rows, on_host, tensors_in
-from utils.types import Json, Nested
-
-
-@runtime_checkable
-class SplitsBatches(Protocol):
-    """A loader whose batches do not have a row for each example."""
-
-    def by_example(self, output: Json, batch: MicroBatch) -> Sequence[tuple[Nested, Nested]]:
-        """Return the (output, target) of each example, as a batch of one."""
+from utils.tensors import has_rows
+from utils.types import Nested
 
 
 @dataclass
@@ -42,30 +33,30 @@ class RescoringEvaluator(Evaluator):
         self.indices = np.sort(self.loader.sampler)
         self.wanted = set(self.indices[rescoring.sample_mask(len(self.indices)) | every_example].tolist())
         self.rescorers: dict[str, Rescorer] = {}
+        self.rows_scored = 0
 
     def score_batch(self, result: BatchResult, batch: MicroBatch, outputs: dict[str, Nested]) -> BatchResult:
-        """Also keep what is summed over batches, for single examples. A loss or metric that fails on one is left out."""
+        """Also keep the statistics of single examples. A loss or a metric that fails on one is left out."""
         result = _ExampleResults(**vars(super().score_batch(result, batch, outputs)))
         places = [place for place, index in enumerate(batch.indices) if index in self.wanted]
         result.sampled = [batch.indices[place] for place in places]
         if not places:
             return result
         batch = batch.to(self.device)
-        split = self.loader.by_example if isinstance(self.loader, SplitsBatches) else _by_example
 
         @functools.cache
-        def parts(method: str) -> list[rescoring.Part]:
-            every = split(self.output(method, batch.data, outputs), batch)
+        def examples(method: str) -> list[Example]:
+            every = split_by_example(self.loader, self.output(method, batch.data, outputs), batch)
             return [every[place] for place in places]
 
         if self.loss_fn and not self.loss_fn.whole_batch:
             with contextlib.suppress(Exception), self.autocast:
-                criterion = self.loss_fn.criterion
-                result.per_example["loss"] = rescoring.loss_statistics(criterion, parts("forward"), list(result.sums))
+                criterion, terms = self.loss_fn.criterion, list(result.sums)
+                result.per_example["loss"] = rescoring.loss_statistics(criterion, examples("forward"), terms)
         for metric in self.metrics:
             if isinstance(metric, StreamingMetric):
                 with contextlib.suppress(Exception), self.autocast:
-                    statistics = rescoring.metric_statistics(metric, parts(method_of(metric)))
+                    statistics = rescoring.metric_statistics(metric, examples(method_of(metric)))
                     result.per_example[metric_name(metric)] = statistics
         return result
 
@@ -100,19 +91,3 @@ class RescoringEvaluator(Evaluator):
         for result, part in zip(results, parts, strict=True):
             statistics[np.searchsorted(self.indices, result.sampled)] = part
         return statistics
-
-
-def _by_example(output: Nested, batch: MicroBatch) -> Sequence[tuple[Nested, Nested]]:
-    """The (output, target) of each example, as a batch of one. Intervals need that. Empty if it is not known."""
-    ones = [1] * len(batch.indices)
-    if not has_rows(batch.target, len(ones)):
-        return []
-    sizes = ones
-    labels = batch.target.get("labels") if isinstance(batch.target, Mapping) else batch.target
-    if isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point():
-        chosen = (on_host(labels) != IGNORE).sum(1).tolist()
-        if isinstance(output, torch.Tensor) and output.shape[:-1] == (sum(chosen),):  # a row for each chosen token
-            sizes = chosen
-    if not has_rows(output, sum(sizes)) and not any(has_rows(tensor, sum(sizes)) for tensor in tensors_in(output)):
-        return []
-    return list(zip(split_by_rows(output, sizes), split_by_rows(batch.target, ones), strict=True))

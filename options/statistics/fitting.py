@@ -19,7 +19,7 @@ from utils.log import log
 from utils.tensors import labels_of, logits_of
 from utils.types import Nested
 
-TEMPERATURES = 0.05, 20.0  # the lowest and the highest
+TEMPERATURE_RANGE = 0.05, 20.0  # the lowest and the highest
 
 
 @runtime_checkable
@@ -40,7 +40,7 @@ def calibrate(model: nn.Module, calibration: Calibration) -> None:
 
 @torch.no_grad()
 def _rescale_head(model: TextClassifier, scale: float, shifts: list[float] | None) -> None:
-    """In the head's weights, so that the export needs no code of its own."""
+    """Rescale the head's own weights, so that the export needs no code of its own."""
     if model.transformer.config.problem_type == "regression":
         raise UserError("--fit is for classifiers, and this model predicts a number.")
     head = model.output_layer()
@@ -62,7 +62,7 @@ def apply_calibration(model: nn.Module, path: Path) -> Calibration:
 
 
 def fit_and_calibrate(validation: Evaluator, wanted: Collection[str]) -> Calibration:
-    """`wanted` has "temperature", "thresholds" or both."""
+    """Fit on the validation data, and calibrate the model. `wanted` has "temperature", "thresholds" or both."""
     model = validation.model
 
     def outputs(max_batches: int | None = None) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ def fit_and_calibrate(validation: Evaluator, wanted: Collection[str]) -> Calibra
 
 
 def fit(logits: Tensor, labels: Tensor, wanted: Collection[str]) -> Calibration:
-    """Logits [rows, outputs], with a class for each row or a 0 or 1 for each output."""
+    """Fit to logits [rows, outputs], with a class for each row or a 0 or 1 for each output."""
     if not logits.isfinite().all():
         raise RunError("--fit: the model's outputs on the validation data are not finite.")
     is_multi_label = labels.shape == logits.shape
@@ -105,14 +105,14 @@ def fit(logits: Tensor, labels: Tensor, wanted: Collection[str]) -> Calibration:
     scores = (logits / temperature).numpy()
     if is_multi_label:
         columns = zip(scores.T, (labels > 0).numpy().T, strict=True)
-        cuts = [_best_cut(column, is_positive, both_classes=False) for column, is_positive in columns]
+        thresholds = [_best_threshold(column, is_positive, both_classes=False) for column, is_positive in columns]
     else:
-        cuts = [0.0, _best_cut(scores[:, 1] - scores[:, 0], (labels == 1).numpy(), both_classes=True)]
-    return Calibration(temperature, cuts)
+        thresholds = [0.0, _best_threshold(scores[:, 1] - scores[:, 0], (labels == 1).numpy(), both_classes=True)]
+    return Calibration(temperature, thresholds)
 
 
 def _fit_temperature(logits: Tensor, labels: Tensor, is_multi_label: bool) -> float:
-    """The one with the least log loss. That is convex in 1 / temperature, so bisection on its slope finds it."""
+    """Return the temperature with the least log loss. That is convex in 1 / temperature, so bisection finds it."""
     if is_multi_label:
         truth = labels.double()
     else:
@@ -123,7 +123,7 @@ def _fit_temperature(logits: Tensor, labels: Tensor, is_multi_label: bool) -> fl
         probabilities = scaled.sigmoid() if is_multi_label else scaled.softmax(1)
         return ((probabilities - truth) * logits).sum().item()
 
-    low, high = TEMPERATURES
+    low, high = TEMPERATURE_RANGE
     for _ in range(30):
         middle = math.sqrt(low * high)
         if slope(middle) > 0:  # too confident
@@ -131,29 +131,30 @@ def _fit_temperature(logits: Tensor, labels: Tensor, is_multi_label: bool) -> fl
         else:
             high = middle
     temperature = float(f"{low:.5g}")
-    if temperature in TEMPERATURES:
+    if temperature in TEMPERATURE_RANGE:
         reason = "The validation data may be too small or too easy, or the model may have learnt nothing"
         log.warning("The temperature stopped at its limit, %g. %s.", temperature, reason)
     return temperature
 
 
-def _best_cut(scores: np.ndarray, is_positive: np.ndarray, both_classes: bool) -> float:
-    """The score above which to predict positive, for the best F1, or the best mean F1 of `both_classes`."""
+def _best_threshold(scores: np.ndarray, is_positive: np.ndarray, both_classes: bool) -> float:
+    """Return the score above which to predict positive, for the best F1, or with `both_classes` macro-F1."""
     if is_positive.all() or not is_positive.any():
         return 0.0
     # Try 0, each point halfway between two scores, and one beyond each end.
     levels = np.unique(scores)
-    cuts = np.concatenate([[0.0, levels[0] - 1, levels[-1] + 1], (levels[:-1] + levels[1:]) / 2])
-    cuts = cuts[np.argsort(np.abs(cuts), kind="stable")]  # so that of equally good ones, the nearest to 0 wins
+    thresholds = np.concatenate([[0.0, levels[0] - 1, levels[-1] + 1], (levels[:-1] + levels[1:]) / 2])
+    # Of equally good ones, the nearest to 0 wins.
+    thresholds = thresholds[np.argsort(np.abs(thresholds), kind="stable")]
 
     positives = np.sort(scores[is_positive])
     negatives = np.sort(scores[~is_positive])
-    false_negatives = np.searchsorted(positives, cuts, side="right")
-    true_negatives = np.searchsorted(negatives, cuts, side="right")
+    false_negatives = np.searchsorted(positives, thresholds, side="right")
+    true_negatives = np.searchsorted(negatives, thresholds, side="right")
     true_positives = len(positives) - false_negatives
     errors = false_negatives + len(negatives) - true_negatives
 
     f1 = 2 * true_positives / (2 * true_positives + errors)
     if both_classes:
         f1 += 2 * true_negatives / (2 * true_negatives + errors)
-    return float(cuts[f1.argmax()])
+    return float(thresholds[f1.argmax()])

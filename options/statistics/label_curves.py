@@ -8,7 +8,7 @@ from utils.publish.sections import Curves
 from utils.types import JsonObject
 
 BINS = 10
-MOST_POINTS = 200  # of a curve
+MAX_POINTS = 200  # of a curve
 
 
 def single_label(names: Sequence[str], rows: Sequence[JsonObject]) -> list[Curves]:
@@ -58,16 +58,16 @@ def _ranking_curves(probabilities: np.ndarray, is_positive: np.ndarray, positive
     average_precision = np.diff(recall) @ precision
 
     roc = Curves("ROC", "false positive rate", {}, f"For {positive}. Area {area:.4f}.")
-    roc.series["true positive rate"] = _thinned(false_positive_rate, recall)
+    roc.series["true positive rate"] = _downsampled(false_positive_rate, recall)
     roc.series["chance"] = [(0, 0), (1, 1)]
 
     note = f"For {positive}. Average precision {average_precision:.4f}."
     precision_recall = Curves("Precision and recall", "recall", {}, note)
-    precision_recall.series["precision"] = _thinned(recall[1:], precision)
+    precision_recall.series["precision"] = _downsampled(recall[1:], precision)
     precision_recall.series["chance"] = [(0, precision[-1]), (1, precision[-1])]
     return [roc, precision_recall]
 
 
-def _thinned(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
-    kept = np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).astype(int))
+def _downsampled(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
+    kept = np.unique(np.linspace(0, len(x) - 1, MAX_POINTS).astype(int))
     return list(zip(x[kept], y[kept], strict=True))

@@ -11,9 +11,9 @@ from utils.types import JsonObject
 
 Row = JsonObject
 # The most that a table shows.
-MOST_ROWS = 50
-MOST_CLASSES = 100
-_MOST_PAIRS = 15
+MAX_ROWS = 50
+MAX_CLASSES = 100
+MAX_PAIRS = 15
 
 
 def classifier_report(problem_type: str, names: Sequence[str], rows: Sequence[Row]) -> list[Section]:
@@ -65,7 +65,7 @@ def _confusion_matrix(names: Sequence[str], counts: Counter[tuple[str, str]], wr
     mistakes = Counter(row["label"] for row in wrong)
     mistakes.update(row["prediction"] for row in wrong)
     most_confused_first = sorted(names, key=lambda name: -mistakes[name])
-    kept = set(most_confused_first[:MOST_CLASSES])
+    kept = set(most_confused_first[:MAX_CLASSES])
     shown = [name for name in names if name in kept]
 
     matrix = []
@@ -82,7 +82,7 @@ def _confused_pairs(counts: Counter[tuple[str, str]]) -> Table:
     for (label, prediction), count in counts.most_common():
         if label != prediction:
             lines.append([label, prediction, count])
-    return Table("Most confused pairs", ["label", "taken for", "rows"], lines[:_MOST_PAIRS])
+    return Table("Most confused pairs", ["label", "taken for", "rows"], lines[:MAX_PAIRS])
 
 
 class _ClassScores(NamedTuple):
@@ -118,9 +118,9 @@ def _scores_by_class(names: Sequence[str], labels: Sequence[list[str]], predicti
     scores.sort(key=lambda line: line.f1)
 
     note = "Weakest first."
-    if len(scores) > MOST_CLASSES:
-        note = f"The {MOST_CLASSES} weakest of {len(scores)}."
-    lines = [list(line) for line in scores[:MOST_CLASSES]]
+    if len(scores) > MAX_CLASSES:
+        note = f"The {MAX_CLASSES} weakest of {len(scores)}."
+    lines = [list(line) for line in scores[:MAX_CLASSES]]
     return Table("Scores by class", ["class", "precision", "recall", "F1", "rows"], lines, note)
 
 
@@ -146,7 +146,7 @@ def _worst_rows(title: str, rows: Sequence[Row], column: str, measure: Callable[
     """The rows with the highest `measure`, which is shown last, under `column`."""
     keys = [key for key in ("text", "pair", "label", "prediction") if rows and key in rows[0]]
     lines = []
-    for row in heapq.nlargest(MOST_ROWS, rows, key=measure):
+    for row in heapq.nlargest(MAX_ROWS, rows, key=measure):
         cells = [row[key] for key in keys]
         lines.append([*cells, measure(row)])
     return Table(title, [*keys, column], lines, note)

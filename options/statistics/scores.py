@@ -21,7 +21,7 @@ class Scores:
     by_column: dict[str, list[JsonObject]] = field(default_factory=dict)  # a row for each of the column's values
 
     def intervals(self) -> dict[str, tuple[float, float]]:
-        """For the scores that have one."""
+        """Return the 95% interval of each score that has one."""
         found = {name: bootstrap_interval(self.values.get(name), values) for name, values in self.resamples.items()}
         return {name: interval for name, interval in found.items() if interval}
 

@@ -8,7 +8,7 @@ import numpy as np
 def bootstrap_interval(
     score: float | None, resampled: Sequence[float | None] | np.ndarray
 ) -> tuple[float, float] | None:
-    """The middle 95% of a score's values over resamples, less any bias. None if it is undefined on half of them."""
+    """Return the 95% percentile interval, corrected for bias. None if the score is undefined on half the resamples."""
     values = np.array(resampled, dtype=float)
     finite = values[np.isfinite(values)]
     if 2 * len(finite) <= len(values):
@@ -22,8 +22,8 @@ def bootstrap_interval(
     return float(low), float(high)
 
 
-def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
-    """The spread is the sample's standard deviation, which one value does not have."""
+def mean_and_std(values: Sequence[float]) -> tuple[float, float | None]:
+    """Return the mean and the sample standard deviation, which one value does not have."""
     with np.errstate(invalid="ignore"):
         if len(values) == 1:
             return values[0], None

@@ -20,7 +20,7 @@ def digests_of(loader: BaseDataLoader) -> list[str]:
 
 
 def rows_digest(loader: BaseDataLoader, config: Config, is_validation: bool) -> str:
-    """The same for two runs if they score the same examples of the same files, in the same order."""
+    """Return a digest that two runs share if they score the same examples of the same files, in the same order."""
     files = loader.fingerprints()
     scored = files.get("valid") if is_validation else None
     source: Json = list(scored.values()) if scored else digests_of(loader)
@@ -39,7 +39,7 @@ def rows_digest(loader: BaseDataLoader, config: Config, is_validation: bool) -> 
 
 
 def check_columns(columns: Sequence[str], loader: BaseDataLoader, sample: Evaluation, config: Config) -> None:
-    """Before all the rows are scored. `sample` has the predictions of a few."""
+    """Refuse an unknown column before all the rows are scored. `sample` has the predictions of a few."""
     rows = _rows(loader, sample, config)
     for column in columns:
         if all(_value_in(row, column) is _MISSING for row in rows):
@@ -48,7 +48,7 @@ def check_columns(columns: Sequence[str], loader: BaseDataLoader, sample: Evalua
 
 
 def column_values(column: str, loader: BaseDataLoader, result: Evaluation, config: Config) -> list[Json]:
-    """For each example in order. None where its row has no such field."""
+    """Return each example's value, in order. It is None where its row has no such field."""
     values = (_value_in(row, column) for row in _rows(loader, result, config))
     return [None if value is _MISSING else value for value in values]
 
@@ -72,7 +72,7 @@ def _names_column(key: str, value: Json) -> bool:
 
 
 def _value_in(row: Json, path: str) -> Json:
-    """By its name in any case, or by a dotted path."""
+    """Look a value up by its name in any case, or by a dotted path."""
     if not isinstance(row, dict):
         return _MISSING
     if path in row:

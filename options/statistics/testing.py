@@ -22,7 +22,9 @@ from utils.publish.sections import Section
 
 
 class Statistics:
-    """Made from test.py's flags."""
+    """Runs test.py's evaluation. The arguments are its flags --by, --fit and --resamples."""
+
+    scores: Scores  # on the main process, after `evaluate`
 
     def __init__(self, by: Sequence[str] = (), fit: list[str] | None = None, resamples: int = RESAMPLES) -> None:
         self.by = by
@@ -46,9 +48,8 @@ class Statistics:
         if not is_main():
             return result
 
-        self.scores = scores = Scores(
-            result.scores, loader.n_samples, rows_digest(loader, config.config, is_validation)
-        )
+        digest = rows_digest(loader, config.config, is_validation)
+        self.scores = scores = Scores(result.scores, loader.n_samples, digest)
         if isinstance(calibration := inference.calibration, Calibration) and calibration.fitted_on == scores.rows:
             log.warning("These are the rows on which %s had been fitted, so the scores flatter the model.", calibration)
         if self.resamples and scores.examples > 1:  # every resample of one example is the same

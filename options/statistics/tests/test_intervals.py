@@ -14,9 +14,11 @@ from support import token_config, toy_config
 from base.weighted_score import WeightedScore
 from model import metric
 from options.statistics import bootstrap as intervals
-from options.statistics import rescoring
+from options.statistics import metrics, rescoring
 from options.statistics.bootstrap import bootstrap
 from options.statistics.summaries import bootstrap_interval
+
+METRICS = vars(metric) | vars(metrics)
 
 
 def classified(rows, seed, classes=3):
@@ -55,7 +57,7 @@ REFERENCES = {
 def test_a_weighted_score_is_that_of_the_repeated_rows(name):
     make, reference = REFERENCES[name]
     output, target = make(200, 0)
-    score = getattr(metric, name)(torch.from_numpy(output), torch.from_numpy(target))
+    score = METRICS[name](torch.from_numpy(output), torch.from_numpy(target))
     assert isinstance(score, WeightedScore)
     for seed in range(3):
         rows = np.random.default_rng(seed).integers(200, size=200)
@@ -80,7 +82,7 @@ def plain_f1(output, target):
         (metric.accuracy, classified, lambda o, t: np.mean(o.argmax(1) == t)),
         (plain_accuracy, classified, lambda o, t: np.mean(o.argmax(1) == t)),
         (metric.macro_f1, classified, plain_f1),
-        (metric.pearson, regressed, lambda o, t: np.corrcoef(o, t)[0, 1]),
+        (METRICS["pearson"], regressed, lambda o, t: np.corrcoef(o, t)[0, 1]),
     ],
 )
 def test_intervals_agree_with_scipy(function, make, reference):
@@ -110,7 +112,7 @@ def test_an_interval_from_a_sample_of_many_rows_is_as_wide_as_the_binomial_one(m
 def test_intervals_cover_the_truth_95_times_in_100(name, sets, resamples):
     make, reference = REFERENCES[name]
     truth = reference(*make(1_000_000, 10**6))
-    found = [interval_of(getattr(metric, name), *make(300, seed), resamples) for seed in range(sets)]
+    found = [interval_of(METRICS[name], *make(300, seed), resamples) for seed in range(sets)]
     covered = sum(low <= truth <= high for low, high in found)
     print(name, covered / sets)
     assert abs(covered / sets - 0.95) < 0.005 + 3 * np.sqrt(0.95 * 0.05 / sets)
@@ -136,7 +138,7 @@ def test_scores_by_column_change_no_interval(project, monkeypatch):
     monkeypatch.setattr(rescoring, "SAMPLE_SIZE", 8)
     folder = project.train(toy_config()).folder
     project.run("test", "-r", folder, "-o", project.root / "plain")
-    monkeypatch.setattr("test.check_columns", lambda *_: None)
+    monkeypatch.setattr("options.statistics.testing.check_columns", lambda *_: None)
     project.run("test", "-r", folder, "-o", project.root / "by", "--by", "any")
     assert details(project.root / "plain")[1]["intervals"] == details(project.root / "by")[1]["intervals"]
 
@@ -154,7 +156,7 @@ def test_every_score_of_every_recipe_has_an_interval(project, recipe, monkeypatc
         on_all.update({name: float(rescorer.score(np.ones(examples))) for name, rescorer in rescorers.items()})
         return bootstrap(scores, rescorers, examples, resamples)
 
-    monkeypatch.setattr("test.bootstrap", watched)
+    monkeypatch.setattr("options.statistics.testing.bootstrap", watched)
     for config in trials.configs_of(recipe, project.root).values():
         on_all.clear()
         folder = project.train(config, "--set", "trainer.max_steps=2").folder
@@ -188,7 +190,7 @@ def test_one_example_gets_no_interval(project, monkeypatch):
 
 def test_a_slow_metric_keeps_its_score_and_says_why_it_has_no_interval(project, monkeypatch):
     folder = project.train(toy_config(metrics=["accuracy", "toy_steep"])).folder
-    monkeypatch.setattr(intervals, "SLOWEST_CALL", -1)
+    monkeypatch.setattr(intervals, "MAX_CALL_SECONDS", -1)
     assert "toy_steep is too slow" in project.run("test", "-r", folder).err
     scores, found = details(folder / "test")
     assert list(scores) == ["loss", "accuracy", "toy_steep"]
