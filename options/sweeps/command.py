@@ -21,7 +21,7 @@ from options.sweeps.plan import Goal, Plan, Run, Setting
 from options.sweeps.processes import Processes, share_machine
 from options.sweeps.report import SweepReport
 from options.sweeps.runs import curve_of, drop_training_state
-from options.sweeps.search import Search, is_poor, parse_ranges
+from options.sweeps.search import Search, parse_ranges, should_prune
 from options.sweeps.summary import mean_score, warn_if_unfair, write_best, write_table
 from options.sweeps.worker import Worker
 from trainer import Trainer
@@ -49,7 +49,7 @@ BuildTrainer = Callable[..., Trainer]  # train.py's, so that a sweep has your ed
 
 
 def try_run(run: Run, build_trainer: BuildTrainer) -> dict[str, str]:
-    """All that train.py does before step 1, in a folder that is thrown away. Returns the digests of the data."""
+    """Do all that train.py does before step 1, in a temporary folder. Return the digests of the data."""
     with tempfile.TemporaryDirectory() as scratch, isolated():
         with Experiment(SweepFolder(Path(scratch)).placed_config(run)) as config:
             trainer = build_trainer(config)
@@ -62,7 +62,7 @@ def try_run(run: Run, build_trainer: BuildTrainer) -> dict[str, str]:
 
 
 def do_run(run: Run, folder: SweepFolder, goal: Goal, keep_optimizer: bool, build_trainer: BuildTrainer) -> None:
-    """It may be killed at any point, and called again."""
+    """Train the run and record its result. This may be killed at any point, and called again."""
     if not folder.has_pending_result(run):
         folder.write_pending_result(run, train_run(run, folder, goal, build_trainer))
     if not keep_optimizer:
@@ -81,7 +81,7 @@ def train_run(run: Run, folder: SweepFolder, goal: Goal, build_trainer: BuildTra
     with isolated(), config:
         trainer = build_trainer(config)
         if run.completed_trials:
-            stop_if_poor(trainer, run.completed_trials, goal)
+            prune_if_behind(trainer, run.completed_trials, goal)
         trainer.train()
 
     trained = read_result(trainer.checkpoints.run, config.resume)
@@ -99,13 +99,13 @@ def data_digests(trainer: Trainer) -> dict[str, str]:
     return {name: digest for files in trainer.data_loader.fingerprints().values() for name, digest in files.items()}
 
 
-def stop_if_poor(trainer: Trainer, completed_trials: list[list[float | None]], goal: Goal) -> None:
+def prune_if_behind(trainer: Trainer, completed_trials: list[list[float | None]], goal: Goal) -> None:
     """After each validation, end the run there if it has fallen behind."""
     record_scores = trainer.record_scores
 
     def judge() -> None:
         curve = curve_of(trainer.config.save_dir, goal, trainer.state.step)
-        if curve and not trainer.finished and is_poor(curve, completed_trials, goal):
+        if curve and not trainer.finished and should_prune(curve, completed_trials, goal):
             trainer.intervals.settings = dataclasses.replace(trainer.settings, max_steps=trainer.state.step)
 
     def record_and_judge(scores: Mapping[str, SupportsFloat]) -> None:
@@ -131,10 +131,10 @@ def write_held_out_predictions(run: Run, checkpoint: Path) -> None:
     held_out = sorted(map(int, record.get("indices", [])))
     rows = []
     for place, prediction in enumerate(predictions):
-        origin = {"seed": run.seed, "fold": run.fold}
+        place_in_sweep = {"seed": run.seed, "fold": run.fold}
         if len(predictions) == len(held_out):  # not so for a ranker, whose examples have many rows
-            origin["example"] = held_out[place]
-        rows.append(with_other_columns(origin, prediction))
+            place_in_sweep["example"] = held_out[place]
+        rows.append(with_other_columns(place_in_sweep, prediction))
     write_lines(checkpoint.parent / HELD_OUT, map(to_json, rows))
 
 

@@ -19,7 +19,7 @@ class HeldOutFold:
 
 
 def checked_fold(folds: int | None, fold: int | None) -> HeldOutFold | None:
-    """From the loader's two arguments."""
+    """Return the fold that the loader's two arguments name, or None if they name none."""
     if folds is None:
         if fold is not None:
             raise ConfigError("data_loader.args.fold needs data_loader.args.folds, the number of folds.")
@@ -32,7 +32,7 @@ def checked_fold(folds: int | None, fold: int | None) -> HeldOutFold | None:
 
 
 def assign_folds(clusters: np.ndarray, classes: np.ndarray | None, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """The fold of each row. Rows that share a number in `clusters` share a fold, and classes are spread evenly."""
+    """Return each row's fold. Rows that share a number in `clusters` share a fold, and classes are spread evenly."""
     sizes = np.bincount(clusters)
     if len(sizes) < folds:
         raise ConfigError(f"data_loader.args.folds: {len(sizes)} different texts or groups cannot fill {folds} folds.")

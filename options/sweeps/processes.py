@@ -32,34 +32,34 @@ class Outcome:
 
 
 @dataclass
-class Fraction:
-    """Of the machine, for one job."""
+class Resources:
+    """One job's share of the machine."""
 
     threads: int
     gpus: str | None = None  # as CUDA_VISIBLE_DEVICES
 
 
-def share_machine(jobs: int, n_gpu: int) -> list[Fraction]:
+def share_machine(jobs: int, n_gpu: int) -> list[Resources]:
     threads = max(1, torch.get_num_threads() // jobs)
     count = torch.cuda.device_count() if n_gpu else 0
     if not count or jobs == 1:
-        return [Fraction(threads) for _ in range(jobs)]
+        return [Resources(threads) for _ in range(jobs)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
     each = n_gpu if n_gpu > 0 else max(1, count // jobs)
     if jobs * each > count:
         raise UserError(f"--jobs {jobs} needs {jobs * each} GPUs, and there are {count}. Lower it, or n_gpu.")
-    return [Fraction(threads, ",".join(visible[job * each : (job + 1) * each])) for job in range(jobs)]
+    return [Resources(threads, ",".join(visible[job * each : (job + 1) * each])) for job in range(jobs)]
 
 
 @dataclass
 class _Job:
     process: BaseProcess
     answer: Connection
-    share: Fraction
+    share: Resources
 
 
 class Processes:
-    def __init__(self, shares: list[Fraction]) -> None:
+    def __init__(self, shares: list[Resources]) -> None:
         self.free = list(shares)
         self.running: dict[str, _Job] = {}
 
@@ -126,7 +126,7 @@ def _start_shielded(process: BaseProcess) -> None:
 
 
 def _work(
-    task: Callable[[], Json], answer: Connection, share: Fraction, environ: dict[str, str], log_file: Path
+    task: Callable[[], Json], answer: Connection, share: Resources, environ: dict[str, str], log_file: Path
 ) -> None:
     exit_with_parent(0)
     with log_file.open("ab") as file:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from options.statistics.curves import MOST_LINES, overlaid_curves
-from options.statistics.summaries import mean_and_spread
+from options.statistics.curves import MAX_LINES, overlaid_curves
+from options.statistics.summaries import mean_and_std
 from options.sweeps.folder import SweepFolder
 from options.sweeps.plan import Plan, Setting, value_text
 from options.sweeps.summary import best_first, mean_score, results_of, score_names
@@ -44,7 +44,7 @@ class SweepReport:
         return Table("Settings", [*self.paths, *names, "runs"], rows, note)
 
     def _curves(self) -> list[Curves]:
-        shown = self.ranked[:MOST_LINES]
+        shown = self.ranked[:MAX_LINES]
         runs = {_short_name(setting.values): self.folder.run_folder(setting.runs[0]) for setting in shown}
         curves = overlaid_curves(runs)
         for chart in curves:
@@ -68,7 +68,7 @@ class SweepReport:
             single_runs += [(x, result.scores[self.goal.name] or 0.0) for result in results_of(setting, self.folder)]
 
         chart = Curves(f"{self.goal.name} against {path}", path, {}, scattered=["settings", "single runs"])
-        if len(lines) >= MOST_LINES or all(len(points) == 1 for points in lines.values()):
+        if len(lines) >= MAX_LINES or all(len(points) == 1 for points in lines.values()):
             chart.series["settings"] = [point for points in lines.values() for point in points]
         else:
             chart.series |= {name: sorted(points) for name, points in lines.items()}
@@ -93,10 +93,10 @@ def _mean_text(scores: list[float | None]) -> str:
     defined = [score for score in scores if score is not None]
     if not defined:
         return ""
-    mean, spread = mean_and_spread(defined)
-    if spread is None:
+    mean, std = mean_and_std(defined)
+    if std is None:
         return number_text(mean)
-    return f"{number_text(mean)} ± {spread:.2g}"
+    return f"{number_text(mean)} ± {std:.2g}"
 
 
 def _short_name(values: JsonObject) -> str:

@@ -22,7 +22,7 @@ from utils.seeding import derive_seed
 from utils.types import Json, JsonObject
 
 RANDOM_TRIALS = 5  # before the sampler goes by the scores
-FEWEST_RIVALS = 2  # finished trials, before any is stopped
+MIN_COMPLETED_TRIALS = 2  # before any is pruned
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,7 @@ class Search:
             return False
 
         def draw(folder: Path) -> None:
+            # "rivals" holds the completed trials' curves. The key is part of the folder's format.
             write_json(folder / "trial.json", {"values": self._ask(known, number), "rivals": self._curves(known)})
 
         kept = build_once(self.folder.records / "trials" / f"{self.name}-{number}", draw)
@@ -144,22 +145,21 @@ class Search:
                 values = {path: trial.values[path] for path in self.ranges}
                 score = mean_score(self._so_far(trial), self.folder, self.plan.goal)
                 signed_score = math.inf if score is None else self.plan.goal.signed_score(score)  # stopped or failed
-                study.add_trial(
-                    optuna.trial.create_trial(params=values, distributions=distributions, value=signed_score)
-                )
+                told = optuna.trial.create_trial(params=values, distributions=distributions, value=signed_score)
+                study.add_trial(told)
             drawn = study.ask(distributions).params
         return {path: limits.rounded(drawn[path]) for path, limits in self.ranges.items()}
 
 
-def is_poor(curve: Sequence[float | None], completed_trials: Sequence[Sequence[float | None]], goal: Goal) -> bool:
-    """Whether its best score so far is worse than the median of the rivals' at the same validation."""
+def should_prune(curve: Sequence[float | None], completed_trials: Sequence[Sequence[float | None]], goal: Goal) -> bool:
+    """Return whether its best score so far is worse than the completed trials' median at the same validation."""
 
     def by_number(scores: Sequence[float | None]) -> dict[int, float]:
         return {number: math.nan if score is None else goal.signed_score(score) for number, score in enumerate(scores)}
 
     with _quiet_optuna() as optuna:
         study = optuna.create_study(direction="minimize")
-        for rival in completed_trials:
-            study.add_trial(optuna.trial.create_trial(value=0.0, intermediate_values=by_number(rival)))
+        for completed in completed_trials:
+            study.add_trial(optuna.trial.create_trial(value=0.0, intermediate_values=by_number(completed)))
         trial = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, intermediate_values=by_number(curve))
-        return optuna.pruners.MedianPruner(n_startup_trials=FEWEST_RIVALS).prune(study, trial)
+        return optuna.pruners.MedianPruner(n_startup_trials=MIN_COMPLETED_TRIALS).prune(study, trial)

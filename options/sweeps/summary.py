@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 
-from options.statistics.summaries import mean_and_spread
+from options.statistics.summaries import mean_and_std
 from options.sweeps.folder import HELD_OUT, Result, SweepFolder
 from options.sweeps.plan import Goal, Plan, Setting, value_text
 from utils.files import to_json, write_json, write_lines, writing
@@ -23,7 +23,7 @@ def mean_score(setting: Setting, folder: SweepFolder, goal: Goal) -> float | Non
     defined = [score for score in scores if score is not None]
     if len(defined) < len(setting.runs):
         return None
-    return mean_and_spread(defined)[0]
+    return mean_and_std(defined)[0]
 
 
 def best_first(settings: Sequence[Setting], folder: SweepFolder, goal: Goal) -> list[Setting]:
