@@ -6,9 +6,11 @@ from torch import nn
 
 from model.transformer import TransformerModel
 from options.fast_paths.kernels import check_can_compile, use_hub_kernels
+from options.fast_paths.known_code import is_built_transformer
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
 from options.fast_paths.long_texts import shorten_pair, shorten_text
 from options.fast_paths.micro_batches import cost_of_a_pass, cut_off_padding
+from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.projection import allow_narrowing
@@ -20,6 +22,7 @@ __all__ = [
     "cut_off_padding",
     "in_workers",
     "keeping_workers",
+    "onednn_linear",
     "shorten_pair",
     "shorten_text",
     "speed_up",
@@ -36,19 +39,19 @@ class HasPlainLinearLayers(Protocol):
 
 def speed_up(model: nn.Module, skip_padding: bool = True) -> None:
     """Give a model that is fully built, adapters included, the faster layers and passes."""
-    for owner in list(model.modules()):
-        if isinstance(owner, HasPlainLinearLayers) and owner.has_plain_linear_layers:
-            speed_up_linear_layers(owner.modules())
-        if isinstance(owner, TransformerModel):
-            _speed_up_transformers(owner, skip_padding)
+    for module in model.modules():
+        if is_built_transformer(module):
+            speed_up_layers(module)
+    for module in model.modules():
+        if isinstance(module, HasPlainLinearLayers) and module.has_plain_linear_layers:
+            speed_up_linear_layers(module.modules())
+        if isinstance(module, TransformerModel):
+            _speed_up_passes(module, skip_padding)
 
 
-def _speed_up_transformers(model: TransformerModel, skip_padding: bool) -> None:
-    # Those that `make_transformer` built, each of which it has marked with an empty name.
-    for transformer in [module for module in model.children() if vars(module).get("built_as") == ""]:
-        speed_up_layers(transformer)
-        if skip_padding and transformer is model.transformer:
-            allow_padding_free(transformer)
+def _speed_up_passes(model: TransformerModel, skip_padding: bool) -> None:
+    if skip_padding and is_built_transformer(model.transformer):
+        allow_padding_free(model.transformer)
     if body := model.head_input():
         allow_narrowing(body)
     model.passes = FastPasses()

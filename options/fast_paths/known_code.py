@@ -23,6 +23,11 @@ def was_built(module: nn.Module) -> bool:
     return _MARK in vars(module)
 
 
+def is_built_transformer(module: nn.Module) -> bool:
+    """Return whether it is a whole model from `make_transformer`, which has no parent and so no name."""
+    return vars(module).get(_MARK) == ""
+
+
 def has_only_known_code(transformer: nn.Module) -> bool:
     may_replace_forward = getattr(transformer, "use_kernels", False)  # transformers' kernels take any shape
     for module in transformer.modules():

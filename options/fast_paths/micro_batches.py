@@ -8,7 +8,7 @@ from base.base_model import model_hook
 
 
 def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
-    """Return how many tokens take as long as one more micro-batch. None where a cut is harmful, or no help."""
+    """Return how many tokens take as long as one more micro-batch. None where splitting is harmful, or no help."""
     has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
     if has_batch_norm or model_hook(model, "mixes_rows") or model_hook(model, "skips_padding"):
         return None
@@ -16,12 +16,12 @@ def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
 
 
 def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:
-    """Cut a batch, longest first, wherever that saves more than `least` tokens of padding."""
+    """Split a batch, longest first, wherever that saves more than `least` tokens of padding."""
     if lengths is None or not least or len(batch) < 2:
         return [batch]
     batch_lengths = lengths[batch].astype(np.int64)
     rows_from_here = np.arange(len(batch), 0, -1)
-    savings = (batch_lengths[0] - batch_lengths) * rows_from_here  # of a cut before each example
+    savings = (batch_lengths[0] - batch_lengths) * rows_from_here  # of a split before each example
     if savings.max() <= least:
         return [batch]
     longer, shorter = np.split(batch, [savings.argmax()])

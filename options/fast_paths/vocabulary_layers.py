@@ -1,4 +1,4 @@
-"""Faster stand-ins, on a CPU, for the two layers that have a row for each token: the embeddings and the head.
+"""Faster versions, on a CPU, of the two layers that have a row for each token: the embeddings and the head.
 
 Their gradient is often the largest tensor of a step. These add to it in place, where autograd would make copies.
 """

@@ -7,13 +7,14 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from test_speed import MODELS, gradients, inputs, stock
 from torch.utils.flop_counter import FlopCounterMode
 
 from options.fast_paths import layers as fast_layers
 from options.fast_paths import onednn, vocabulary_layers
 from options.fast_paths.known_code import has_only_known_code
-from utils.hardware import tuning
+from options.fast_paths.onednn import onednn_is_faster
+from options.fast_paths.tests.test_speed import MODELS, gradients, inputs, stock
+from options.lora.half_weights import allow_half_weights
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
@@ -76,7 +77,7 @@ def test_every_layout_gives_the_exact_product_and_gradients(calls):
 def test_a_model_has_the_stock_gradient_and_its_copies_do(kind, rows, calls):
     batches = [{name: value[:rows] for name, value in inputs(kind, seed).items()} for seed in range(2)]
     plain, fast = stock(kind).eval(), stock(kind).eval()
-    fast_layers.speed_up(fast)
+    fast_layers.speed_up_layers(fast)
     assert has_only_known_code(fast)
     expected = gradients(plain, batches)
     assert not calls
@@ -84,6 +85,21 @@ def test_a_model_has_the_stock_gradient_and_its_copies_do(kind, rows, calls):
         calls.clear()
         torch.testing.assert_close(gradients(model, batches), expected, rtol=1e-4, atol=1e-5)
         assert len(calls) >= 2 * 2 * 4 * 3  # batches, layers, linear layers in each, and products for each
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_frozen_weights_in_half_precision_use_it_too(kind, calls):
+    plain, half = (stock(kind).eval().bfloat16().float().requires_grad_(False) for _ in range(2))
+    for weight in allow_half_weights(half, with_vocabulary=False):
+        weight.data = weight.data.bfloat16()
+    results = []
+    for model in (plain, half):
+        assert not calls
+        embedded = model.get_input_embeddings()(inputs(kind)["input_ids"]).requires_grad_()
+        logits = model(inputs_embeds=embedded).logits
+        results.append([logits, torch.autograd.grad(logits.square().mean(), embedded)])
+    assert len(calls) >= 2 * 4 * 2  # layers, linear layers in each, and passes
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 def test_second_and_batched_derivatives_are_torchs():
@@ -129,4 +145,4 @@ def test_only_amds_processors_with_avx512_use_it(name, instructions, expected, m
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
-    assert tuning.onednn_is_faster.__wrapped__() is expected
+    assert onednn_is_faster.__wrapped__() is expected

@@ -6,15 +6,14 @@ import functools
 import pytest
 import torch
 import transformers
-from model.padding_free import sequence_logits, sequence_logits_and_states, token_logits
-from model.projection import logits_at, output_at
-from utils.building import Building, building
 
-from model.transformer import make_transformer
+from model.passes import Passes
+from model.transformer import TransformerModel, make_transformer
 from options.fast_paths import layers as fast_layers
-from options.fast_paths import padding_free, vocabulary_layers
-from options.fast_paths.projection import allow_narrowing
+from options.fast_paths import padding_free, speed_up, vocabulary_layers
+from options.fast_paths.passes import FastPasses
 
+FAST = FastPasses()
 PAD = 1
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": PAD}
 OWN_SIZES = {
@@ -24,12 +23,23 @@ OWN_SIZES = {
     "t5": {"d_ff": 32, "d_kv": 4, "num_decoder_layers": 2, "initializer_factor": 1.0},
     "mt5": {"d_ff": 32, "d_kv": 4, "num_decoder_layers": 2},
 }
-HEADS = [(kind, head) for kind in padding_free._ENCODERS for head in ("SequenceClassification", "MaskedLM")]
+HEADS = [(kind, head) for kind in padding_free.ENCODERS for head in ("SequenceClassification", "MaskedLM")]
 HEADS += [("bert", "TokenClassification"), ("distilbert", "TokenClassification"), ("gpt2", "TokenClassification")]
-HEADS += [("gpt2", "CausalLM"), *((kind, "Seq2SeqLM") for kind in padding_free._T5)]
+HEADS += [("gpt2", "CausalLM"), *((kind, "Seq2SeqLM") for kind in padding_free.T5)]
 
 
-def pair(kind, head, **fields):
+class Owner(TransformerModel):
+    def __init__(self, transformer, head):
+        super().__init__()
+        self.transformer, self.head = transformer, head
+
+    def head_input(self):
+        if self.head.endswith("LM"):
+            return self.transformer.decoder if self.head == "Seq2SeqLM" else self.transformer.base_model
+        return None
+
+
+def pair(kind, head, sped_up=True, **fields):
     """The stock model, and ours with the same weights."""
     auto = getattr(transformers, f"AutoModelFor{head}")
     fields = SIZES | {"initializer_range": 0.3} | OWN_SIZES.get(kind, {"intermediate_size": 32}) | fields
@@ -38,8 +48,8 @@ def pair(kind, head, **fields):
     stock = auto.from_config(copy.deepcopy(config))
     fast = make_transformer(auto, config, None)
     fast.load_state_dict(stock.state_dict())
-    if head.endswith("LM"):
-        allow_narrowing(fast.decoder if head == "Seq2SeqLM" else fast.base_model)
+    if sped_up:
+        speed_up(Owner(fast, head))
     return stock.eval(), fast.eval()
 
 
@@ -50,7 +60,7 @@ def batch(kind, lengths=(7, 4, 2), left=False):
     is_real = is_real.flip(1) if left else is_real
     inputs = {"input_ids": torch.randint(2, 50, (3, 7), generator=generator).where(is_real, PAD)}
     inputs["attention_mask"] = is_real.long()
-    if kind in padding_free._T5:
+    if kind in padding_free.T5:
         inputs["decoder_input_ids"] = torch.randint(2, 50, (3, 5), generator=generator)
         return inputs, torch.arange(5) < torch.tensor([[2], [5], [1]])
     if kind in ("bert", "electra"):
@@ -60,12 +70,12 @@ def batch(kind, lengths=(7, 4, 2), left=False):
     return inputs, positions
 
 
-def ours(model, head, inputs, positions):
+def ours(passes, model, head, inputs, positions):
     if head == "SequenceClassification":
-        return sequence_logits(model, **inputs)
+        return passes.sequence_logits(model, **inputs)
     if head == "TokenClassification":
-        return token_logits(model, **inputs)[inputs["attention_mask"].bool()]
-    return logits_at(model, positions, **inputs, **({} if head == "MaskedLM" else {"use_cache": False}))
+        return passes.token_logits(model, **inputs)[inputs["attention_mask"].bool()]
+    return passes.output_at(model, positions, **inputs, **({} if head == "MaskedLM" else {"use_cache": False})).logits
 
 
 def theirs(model, head, inputs, positions):
@@ -80,7 +90,7 @@ def with_gradients(model, *outputs):
     return outputs, {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def assert_alike(stock, fast, head, inputs, positions):
+def assert_alike(stock, fast, head, inputs, positions, passes=FAST):
     """Returns the shapes of the ids that our model looked up."""
     shapes = []
     lookup = vocabulary_layers.Embedding.forward
@@ -93,7 +103,7 @@ def assert_alike(stock, fast, head, inputs, positions):
 
         watched.__module__ = fast_layers.__name__
         patch.setattr(vocabulary_layers.Embedding, "forward", watched)
-        found = with_gradients(fast, ours(fast, head, inputs, positions))
+        found = with_gradients(fast, ours(passes, fast, head, inputs, positions))
     expected = with_gradients(stock, theirs(stock, head, inputs, positions))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
     return shapes
@@ -137,7 +147,7 @@ def test_a_classifier_s_states_at_chosen_positions(kind):
     positions[0, 0] = True
     output = stock(**inputs, output_hidden_states=True)
     torch.testing.assert_close(
-        with_gradients(fast, *sequence_logits_and_states(fast, positions, **inputs)),
+        with_gradients(fast, *FAST.sequence_logits_and_states(fast, positions, **inputs)),
         with_gradients(stock, output.logits, output.hidden_states[-1][positions]),
         rtol=1e-3,
         atol=1e-4,
@@ -196,7 +206,7 @@ def test_inputs_may_be_none_or_broadcast_and_states_may_be_asked_for():
     assert_alike(*pair("bert", head), head, inputs | {"token_type_ids": inputs["token_type_ids"][:1]}, positions)
     assert_alike(*pair("bert", head), head, {"input_ids": None, "inputs_embeds": torch.randn(3, 7, 16)}, positions)
     stock, fast = pair("bert", "MaskedLM")
-    states = output_at(fast, positions, **inputs, output_hidden_states=True).hidden_states
+    states = FAST.output_at(fast, positions, **inputs, output_hidden_states=True).hidden_states
     torch.testing.assert_close(states, stock(**inputs, output_hidden_states=True).hidden_states)
 
 
@@ -208,6 +218,12 @@ def test_a_gpt2_that_looks_ahead_and_reentrant_checkpointing_take_the_stock_pass
     assert assert_alike(stock, fast.train(), head, *batch("bert")) == [(3, 7)]
 
 
+def test_a_transformer_gets_the_fast_layers_in_a_model_of_any_kind():
+    _, transformer = pair("bert", "MaskedLM", sped_up=False)
+    speed_up(torch.nn.ModuleDict({"towers": torch.nn.ModuleList([transformer])}))
+    assert type(transformer.get_input_embeddings()) is vocabulary_layers.Embedding
+
+
 def test_a_copy_is_as_fast_and_another_model_is_untouched():
     stock, fast = pair("bert", "SequenceClassification")
     assert assert_alike(stock, copy.deepcopy(fast), "SequenceClassification", *batch("bert")) == [(13, 1)]
@@ -215,10 +231,9 @@ def test_a_copy_is_as_fast_and_another_model_is_untouched():
 
 
 @pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("gpt2", "CausalLM"), ("t5", "Seq2SeqLM")])
-def test_one_switch_leaves_the_stock_model(kind, head):
-    with building(Building(fast_paths=False)):
-        stock, plain = pair(kind, head)
+def test_a_model_that_is_not_sped_up_is_the_stock_one(kind, head):
+    stock, plain = pair(kind, head, sped_up=False)
     assert [type(module) for module in plain.modules()] == [type(module) for module in stock.modules()]
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in plain.modules())
     assert plain.config._attn_implementation == stock.config._attn_implementation
-    assert_alike(stock, plain, head, *batch(kind))
+    assert_alike(stock, plain, head, *batch(kind), Passes())

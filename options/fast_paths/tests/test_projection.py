@@ -1,12 +1,12 @@
-"""Scoring chosen positions only: model/projection.py and model/token_scores.py."""
+"""Scoring chosen positions only: projection.py and options/tokens/scores.py."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from model.projection import logits_at
-from test_speed import stock
 
+from options.fast_paths.passes import FastPasses
 from options.fast_paths.projection import allow_narrowing
+from options.fast_paths.tests.test_speed import stock
 from options.tokens.scores import TokenCrossEntropy
 from utils.tensors import IGNORE, on_host, to_device
 
@@ -28,7 +28,7 @@ def test_choosing_positions_reads_nothing_back_from_the_device():
     model, labels = stock("bert").to("meta"), torch.tensor([[IGNORE, 3, IGNORE], [4, IGNORE, 5]])
     allow_narrowing(model.base_model)
     ids, positions, labels = to_device((labels.abs() % 50, labels != IGNORE, labels), torch.device("meta"))
-    logits = logits_at(model, positions, input_ids=ids)
+    logits = FastPasses().output_at(model, positions, input_ids=ids).logits
     TokenCrossEntropy()(logits, labels)["tokens"].backward()
     assert logits.shape == (3, 50)
     with pytest.raises((NotImplementedError, RuntimeError)):

@@ -16,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import train
 from base import BaseDataLoader
 from base.batching import shard_batch
+from model.passes import mark_as_built
 from options.fast_paths import layers as fast_layers
 from options.fast_paths import vocabulary_layers
 from options.fast_paths.micro_batches import cost_of_a_pass
@@ -34,7 +35,9 @@ def stock(kind):
     torch.manual_seed(0)
     auto, fields = MODELS[kind]
     config = transformers.AutoConfig.for_model(kind, **SIZES, **fields, pad_token_id=0, eos_token_id=1, bos_token_id=1)
-    return getattr(transformers, auto).from_config(config).train()
+    model = getattr(transformers, auto).from_config(config).train()
+    mark_as_built(model)  # as make_transformer does
+    return model
 
 
 def inputs(kind, seed=0, padded=True):
@@ -56,7 +59,7 @@ def test_fast_layers_give_the_gradient_of_the_stock_ones(kind, padded, monkeypat
     plain, batches = stock(kind), [inputs(kind, seed, padded) for seed in range(2)]
     fast = copy.deepcopy(plain)
     expected = gradients(plain.eval(), batches)
-    fast_layers.speed_up(fast)
+    fast_layers.speed_up_layers(fast)
     attend = F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: attend(*a, **k | {"dropout_p": 0.0}))
     monkeypatch.setattr(F, "dropout", lambda values, *_, **__: values)
@@ -92,7 +95,7 @@ def test_dropout_has_its_rate_and_keeps_the_mean(p):
 
 @pytest.mark.parametrize("kind", ["bert", "t5"])
 def test_gradient_checkpointing_draws_the_same_masks_again(kind):
-    fast_layers.speed_up(model := stock(kind))
+    fast_layers.speed_up_layers(model := stock(kind))
     recomputing = copy.deepcopy(model)
     recomputing.gradient_checkpointing_enable({"use_reentrant": False})
     found = []
@@ -103,7 +106,7 @@ def test_gradient_checkpointing_draws_the_same_masks_again(kind):
 
 
 def test_a_used_model_still_gets_dense_gradients_after_pickling():
-    fast_layers.speed_up(model := stock("bert"))
+    fast_layers.speed_up_layers(model := stock("bert"))
     gradients(model, [inputs("bert")])
     model.zero_grad()
     assert not any(grad.is_sparse for grad in gradients(pickle.loads(pickle.dumps(model)), [inputs("bert")]).values())
@@ -145,7 +148,7 @@ def test_cutting_off_padding_changes_nothing(project, monkeypatch):
 @pytest.mark.parametrize("kind", MODELS)
 def test_only_the_model_that_is_sped_up_changes(kind, monkeypatch):
     plain, fast = stock(kind), stock(kind)
-    fast_layers.speed_up(fast)
+    fast_layers.speed_up_layers(fast)
     shapes, dropout = [], fast_layers.dropout
     monkeypatch.setattr(fast_layers, "dropout", lambda values, p: shapes.append(values.shape) or dropout(values, p))
     plain(**inputs(kind))
@@ -156,7 +159,7 @@ def test_only_the_model_that_is_sped_up_changes(kind, monkeypatch):
 
 
 def test_an_embedding_s_gradient_is_dense_wherever_it_can_be_seen(monkeypatch):
-    fast_layers.speed_up(model := stock("bert"))
+    fast_layers.speed_up_layers(model := stock("bert"))
     table, seen = model.eval().bert.embeddings.position_embeddings.weight, []
     (direct,) = torch.autograd.grad(model(**inputs("bert")).logits.sum(), table)
     monkeypatch.setattr(torch.Tensor, "to_dense", lambda self, old=torch.Tensor.to_dense: seen.append(1) or old(self))
@@ -189,7 +192,7 @@ def test_the_head_notices_a_weight_that_changes_before_the_backward_pass():
 def test_the_head_gives_the_stock_logits_and_adds_up_their_gradients(kind, monkeypatch):
     monkeypatch.setattr(vocabulary_layers, "SLICE", 16)  # so that there are several, and a short one
     plain, fast = stock(kind).eval(), stock(kind).eval()
-    fast_layers.speed_up(fast)
+    fast_layers.speed_up_layers(fast)
     assert type(fast.get_output_embeddings()) is vocabulary_layers.Head
     results = []
     for model in (plain, fast):
@@ -232,7 +235,7 @@ def test_a_hook_that_was_there_first_gets_a_dense_gradient():
 
 
 def test_a_model_can_be_unpickled_where_none_was_built(monkeypatch):
-    fast_layers.speed_up(model := stock("bert").eval())
+    fast_layers.speed_up_layers(model := stock("bert").eval())
     pickled = pickle.dumps(model)
     expected = model(**inputs("bert")).logits
     monkeypatch.delitem(transformers.AttentionInterface._global_mapping, fast_layers.ATTENTION)
