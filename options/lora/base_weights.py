@@ -62,7 +62,7 @@ class BaseWeights:
 
 
 def base_record(checkpoint: Checkpoint) -> JsonObject | None:
-    """Return what the checkpoint, which may be anyone's, says of its base. None if it holds all its weights."""
+    """Return what the checkpoint, which may be untrusted, says of its base. None if it holds all its weights."""
     if "base_weights" not in checkpoint.get("model", {}):
         return None
     path = "The checkpoint's model.base_weights"

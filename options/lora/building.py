@@ -7,7 +7,7 @@ from torch import nn
 from base.builder import Builder
 from model.transformer import TransformerModel
 from options.lora.base_weights import BaseWeights
-from options.lora.loading import BaseLoader, note_loaded_by_name
+from options.lora.loading import BaseLoader, check_architecture, note_loaded_by_name
 from options.lora.settings import PART_KEYS, PeftSettings, new_part, stored_part
 from options.lora.trained_part import TrainsPart, train_part
 from utils.config.binding import Binding
@@ -27,14 +27,14 @@ def check_model(binding: Binding) -> None:
 
 def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) -> nn.Module:
     wanted = PeftSettings.of(binding.reserved)
-    is_cut = "keep_layers" in binding.reserved
 
     # With --init, what is trained is as in that checkpoint until its weights are in.
     if builder.stored:
         part = stored_part(builder.stored, builder.config, is_for_init=not builder.checkpoint)
     else:
-        part = new_part(wanted, binding.args.get("name"), getattr(builder.loader, "tokenizer", None))
-        if is_cut:  # its layers have other names than the base's
+        tokenizer = None if builder.loader is None else builder.loader.tokenizer
+        part = new_part(wanted, binding.args.get("name"), tokenizer)
+        if "keep_layers" in binding.reserved:  # its layers have other names than the base's
             part.base = None
     model = _on_base(builder, binding, args, part.base) if part.base else builder.construct(binding, args)
 
@@ -61,6 +61,8 @@ def _on_base(builder: Builder, binding: Binding, args: tuple[object, ...], base:
     # A constructor that cannot be given the base loads it by its name, as it did when its run began.
     arguments = {key: value for key, value in builder.model_arguments.items() if key != "stored_config"}
     name = mark_untrusted(base.name, builder.untrusted)
+    if builder.checkpoint and builder.untrusted and arguments.get("architecture"):
+        check_architecture(name, arguments["architecture"])
     model = binding.build(args, arguments | {"name": name}, {})
     if isinstance(model, TransformerModel):
         note_loaded_by_name(model.transformer, base)

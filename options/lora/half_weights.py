@@ -1,5 +1,6 @@
 """Keeping frozen matrices in half precision. Only their storage changes: the arithmetic is in the run's precision."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -7,7 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from utils.errors import ConfigError
+from utils.options import has_option, load_option
 from utils.pretrained import PretrainedModel
+
+# The fast paths cannot replace these layers, so their product is used here. It is F.linear wherever that is as fast.
+_multiply: Callable[..., Tensor] = load_option("fast_paths").onednn_linear if has_option("fast_paths") else F.linear
 
 
 class _AutogradContext(Protocol):
@@ -56,7 +61,7 @@ def _check_is_frozen(weight: Tensor) -> None:
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check_is_frozen(weight)
     if weight.dtype == torch.float32 or torch.is_autocast_enabled(values.device.type):
-        return F.linear(values, weight, bias)
+        return _multiply(values, weight, bias)
     output = _Float32Product.apply(values.float(), weight)
     if bias is None:
         return output
@@ -69,12 +74,12 @@ class _Float32Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _AutogradContext, values: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        return F.linear(values, weight.float())
+        return _multiply(values, weight.float())
 
     @staticmethod
     def backward(ctx: _AutogradContext, gradient: Tensor) -> tuple[Tensor, None]:
         (weight,) = ctx.saved_tensors
-        return F.linear(gradient, weight.float().T), None
+        return _multiply(gradient, weight.float().T), None
 
 
 class _Linear(nn.Linear):

@@ -2,15 +2,18 @@
 
 import copy
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from model.loading import AutoClass, grow_vocabulary, load_pretrained, load_weights_of
 from model.stored_config import limited_modules
+from model.transformer import make_config
 from options.lora.adapters import vocabulary_tables
 from options.lora.base_weights import HOW_TO_MOVE, BaseWeights
 from utils.errors import CheckpointError, ConfigError
 from utils.pretrained import PretrainedConfig, PretrainedModel, from_hub
+from utils.seeding import preserve_generators
 from utils.tensors import checksum
 from utils.text.files import local_path
 from utils.types import JsonObject
@@ -33,11 +36,7 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
     own_config = _config_of(base)
     if type(config) is type(own_config.get_text_config()):  # transformers has left out its parts for images or sound
         own_config = own_config.get_text_config()
-    if local_path(base.name).exists():
-        base.folder = str(local_path(base.name).resolve())
-        base.revision = None
-    elif not base.revision:
-        base.revision = _latest_revision(base.name)
+    _locate(base)
     options = {"revision": base.revision}
     if base.keeps_stored_dtype and own_config.dtype:
         options["dtype"] = own_config.dtype
@@ -53,11 +52,11 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
         if buffer.is_floating_point():
             buffer.data = buffer.data.float()
 
-    note_loaded(model, base, auto_class.__name__, rows)
+    _note_loaded(model, base, auto_class.__name__, rows)
     return model
 
 
-def note_loaded(model: PretrainedModel, base: BaseWeights, auto_class: str, rows: int) -> None:
+def _note_loaded(model: PretrainedModel, base: BaseWeights, auto_class: str, rows: int) -> None:
     """Tell `base` the checksums of the weights that came from it. `rows` is the size of its own vocabulary."""
     base.auto_class = auto_class
     base.added_rows = range(rows, getattr(model.config.get_text_config(), "vocab_size", 0))
@@ -66,6 +65,15 @@ def note_loaded(model: PretrainedModel, base: BaseWeights, auto_class: str, rows
             base.loaded[parameter] = checksum(parameter)
     if base.added_rows:
         _count_new_rows_as_zeros(model, base)
+
+
+def _locate(base: BaseWeights) -> None:
+    """Give `base` its absolute folder, or its revision on the Hub."""
+    if local_path(base.name).exists():
+        base.folder = str(local_path(base.name).resolve())
+        base.revision = None
+    elif not base.revision:
+        base.revision = _latest_revision(base.name)
 
 
 def _latest_revision(name: str) -> str:
@@ -90,7 +98,7 @@ def _config_of(base: BaseWeights) -> PretrainedConfig:
 
 
 def _check_size(auto_class: AutoClass, config: PretrainedConfig, own_config: PretrainedConfig, name: str) -> None:
-    """A checkpoint's config may be a stranger's, and what the base lacks would be allocated at any size."""
+    """A checkpoint's config may be untrusted, and what the base lacks would be allocated at any size."""
     if type(config) is not type(own_config):
         problem = f"{name} is a {own_config.model_type} model, and the checkpoint's base was a {config.model_type}"
         raise CheckpointError(f"{problem}. {HOW_TO_MOVE}")
@@ -131,10 +139,23 @@ def _count_new_rows_as_zeros(model: PretrainedModel, base: BaseWeights) -> None:
 
 
 def note_loaded_by_name(model: PretrainedModel, base: BaseWeights) -> None:
-    """The same, for a transformer that its constructor has loaded without a BaseLoader."""
+    """Tell `base` the checksums of its weights in a transformer that a constructor has loaded without a BaseLoader.
+
+    They come from a second copy, as the constructor may have changed some, and those must be saved.
+    """
     if "new_parameters" not in vars(model):  # so not through `make_transformer`, and nothing is known of its weights
         return
-    if local_path(base.name).exists():
-        base.folder = str(local_path(base.name).resolve())
     rows = getattr(_config_of(base).get_text_config(), "vocab_size", 0)
-    note_loaded(model, base, type(model).__name__, rows)
+    _locate(base)
+    with preserve_generators():
+        original = _load_again(cast(AutoClass, type(model)), copy.deepcopy(model.config), base.name, rows, {})
+    _note_loaded(original, base, type(model).__name__, rows)
+    checksums = {name: base.loaded[weight] for name, weight in original.named_parameters() if weight in base.loaded}
+    base.loaded = {weight: checksums[name] for name, weight in model.named_parameters() if name in checksums}
+
+
+def check_architecture(name: str, architecture: JsonObject) -> None:
+    """Refuse an untrusted checkpoint's model.args.architecture if it would make the base far larger."""
+    from transformers import AutoModel
+
+    _check_size(AutoModel, make_config(name, architecture, None, None), make_config(name, None, None, None), name)

@@ -7,6 +7,7 @@ from support import last
 
 import model
 import predict
+from model.transformer import TransformerModel
 from parse_config import ConfigParser
 from utils.config.read import merge
 
@@ -17,7 +18,7 @@ SHORT = {"trainer": {"max_steps": 3, "epochs": None, "monitor": "off"}}
 @pytest.mark.quick_cases(1)
 def test_lora_resumes_and_its_exports_are_the_checkpoint_s_model(project, recipe):
     config = next(iter(trials.configs_of(recipe, project.root).values()))
-    if not hasattr(ConfigParser(config, training=False).bind("model", model).target, "train_part"):
+    if not issubclass(ConfigParser(config, training=False).bind("model", model).target, TransformerModel):
         assert "model.args.lora: unknown key" in project.refused(config, "--set", "model.args.lora={}")
         return
     config = merge(config, SHORT)
