@@ -10,6 +10,7 @@ from base import BaseDataLoader
 from base.batching import longest_first
 from base.builder import describe
 from options.distillation.divergences import predicted_count, predicted_logits
+from options.distillation.hooks import is_for_encoder_decoder
 from options.distillation.teacher import LABEL_ARGUMENTS, Teacher
 from utils.errors import ConfigError, format_names, is_out_of_memory, one_line
 from utils.log import log, silenced
@@ -35,15 +36,16 @@ def label_columns(teacher: Teacher, loader: BaseDataLoader, given_names: list[st
     columns |= {name: column for column, name in enumerate(names)}
     if missing := [name for name in wanted if name not in columns and name.casefold() not in columns]:
         raise ConfigError(
-            f"trainer.teacher: it has no output for {format_names(missing)}. Its labels are {format_names(teacher.label_names)}. "
+            f"trainer.teacher: it has no output for {format_names(missing)}. "
+            f"Its labels are {format_names(teacher.label_names)}. "
             "If those are yours by other names, list yours in that order as trainer.teacher.label_names."
         )
     chosen = [columns.get(name, columns.get(name.casefold(), 0)) for name in wanted]
     if unused := [name for column, name in enumerate(names) if column not in chosen]:
         if "O" in wanted and any(re.match(r"[SELU]-", name) for name in unused):
             raise ConfigError(
-                f"trainer.teacher: its tags, such as {format_names(unused, 3)}, are not BIO as the student's outputs are. "
-                "Fine-tune it here, and give that run as checkpoint."
+                f"trainer.teacher: its tags, such as {format_names(unused, 3)}, are not BIO as the student's "
+                "outputs are. Fine-tune it here, and give that run as checkpoint."
             )
         log.warning("The student lacks the teacher's labels %s, so those outputs are left out.", format_names(unused))
     return chosen
@@ -79,7 +81,7 @@ def check_reads_same_tokens(teacher: Teacher, loader: BaseDataLoader) -> None:
         remedy = "To learn from its texts alone, set trainer.teacher.weight to 0 and pseudo_targets to true."
     if _vocabulary(teacher.loader) != _vocabulary(loader):
         raise ConfigError(f"trainer.teacher: token-level distillation needs one vocabulary, and its differs. {remedy}")
-    if getattr(teacher.loader, "encoder_decoder", None) != getattr(loader, "encoder_decoder", None):
+    if is_for_encoder_decoder(teacher.loader) != is_for_encoder_decoder(loader):
         raise ConfigError(f"trainer.teacher: of it and the student, only one is an encoder-decoder. {remedy}")
     if writes_text and _sample_prompt(teacher.loader) != _sample_prompt(loader):
         log.warning(
@@ -88,10 +90,9 @@ def check_reads_same_tokens(teacher: Teacher, loader: BaseDataLoader) -> None:
 
 
 def _vocabulary(loader: BaseDataLoader) -> dict[str, int] | None:
-    tokenizer = getattr(loader, "tokenizer", None)
-    if tokenizer is None:
+    if loader.tokenizer is None:
         return None
-    return tokenizer.get_vocab()
+    return loader.tokenizer.get_vocab()
 
 
 def _sample_prompt(loader: BaseDataLoader) -> list[list[object]]:

@@ -1,6 +1,7 @@
 """The teacher's part in a run: what is prepared before training, and what a step calls."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from options.distillation.checks import (
     warn_if_trained_on_validation,
 )
 from options.distillation.divergences import divergence, predicted_count, predicted_logits
+from options.distillation.hooks import Generator, MayOmitLogits, problem_type
 from options.distillation.rows import TaughtLoader, training_rows, unlabelled_rows
 from options.distillation.settings import check_settings
 from options.distillation.teacher import load_teacher
@@ -45,7 +47,7 @@ class Distillation:
             raise ConfigError("trainer.teacher needs a loader that subclasses BaseDataLoader.")
         self.settings = settings
         self.student_loader = loader
-        self.problem_type: str | None = getattr(loader, "problem_type", None)  # of a classifier of texts
+        self.problem_type = problem_type(loader)
         self._check_settings()
 
         teacher = load_teacher(config, settings, loader, loaders, models, device)
@@ -102,6 +104,8 @@ class Distillation:
         loss_fn.term_counts[TERM] = self._count
         if self.teacher:
             _ask_for_logits(trainer.model)
+            with trainer.parallel.whole_model() as model:  # under FSDP a copy, on which the dry run tries the loss
+                _ask_for_logits(model)
             check_has_logits(self.teacher, trainer.model, self.loader, trainer.device)
 
     def _check_loss(self) -> None:
@@ -157,10 +161,10 @@ class Distillation:
         inputs = [self._input_at(index) for index in batch.indices]
         rows = np.arange(len(inputs))
         prompts = self.student_loader.for_inputs(inputs).load(rows, epoch=0).to(self.parallel.device)
-        # Each row has its own seed, so that its sample does not depend on how the batch was cut.
+        # Each row has its own seed, so that its sample does not depend on how the batch was split.
         seeds = [derive_seed(self.loader.seed, "sample", step, index) for index in batch.indices]
         with self.autocast():
-            samples = model.sample(prompts.data, seeds)  # type: ignore[operator]
+            samples = cast(Generator, model).sample(prompts.data, seeds)
 
         sampled = self.student_loader.with_targets(inputs, samples, "samples").load(rows, 0, batch.weight)
         return replace(sampled, target=Unlabelled(sampled.target), indices=batch.indices)
@@ -172,6 +176,5 @@ class Distillation:
 
 
 def _ask_for_logits(model: nn.Module) -> None:
-    """A model that would spare itself the logits of all its positions has this switch."""
-    if hasattr(model, "return_logits"):
-        model.return_logits = True  # type: ignore[assignment]
+    if isinstance(model, MayOmitLogits):
+        model.return_logits = True

@@ -52,6 +52,7 @@ def with_kept_layers(builder: Builder, whole: nn.Module, binding: Binding, args:
     if isinstance(whole, ChoosesLayers):
         description, weights = whole.with_layers(chosen)
     else:
+        assert isinstance(whole, TransformerModel)  # as check_model has seen
         description = describe(whole)
         description["stored_config"], kept = keep_layers(whole.transformer, description["stored_config"], chosen)
         weights = whole.state_dict() | {f"transformer.{name}": tensor for name, tensor in kept.items()}

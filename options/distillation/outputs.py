@@ -9,6 +9,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from base import BaseDataLoader
 from base.batching import MicroBatch
 from base.builder import describe
 from base.precision import scoring_autocast
+from options.distillation.hooks import Generator
 from options.distillation.rows import TaughtLoader
 from options.distillation.teacher import Teacher
 from utils.errors import ConfigError, DataError
@@ -65,7 +67,7 @@ def pseudo_targets(
     """For each of num_return_sequences, a text for each input."""
     if not inputs:
         return []
-    model: Built = teacher.model
+    model = cast(Generator, teacher.model)
     if settings and isinstance(settings, dict):
         model.decode_with(settings, "trainer.teacher.pseudo_targets")
     if not model.decoding["do_sample"]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from utils.config.lookup import Modules
 from utils.errors import ConfigError, DataError, UserError
 from utils.log import log, silenced
 from utils.types import Built, JsonObject
+
+if TYPE_CHECKING:
+    from options.distillation.distillation import Distillation
 
 DEBUG_ROWS = 64  # of each kind, that --debug has the teacher work on
 
@@ -89,6 +93,7 @@ class TaughtLoader(BaseDataLoader):
     """Shuffles the added rows in with `rows` of the student's loader. Each epoch takes their next version."""
 
     dataset: _Joined
+    distillation: "Distillation | None" = None  # which made it
 
     def __init__(
         self, loader: BaseDataLoader, rows: np.ndarray, versions: list[BaseDataLoader], has_targets: bool
@@ -113,6 +118,10 @@ class TaughtLoader(BaseDataLoader):
         self.labelled = rows
         self.sampler = np.concatenate([rows, self.first_added + np.arange(self.dataset.added)])
         self.held_out_record = loader.held_out_record
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the teacher and the trainer, as the loader is pickled for spawned workers."""
+        return vars(self) | {"distillation": None}
 
     def _join(self, rows: np.ndarray) -> _Joined:
         joined = _Joined(self.own.dataset, self.versions)

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from base import BaseDataLoader
+from base.base_model import model_hook
 from base.builder import Builder, describe
 from base.experiment import Experiment
 from base.weights import load_weights
+from options.distillation.hooks import problem_type
 from options.distillation.settings import TeacherSection
 from utils.config.lookup import Modules
 from utils.errors import CheckpointError, ConfigError, UserError
@@ -120,7 +122,7 @@ def _from_name(
     if not takes("name"):
         raise ConfigError(f"{config['model']['type']} cannot load a model by name. Give a run's checkpoint instead.")
     kind = problem_type_of(name)
-    if kind and kind != getattr(student_loader, "problem_type", kind):
+    if kind and problem_type(student_loader) not in (None, kind):
         raise ConfigError(f"{name} was trained for {kind}, which is not the student's task.")
     builder = Builder(_with_model(config.config, name), config.extra)
     own_labels = {key: label_names_of(name) for key in LABEL_ARGUMENTS if takes(key)}
@@ -132,7 +134,7 @@ def _from_name(
     with silenced():  # what it would say of a head is about training one
         loader = builder.init_input_loader(loaders)
         model = builder.init_obj("model", models, **own_labels)
-    if not getattr(model, "starts_trained", False):
+    if not model_hook(model, "starts_trained"):
         raise ConfigError(f"{name} has no trained head for this task. Fine-tune it, and give that run as checkpoint.")
     return builder, loader, model
 

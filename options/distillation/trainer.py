@@ -8,7 +8,6 @@ from torch import nn
 
 import data_loader as module_data
 import model as module_model
-from base.base_data_loader import BaseDataLoader
 from base.batching import MicroBatch
 from base.contracts import Batch, Losses
 from base.experiment import Experiment
@@ -19,23 +18,21 @@ from trainer import Trainer
 from utils.errors import ConfigError
 from utils.types import Json, Nested
 
-# From `prepare_loader` to the constructor. The loader cannot hold it, as it is sent to its workers.
-_prepared: dict[BaseDataLoader, Distillation] = {}
-
 
 class DistillationTrainer(Trainer):
     @classmethod
     def prepare_loader(cls, config: Experiment, loader: Iterable[Batch], device: torch.device) -> TaughtLoader:
         """Load the teacher, and add the rows that it brings."""
         distillation = Distillation(config, as_loader(loader, config["seed"]), module_data, module_model, device)
-        _prepared[distillation.loader] = distillation
+        distillation.loader.distillation = distillation  # for the constructor
         return distillation.loader
 
     def __init__(self, *args: Json, **kwargs: Json) -> None:
         super().__init__(*args, **kwargs)
-        if self.data_loader not in _prepared:
+        loader = self.data_loader
+        if not isinstance(loader, TaughtLoader) or loader.distillation is None:
             raise ConfigError("With a teacher, train on the loader that prepare_loader returns, as train.py does.")
-        self.distillation = _prepared.pop(self.data_loader)
+        self.distillation = loader.distillation
         self.distillation.join(self, self.loss_fn)
         self._unsaved_state.ignored.add("distillation")
 

@@ -24,8 +24,8 @@ def taught(config, unlabelled=None, **teacher):
 
 
 @contextlib.contextmanager
-def built(project, config):
-    with ConfigParser(merge(config, {"trainer": {"save_dir": str(project.saved)}})) as parser:
+def built(project, config, **options):
+    with ConfigParser(merge(config, {"trainer": {"save_dir": str(project.saved)}}), **options) as parser:
         yield train.build_trainer(parser)
 
 

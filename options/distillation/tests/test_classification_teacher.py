@@ -1,6 +1,7 @@
 """Distilling a classifier, against the same loss computed directly."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -8,13 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import assert_same_run, last, logged, topic_rows, write_csv
+from support import ROOT, assert_same_run, finish, last, logged, topic_rows, write_csv
 from tiny_classifier import TINY_BERT, tiny
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 import predict
 import train
 from model.model import TextClassifier
+from options.distillation import DistillationTrainer
 from options.distillation.tests.teachers import (
     assert_resumes_and_cuts,
     assert_same_gradients,
@@ -22,7 +24,7 @@ from options.distillation.tests.teachers import (
     built,
     taught,
 )
-from trainer import Trainer
+from parse_config import ConfigParser
 from utils.config.read import merge
 from utils.errors import ConfigError
 
@@ -109,8 +111,47 @@ def test_unlabelled_rows_go_with_one_file_and_with_workers(project, topics, teac
 
 
 def test_a_script_that_leaves_out_the_teacher_is_told(project, topics, teacher, monkeypatch):
-    monkeypatch.setattr(train, "Trainer", lambda *args, distillation, **kwargs: Trainer(*args, **kwargs))
-    assert "distillation=" in project.refused(taught(tiny(topics), checkpoint=teacher))
+    config = taught(tiny(topics), checkpoint=teacher)
+    monkeypatch.setattr(DistillationTrainer, "prepare_loader", lambda config, loader, device: loader)
+    assert "prepare_loader" in project.refused(config)
+    monkeypatch.setattr(ConfigParser, "trainer_class", lambda self, default: default)
+    assert "config.trainer_class" in project.refused(config)
+
+
+def test_the_loader_that_is_sent_to_workers_has_no_teacher(project, topics, teacher, unlabelled):
+    with built(project, taught(tiny(topics), unlabelled, checkpoint=teacher)) as trainer:
+        loader = trainer.data_loader
+        pickled = pickle.dumps(loader)
+        assert b"options.distillation.distillation" not in pickled
+        assert b"TextClassifier" not in pickled
+        assert loader.distillation is trainer.distillation
+        added = loader.sampler[-3:]
+        torch.testing.assert_close(pickle.loads(pickled).load(added, 1).data, loader.load(added, 1).data)
+
+
+# Each is a line of trainer/trainer.py, and one to add after it.
+EDITS = {
+    '        self.stateful["loss"] = self.loss_fn\n': '        self.stateful["mine"] = {"steps": 0}\n',
+    "        loss = self.backward(micro_batches)\n": '        self.stateful["mine"]["steps"] += 1\n',
+    "        losses = self.loss_fn(output, batch.target)": '; losses["mine"] = output.square().mean()',
+}
+
+
+def test_edits_to_the_trainer_apply_with_a_teacher_too(project, topics, teacher):
+    edited = shutil.copytree(ROOT / "trainer", project.root / "edited/trainer")
+    source = (edited / "trainer.py").read_text(encoding="utf-8")
+    for line, addition in EDITS.items():
+        assert source.count(line) == 1
+        source = source.replace(line, line + addition)
+    (edited / "trainer.py").write_text(source, encoding="utf-8")
+
+    script = f"import sys; sys.path.insert(0, {str(edited.parent)!r}); import train; train.main()"
+    finish(project.start("-c", script, taught(tiny(topics), checkpoint=teacher), "--run-id", "edited"))
+    folder = project.saved / "student/edited"
+    assert last(folder)["stateful"]["mine"] == {"steps": 6}
+    parts = [logged(folder, f"{name}_loss")[6] for name in ("main", "mine", "teacher")]
+    assert min(parts) > 0
+    assert logged(folder, "loss")[6] == pytest.approx(sum(parts))
 
 
 def test_the_student_stands_alone(project, topics, teacher):
@@ -167,7 +208,7 @@ def test_the_best_link_stands_for_the_run_that_it_first_named(project, topics, t
     assert_same_run(folder, project.train(merge(config, {"trainer": {"teacher": {"checkpoint": str(teacher)}}})).folder)
 
 
-def test_a_strangers_checkpoint_loads_no_teacher_unasked(project, topics, teacher):
+def test_an_untrusted_checkpoint_loads_no_teacher_unasked(project, topics, teacher):
     folder = project.train_until(2, taught(tiny(topics), checkpoint=teacher)).folder
     copy = shutil.copy(project.saved / "ckpt.pth", project.root / "copy.pth")
     shutil.rmtree(folder)
