@@ -10,8 +10,8 @@ from torch import nn
 
 from options.muon import optimizer as optimizers
 from options.muon.optimizer import MuonAdamW
+from utils.config.binding import Binding
 from utils.config.optimizer import GroupRules
-from utils.config.validation import Signature
 
 MUON = {"type": "MuonAdamW", "args": {"lr": 0.02}, "weight_decay": 0.1, "groups": [{"pattern": "weight", "muon": True}]}
 
@@ -40,7 +40,7 @@ def test_it_takes_the_steps_of_torch_s_two_optimizers(bfloat16, monkeypatch):
 
 
 def muon_names(model, **spec):
-    groups = GroupRules({"type": "MuonAdamW", **spec}, Signature(MuonAdamW)).trainable_groups(model)
+    groups = GroupRules(Binding({"type": "MuonAdamW", **spec}, "optimizer", MuonAdamW)).trainable_groups(model)
     chosen = {parameter for group in MuonAdamW(groups).param_groups if group["muon"] for parameter in group["params"]}
     return {name for name, parameter in model.named_parameters() if parameter in chosen and parameter.ndim == 2}
 
