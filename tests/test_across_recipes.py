@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import tiny_classifier as classification
 import torch
 import trials
 from support import ROOT, assert_same_run, finish, last
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.gpu_check import workloads as gpu_check
 from options.distillation.tests.teachers import SGD, built, taught
-from recipes import classification, masked_lm
+from recipes.masked_lm.tests import tiny as masked_lm
 from utils.config.read import merge, read_config
 from utils.stored_tokenizer import tokenizer_from_data
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import tiny_classifier as classification
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -15,7 +16,8 @@ import model as module_model
 import train
 from base.weights import load_weights
 from parse_config import ConfigParser
-from recipes import classification, generation, masked_lm
+from recipes.generation.tests import tiny as generation
+from recipes.masked_lm.tests import tiny as masked_lm
 from utils.config.read import merge
 from utils.errors import CheckpointError
 

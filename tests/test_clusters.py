@@ -16,7 +16,7 @@ import torch
 from support import ROOT, assert_same_run, finish, free_port, load, saved_steps, token_config, toy_config, wait_for
 from toys import ToyLoader
 
-from base import workers
+from options.fast_paths import workers
 from utils import files, shell
 from utils.hardware.launchers import own_place
 

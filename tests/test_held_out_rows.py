@@ -7,16 +7,16 @@ import pytest
 import torch
 from marked_rows import BUILT_IN, COLUMNS, RECIPE_OF, TEXT_SETTING, Marked, marks_in, row, sides
 from support import last
-from utils.config.held_out import with_changed_settings
 
 import data_loader as module_data
 from base import BaseDataLoader
 from base.batching import hold_out
-from base.holding_out import Rows, split_rows
+from base.holding_out import Rows, RunHistory, split_rows
 from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
 from utils.config.read import merge
 from utils.errors import ConfigError, DataError, UserError
+from utils.run.migrations import note_changed_settings
 from utils.seeding import generator
 
 ROWS = [row(mark) for mark in range(40)]
@@ -91,9 +91,9 @@ def test_no_history_of_edits_scores_a_trained_row(format_1):
 
 def test_the_amount_is_met_as_nearly_as_groups_allow():
     rows = Rows(100, keys=np.arange(100), groups=np.arange(100) // 5)
-    assert [len(split_rows(rows, amount, 0, None).held_out) for amount in (0.2, 12, 13, 1)] == [20, 10, 15, 5]
+    assert [len(split_rows(rows, amount, 0, RunHistory()).held_out) for amount in (0.2, 12, 13, 1)] == [20, 10, 15, 5]
     with pytest.raises(ConfigError, match="one group"):
-        split_rows(Rows(9, keys=np.arange(9), groups=np.zeros(9, int)), 0.3, 0, None)
+        split_rows(Rows(9, keys=np.arange(9), groups=np.zeros(9, int)), 0.3, 0, RunHistory())
 
 
 def test_a_class_that_is_never_first_in_its_group_keeps_a_training_row():
@@ -115,12 +115,13 @@ def test_a_class_that_is_never_first_in_its_group_keeps_a_training_row():
 def test_a_format_1_split_needs_the_settings_that_gave_its_rows(before, change, is_refused):
     record = {"format_1": {"seed": 7, "amount": before.get("validation_split")}}
     checkpoint = {"config": {"data_loader": {"args": before}}, "held_out": record}
-    checkpoint = with_changed_settings(checkpoint, {"data_loader": {"args": before | change}}, TextLoader)
+    now = {"data_loader": {"args": before | change}}
+    checkpoint["held_out"] = note_changed_settings(checkpoint, now, TextLoader.row_settings(before))
     if is_refused:
         with pytest.raises(ConfigError, match=next(iter(change))):
-            split_rows(Rows(40), 0.25, 0, checkpoint)
+            split_rows(Rows(40), 0.25, 0, RunHistory(checkpoint))
     else:
-        assert len(split_rows(Rows(40), 0.25, 0, checkpoint).held_out) == 10
+        assert len(split_rows(Rows(40), 0.25, 0, RunHistory(checkpoint)).held_out) == 10
 
 
 # The recipes

@@ -2,7 +2,6 @@
 
 import pytest
 from marked_rows import BUILT_IN, Marked, row
-from utils.building import Building, building
 
 from data_loader.sources import find_files
 from data_loader.text_loader import TextLoader
@@ -10,6 +9,7 @@ from utils.config.read import merge
 from utils.errors import CheckpointError, DataError
 from utils.log import log
 from utils.text import downloads
+from utils.untrusted import UntrustedPath
 
 
 def only(*names):
@@ -42,7 +42,7 @@ def test_a_missing_test_file_is_a_warning(tmp_path, warnings, recipe):
 @pytest.mark.parametrize("address", ["http://127.0.0.1/test.csv", "hf://datasets/owner/name/test.csv"])
 def test_a_test_file_is_not_downloaded_to_see_if_it_exists(tmp_path, monkeypatch, warnings, address):
     monkeypatch.setattr(downloads, "from_web", None)
-    monkeypatch.setattr(downloads, "from_hub", None)
+    monkeypatch.setattr("options.hub.fetch_data_files", None)
     (tmp_path / "a.txt").write_text("a")
     TextLoader({"train": "a.txt", "test": address}, str(tmp_path))
     assert not warnings
@@ -97,5 +97,5 @@ def test_no_file_is_found_where_no_data_may_be_read(tmp_path, monkeypatch, name)
     monkeypatch.setattr(downloads, "from_web", None)
     monkeypatch.setattr(downloads, "from_hub", None)
     (tmp_path / "a.txt").write_text("a")
-    with building(Building(may_read_data=False)), pytest.raises(CheckpointError, match="asks for the data"):
-        find_files(str(tmp_path), name)
+    with pytest.raises(CheckpointError, match="asks for the data"):
+        find_files(str(tmp_path), UntrustedPath(name))

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from sklearn import metrics as sk
 from sklearn.utils.class_weight import compute_class_weight
 from torch.utils.data import TensorDataset
-from trainer.evaluation import evaluate
 
 from base import BaseDataLoader
+from base.evaluation import Evaluator
+from base.step.losses import LossFunction
 from model import loss, metric
+from options import statistics
 from utils.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -29,7 +31,13 @@ def draw(seed, *shape):
 def scores_of(output, target, metrics, batch_size):
     loader = BaseDataLoader(TensorDataset(output, target), batch_size).for_evaluation()
     precision = torch.autocast("cpu", enabled=False)
-    return evaluate(torch.nn.Identity(), loader, torch.device("cpu"), precision, loss.cross_entropy, metrics).scores
+    return (
+        Evaluator(
+            torch.nn.Identity(), loader, torch.device("cpu"), precision, LossFunction(loss.cross_entropy), metrics
+        )
+        .run()
+        .scores
+    )
 
 
 def test_three_rows_in_batches_of_two():
@@ -58,7 +66,7 @@ def test_single_label(seed):
     output, target = draw(seed, 4 + 3 * seed, classes), draw(seed + 100, 4 + 3 * seed, classes).argmax(1)
     chosen = output.argmax(1)
     assert metric.accuracy(output, target) == pytest.approx(sk.accuracy_score(target, chosen))
-    assert metric.matthews(output, target) == pytest.approx(sk.matthews_corrcoef(target, chosen))
+    assert statistics.matthews(output, target) == pytest.approx(sk.matthews_corrcoef(target, chosen))
     assert metric.macro_f1(output, target) == pytest.approx(sk.f1_score(target, chosen, average="macro"))
     assert metric.micro_f1(output, target) == pytest.approx(sk.f1_score(target, chosen, average="micro"))
     for ours, theirs in BY_AVERAGE:
@@ -70,13 +78,13 @@ def test_single_label(seed):
     if len(target.unique()) == classes:
         probabilities = output.double().softmax(1)
         expected = sk.roc_auc_score(target, probabilities[:, 1] if classes == 2 else probabilities, multi_class="ovr")
-        assert metric.roc_auc(output, target) == pytest.approx(expected)
+        assert statistics.roc_auc(output, target) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_multi_label(seed):
     output, target = draw(seed, 30, 3), (draw(seed + 100, 30, 3) > 0).float()
-    assert metric.roc_auc(output, target) == pytest.approx(sk.roc_auc_score(target, output))
+    assert statistics.roc_auc(output, target) == pytest.approx(sk.roc_auc_score(target, output))
     output[:, 2], target[:, 2] = output[:, 2] - 99 * (seed % 2), target[:, 2] * (seed % 3 > 0)  # an unused label
     assert metric.accuracy(output, target) == pytest.approx(sk.accuracy_score(target, output > 0))
     for ours, theirs in BY_AVERAGE:
@@ -87,16 +95,16 @@ def test_multi_label(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_regression(seed):
     output, target = draw(seed, 25, 1), draw(seed + 100, 25)
-    assert metric.pearson(output, target) == pytest.approx(scipy.stats.pearsonr(output[:, 0], target)[0], abs=1e-6)
-    assert metric.spearman(output, target) == pytest.approx(scipy.stats.spearmanr(output[:, 0], target)[0])
+    assert statistics.pearson(output, target) == pytest.approx(scipy.stats.pearsonr(output[:, 0], target)[0], abs=1e-6)
+    assert statistics.spearman(output, target) == pytest.approx(scipy.stats.spearmanr(output[:, 0], target)[0])
     assert metric.rmse(output, target) == pytest.approx(sk.root_mean_squared_error(target, output))
     assert loss.mse_loss(output, target).item() == pytest.approx(sk.mean_squared_error(target, output))
 
 
 def test_scores_that_are_undefined():
-    assert math.isnan(metric.roc_auc(draw(0, 4, 2), torch.zeros(4, dtype=torch.long)))
-    assert math.isnan(metric.pearson(torch.ones(4, 1), draw(0, 4)))
-    assert metric.matthews(torch.ones(4, 2), torch.tensor([0, 1, 0, 1])) == 0
+    assert math.isnan(statistics.roc_auc(draw(0, 4, 2), torch.zeros(4, dtype=torch.long)))
+    assert math.isnan(statistics.pearson(torch.ones(4, 1), draw(0, 4)))
+    assert statistics.matthews(torch.ones(4, 2), torch.tensor([0, 1, 0, 1])) == 0
 
 
 def test_balanced_class_weights_with_smoothing():
@@ -117,8 +125,8 @@ def test_balanced_class_weights_with_smoothing():
         (loss.mse_loss, torch.ones(3, 3), torch.ones(3, dtype=torch.long)),  # or broadcast
         (loss.binary_cross_entropy, torch.ones(4, 3), torch.ones(4, dtype=torch.long)),
         (metric.accuracy, torch.ones(4, 1), torch.rand(4)),
-        (metric.matthews, torch.ones(4, 3), torch.ones(4, 3)),
-        (metric.pearson, torch.ones(4, 3), torch.ones(4, dtype=torch.long)),
+        (statistics.matthews, torch.ones(4, 3), torch.ones(4, 3)),
+        (statistics.pearson, torch.ones(4, 3), torch.ones(4, dtype=torch.long)),
     ],
 )
 def test_the_wrong_kind_of_target_is_refused(function, output, target):
@@ -142,10 +150,10 @@ CHOSEN = SCORES.argmax(1)
         (metric.f1, SCORES, FLAGS, sk.f1_score(FLAGS, SCORES > 0, average="macro")),
         (metric.macro_f1, SCORES, CLASSES, sk.f1_score(CLASSES, CHOSEN, average="macro")),
         (metric.micro_f1, SCORES, CLASSES, sk.f1_score(CLASSES, CHOSEN, average="micro")),
-        (metric.matthews, SCORES, CLASSES, sk.matthews_corrcoef(CLASSES, CHOSEN)),
-        (metric.roc_auc, SCORES, FLAGS, sk.roc_auc_score(FLAGS, SCORES)),
-        (metric.pearson, ESTIMATES, NUMBERS, scipy.stats.pearsonr(ESTIMATES[:, 0], NUMBERS)[0]),
-        (metric.spearman, ESTIMATES, NUMBERS, scipy.stats.spearmanr(ESTIMATES[:, 0], NUMBERS)[0]),
+        (statistics.matthews, SCORES, CLASSES, sk.matthews_corrcoef(CLASSES, CHOSEN)),
+        (statistics.roc_auc, SCORES, FLAGS, sk.roc_auc_score(FLAGS, SCORES)),
+        (statistics.pearson, ESTIMATES, NUMBERS, scipy.stats.pearsonr(ESTIMATES[:, 0], NUMBERS)[0]),
+        (statistics.spearman, ESTIMATES, NUMBERS, scipy.stats.spearmanr(ESTIMATES[:, 0], NUMBERS)[0]),
         (metric.rmse, ESTIMATES, NUMBERS, sk.root_mean_squared_error(NUMBERS, ESTIMATES)),
     ],
 )

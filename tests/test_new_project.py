@@ -1,4 +1,4 @@
-"""new_project.py and the installed `firelighter new`, with the projects run in real processes outside this folder."""
+"""new_project.py and `firelighter`, as a user runs them: making a project, and bringing it up to date."""
 
 import json
 import os
@@ -7,125 +7,257 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tomllib
 import zipfile
 
 import pytest
-from support import ROOT
+import trials
+from support import ROOT, write_topics
+from tiny_classifier import tiny
 from warm import run_python
 
-import new_project
-from new_project import RECIPES, owners, project_files, template_files
+from new_project import manifests, template_files
 
-ENV = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHONPATH"))}
-ENV |= {"OMP_NUM_THREADS": "1"}
-PACKAGES = {"generation": {"sacrebleu", "rouge-score", "jiwer", "nltk", "bert-score"}, "infilling": {"sacrebleu"}}
+FOLDERS = manifests(template_files())
+IDENTITY = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
 
 
-def run(*command, cwd):
-    if command[0] == sys.executable and command[1] in ("train.py", "-m") and command[2] in ("-c", "pytest"):
-        done = run_python(*command[1:], cwd=cwd, env=ENV | {"FIRELIGHTER_CACHE": os.environ["FIRELIGHTER_CACHE"]})
-    else:
-        done = subprocess.run(list(map(str, command)), cwd=cwd, env=ENV, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+def run(*command, cwd, status=0):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
-def make(folder, *recipes):
-    new_project.main([str(folder), *(f"--recipe={name}" for name in recipes)])
-    return folder
+def git(folder, *args):
+    return run("git", *IDENTITY, *args, cwd=folder)
+
+
+def commit(folder):
+    git(folder, "add", "-A")
+    git(folder, "commit", "-m", "Edit")
+
+
+def script(folder, *args, status=0):
+    done = run_python(*map(str, args), cwd=folder)
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and ".git" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_alone_has_nothing_of_the_others(recipe):
-    files, everything = project_files("My Project", [recipe]), template_files()
-    others = [name for name in RECIPES if RECIPES[name].files != RECIPES[recipe].files]
-    assert {f"docs/{recipe}.md", f"tests/test_{recipe}.py"} <= files.keys()
-    recipe = {"chat": "generation"}.get(recipe, recipe)  # of which it is a part
-    assert f"tests/recipes/{recipe}.py" in files
-    assert not [path for path in files for name in others if name in path]
-    absent = [*everything.keys() - files.keys(), "new_project.py"]
-    paths = [*absent, *(f"]({path.removeprefix('docs/')}" for path in absent)]
-    modules = [path.removesuffix(".py").removeprefix("tests/").replace("/", ".") for path in absent if "/" in path]
-    for path, data in files.items():
-        text = data.decode("latin-1")
-        imported = {f"{name}." for name in re.findall(r"(?:from|import|-m) ([\w.]+)", text)}
-        assert not [other for other in paths if other in text], path
-        assert not [module for module in modules if any(name.startswith(f"{module}.") for name in imported)], path
-
-    settings = tomllib.loads(files["pyproject.toml"].decode())["project"]
-    extras = settings["optional-dependencies"]
-    assert settings["name"] == "my-project" and "scripts" not in settings and "benchmark" not in extras
-    assert {re.split("[<>]", entry)[0] for entry in extras.get("metrics", [])} == PACKAGES.get(recipe, set())
-    assert any(entry.startswith("regex") for entry in settings["dependencies"]) == (recipe == "tagging")
-    assert f'".[{",".join(extras)}]"' in files["Makefile"].decode()
-    assert files["README.md"].startswith(b"# My Project\n")
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
 
 
-@pytest.mark.parametrize("recipes", [["masked_lm", "classification"], ["all"], ["ranking", "all"], []])
-def test_the_config_is_the_first_recipe_s(tmp_path, recipes):
-    folder = make(tmp_path / "한글 project", *recipes)
-    first = ROOT / (RECIPES[recipes[0]].config if len(recipes) == 2 else "config.json")
-    assert json.loads((folder / "config.json").read_bytes()) == json.loads(first.read_bytes()) | {
-        "name": "한글_project"
+def folders_of(project):
+    return {path.parent.relative_to(project).as_posix() for path in project.glob("*/*/manifest.toml")}
+
+
+@pytest.fixture
+def template(tmp_path):
+    """A copy, which a test may move on."""
+    for name, content in (template_files() | {"new_project.py": (ROOT / "new_project.py").read_bytes()}).items():
+        (tmp_path / "template" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "template" / name).write_bytes(content)
+    return tmp_path / "template"
+
+
+@pytest.fixture
+def new(template):
+    return lambda *args, status=0: run(sys.executable, "new_project.py", *args, cwd=template, status=status)
+
+
+@pytest.fixture
+def mine(tmp_path, new):
+    new(tmp_path / "mine")
+    return tmp_path / "mine"
+
+
+# Making one
+
+
+def test_a_default_project_has_two_options_and_a_branch_for_the_template(mine):
+    assert folders_of(mine) == {"options/fast_paths", "options/statistics"}
+    assert [path.name for path in (mine / "tests").iterdir()] == ["test_my_config.py"]
+    assert json.loads((mine / "config.json").read_text())["name"] == "mine"
+    assert git(mine, "status", "--porcelain") == git(mine, "diff", "template", "main") == ""
+    assert os.access(mine / "slurm.sh", os.X_OK)
+    for page in mine.rglob("*.md"):
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), page
+
+
+def test_flags_choose_the_folders(tmp_path, new):
+    new(tmp_path / "all", "--with", "all", "--recipe", "all")
+    assert folders_of(tmp_path / "all") == FOLDERS.keys()
+    new(tmp_path / "chat", "--recipe", "chat", "--without", "fast_paths")
+    assert {"recipes/generation", "options/lora", "options/tokens"} <= folders_of(tmp_path / "chat")
+    assert "options/fast_paths" not in folders_of(tmp_path / "chat")
+    assert json.loads((tmp_path / "chat/config.json").read_text())["model"]["type"] == "ChatModel"
+    assert "peft" in (tmp_path / "chat/pyproject.toml").read_text()
+
+
+def test_a_mistake_writes_nothing(tmp_path, new, mine):
+    assert "lora" in new(tmp_path / "other", "--with", "lorra", status=2)
+    assert "statistics" in new(tmp_path / "other", "--with", "sweeps", "--without", "statistics", status=2)
+    assert not (tmp_path / "other").exists()
+    before = contents(mine)
+    assert "--update" in new(mine, status=2)
+    assert contents(mine) == before
+
+
+def test_with_every_folder_deleted_the_scripts_run_and_name_what_is_missing(tmp_path, mine):
+    for folder in ("recipes", "options"):
+        shutil.rmtree(mine / folder)
+    (mine / "tiny.json").write_text(json.dumps(tiny(write_topics(tmp_path / "data"))))
+    script(mine, "train.py", "-c", "tiny.json", "--set", "data_loader.args.num_workers=2")
+    assert "accuracy" in script(mine, "test.py", "-r", "saved/best.pth")
+    assert "prediction" in script(mine, "predict.py", "-r", "saved/best.pth", "purr")
+    script(mine, "export.py", "-r", "saved/best.pth", "-o", "exported")
+    assert (mine / "exported/model.safetensors").exists()
+
+    for setting, option in {
+        "model.args.lora={}": "lora",
+        "model.args.keep_layers=[0]": "distillation",
+        "trainer.teacher.checkpoint=saved/best.pth": "distillation",
+        "trainer.wandb=true": "trackers",
+        "trainer.strategy=fsdp": "sharding",
+        "trainer.push_to_hub=me/model": "hub",
+        "trainer.fast_paths=true": "fast_paths",
+        "optimizer.type=MuonAdamW": "muon",
+        "data_loader.args.folds=3": "sweeps",
+        "data_loader.args.split_column=split": "layouts",
+    }.items():
+        assert f"--with {option}" in script(mine, "train.py", "-c", "tiny.json", "--set", setting, status=2)
+    assert "--with statistics" in script(mine, "test.py", "-r", "saved/best.pth", "--by", "label", status=2)
+    assert "--with sweeps" in script(mine, "sweep.py", "-c", "tiny.json", "-o", "sweep", status=2)
+    assert "--with tables" in script(mine, "predict.py", "-r", "saved/best.pth", "purr", "-o", "a.xlsx", status=2)
+
+
+@pytest.mark.parametrize("recipe", trials.NAMES[1:])
+@pytest.mark.quick_cases(1)
+def test_a_recipe_runs_with_only_what_it_needs(tmp_path, new, recipe):
+    new(tmp_path / "mine", "--recipe", recipe, "--without", "fast_paths", "--without", "statistics")
+    config = next(iter(trials.configs_of(recipe, tmp_path).values()))
+    (tmp_path / "mine/tiny.json").write_text(json.dumps(config))
+    script(tmp_path / "mine", "train.py", "-c", "tiny.json")
+    script(tmp_path / "mine", "test.py", "-r", "saved/best.pth")
+    script(tmp_path / "mine", "export.py", "-r", "saved/best.pth", "-o", "exported")
+
+
+def test_a_project_s_own_tests_pass(tmp_path, mine):
+    (mine / "config.json").write_text(json.dumps(tiny(write_topics(tmp_path / "data"))))
+    assert "3 passed" in run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", cwd=mine)
+
+
+# Updating one
+
+
+def test_an_update_brings_fixes_and_folders_and_keeps_edits(template, new, mine):
+    edit(mine / "trainer/trainer.py", "        self.scaler.update()\n", "        self.scaler.update()  # mine\n")
+    edit(mine / "config.json", '"epochs": 3', '"epochs": 9')
+    shutil.rmtree(mine / "options/fast_paths")
+    commit(mine)
+    edit(template / "trainer/trainer.py", "The training loop.", "The newer loop.")
+    edit(template / "config.json", '"epochs": 3', '"epochs": 4')
+    edit(template / "options/fast_paths/__init__.py", "the same mathematics", "the very same mathematics")
+    (template / "utils/shell.py").rename(template / "utils/quoting.py")
+
+    new(mine, "--update", "--with", "lora", "--recipe", "tagging")
+    assert all(text in (mine / "trainer/trainer.py").read_text() for text in ("# mine", "The newer loop."))
+    assert '"epochs": 9' in (mine / "config.json").read_text()
+    assert (mine / "utils/quoting.py").exists() and not (mine / "utils/shell.py").exists()
+    assert folders_of(mine) == {"options/statistics", "options/lora", "options/layouts", "recipes/tagging"}
+    assert git(mine, "status", "--porcelain") == ""
+    assert "# mine" not in git(mine, "show", "template:trainer/trainer.py")
+
+    head = git(mine, "rev-parse", "HEAD")
+    assert "up to date" in new(mine, "--update")
+    assert git(mine, "rev-parse", "HEAD") == head
+
+
+def test_a_deleted_folder_comes_back_when_it_is_asked_for(new, mine):
+    whole = contents(mine)
+    shutil.rmtree(mine / "options/statistics")
+    commit(mine)
+    new(mine, "--update", "--with", "statistics")
+    assert contents(mine) == whole
+
+
+def test_a_conflict_is_left_to_finish_or_undo(template, new, mine):
+    edit(mine / "trainer/trainer.py", "The training loop.", "My loop.")
+    commit(mine)
+    before = contents(mine)
+    edit(template / "trainer/trainer.py", "The training loop.", "The newer loop.")
+
+    message = new(mine, "--update", status=1)
+    assert "trainer/trainer.py" in message and "git merge --abort" in message
+    assert "<<<<<<<" in (mine / "trainer/trainer.py").read_text()
+    new(mine, "--update", status=2)
+    git(mine, "merge", "--abort")
+    assert contents(mine) == before
+
+    new(mine, "--update", status=1)
+    (mine / "trainer/trainer.py").write_bytes(before["trainer/trainer.py"])
+    commit(mine)
+    assert "up to date" in new(mine, "--update")
+
+
+@pytest.mark.parametrize("file", ["train.py", "model/untracked.py"])
+def test_uncommitted_work_is_refused_and_nothing_is_touched(template, new, mine, file):
+    edit(template / "trainer/trainer.py", "The training loop.", "The newer loop.")
+    (mine / file).write_text("# unsaved")
+    before = contents(mine), git(mine, "show-ref")
+    assert file in new(mine, "--update", status=2)
+    assert (contents(mine), git(mine, "show-ref")) == before
+
+
+def test_a_clone_is_updated_and_a_rebase_loses_no_edit(tmp_path, template, new, mine):
+    first = git(mine, "rev-parse", "HEAD").strip()
+    edit(mine / "train.py", "Train a model", "Train my model")
+    commit(mine)
+    edit(template / "test.py", "Score a checkpoint", "Score one checkpoint")
+    new(mine, "--update")
+    git(mine, "rebase", "--force-rebase", first)
+    git(tmp_path, "clone", mine, "clone")
+
+    edit(template / "export.py", "Write a checkpoint", "Write one checkpoint")
+    new(tmp_path / "clone", "--update")
+    for name, text in {"train": "my model", "test": "one checkpoint", "export": "one checkpoint"}.items():
+        assert text in (tmp_path / f"clone/{name}.py").read_text()
+
+
+def test_the_changelog_s_commands_adopt_an_earlier_copy(tmp_path, template, new):
+    if subprocess.run(["git", "cat-file", "-e", "013f727"], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs the template's history")
+    project = tmp_path / "my-project"
+    git(tmp_path, "clone", "-q", ROOT, "earlier")
+    git(tmp_path / "earlier", "checkout", "-q", "013f727")
+    run(sys.executable, "earlier/new_project.py", project, cwd=tmp_path)
+    edit(project / "trainer/trainer.py", "        self.scaler.update()\n", "        self.scaler.update()  # mine\n")
+    git(project, "init", "-b", "main")
+    commit(project)
+    assert "CHANGELOG.md" in new(project, "--update", status=2)
+
+    commands = (ROOT / "CHANGELOG.md").read_text().partition("```bash\n")[2].partition("```")[0]
+    names = {
+        "/tmp": tmp_path,
+        "clone TEMPLATE": f"clone {ROOT}",
+        "TEMPLATE": template,
+        "OLD": "013f727",
+        "PROJECT": project,
+        "python": sys.executable,
     }
-    assert (folder / "configs/classification.json").read_bytes() == (ROOT / "config.json").read_bytes()
-    if "all" in recipes:
-        owned = {path for path in template_files() if owners(path)}
-        old_runs = {path for path in owned if "format1" in path}
-        template_only = {"benchmarks/classification_scaling.py", "tests/test_classification_formats.py"}
-        assert owned - contents(folder).keys() == old_runs | template_only
+    commands = re.sub("|".join(names), lambda match: str(names[match[0]]), commands)
+    run("bash", "-ec", f'git() {{ command git {" ".join(IDENTITY)} "$@"; }}\n{commands}', cwd=tmp_path)
 
-
-def test_the_printed_commands_suit_the_project():
-    assert b'pip install ".[lora,metrics]" ' in project_files("mine", ["chat"])["README.md"]
-    files = project_files("mine", ["masked_lm", "classification"])
-    assert b"pip install . " in files["README.md"]
-    assert b"-c configs/classification.json --init" in files["docs/masked_lm.md"]
-
-
-def test_every_file_of_a_recipe_s_pattern_exists():
-    names = [*template_files(), "configs/classification.json"]
-    for recipe in RECIPES.values():
-        assert all(any(new_project.fnmatch(name, pattern) for name in names) for pattern in recipe.files.split())
-
-
-def test_it_never_overwrites(tmp_path, capsys):
-    (tmp_path / "notes.txt").write_text("mine")
-    for target in (tmp_path, tmp_path / "notes.txt"):
-        with pytest.raises(SystemExit, match="2"):
-            make(target)
-        assert "already holds" in capsys.readouterr().err
-    assert contents(tmp_path) == {"notes.txt": b"mine"}
-
-
-@pytest.mark.pretrained
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.exhaustive
-def test_a_recipe_alone_trains_and_passes_its_quick_tests(tmp_path, recipe):
-    folder = make(tmp_path / "alone", recipe)
-    assert "Training finished" in run(sys.executable, "train.py", "-c", "config.json", "--debug", "--bs", 4, cwd=folder)
-    # Every test file is imported, which finds what is missing. The exhaustive test below runs them all.
-    run(
-        sys.executable,
-        "-m",
-        "pytest",
-        "-k",
-        "(test_project and not worked_example) or test_resume_is_exact",
-        cwd=folder,
-    )
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_alone_passes_all_its_tests(tmp_path, recipe):
-    folder = make(tmp_path / "alone", recipe)
-    run(sys.executable, "-m", "pytest", "-m", "not exhaustive", cwd=folder)
-    run(sys.executable, "-m", "ruff", "check", cwd=folder)
+    assert "# mine" in (project / "trainer/trainer.py").read_text()
+    assert not (project / "utils/compat").exists()
+    (project / "tiny.json").write_text(json.dumps(tiny(write_topics(tmp_path / "data"))))
+    script(project, "train.py", "-c", "tiny.json")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -152,9 +284,8 @@ def test_an_install_gives_the_command_and_nothing_else(tmp_path, source):
             "firelighter/template.zip",
         }
     else:
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "copy"]):
-            run("git", *command, cwd=checkout)
+        git(checkout, "init")
+        commit(checkout)
         target = f"git+{checkout.as_uri()}"
 
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env", cwd=tmp_path)
@@ -167,6 +298,8 @@ def test_an_install_gives_the_command_and_nothing_else(tmp_path, source):
     shutil.rmtree(checkout)
 
     run(tmp_path / "env/bin/firelighter", "new", "mine", "--recipe", "infilling", cwd=tmp_path)
-    assert contents(tmp_path / "mine") == project_files("mine", ["infilling"])
-    assert b"litter" not in contents(tmp_path / "mine").values()
-    assert "Training finished" in run(python, "train.py", "-c", "config.json", "--debug", cwd=tmp_path / "mine")
+    run(sys.executable, ROOT / "new_project.py", "plain/mine", "--recipe", "infilling", cwd=tmp_path)
+    assert contents(tmp_path / "mine") == contents(tmp_path / "plain/mine")
+
+    run(tmp_path / "env/bin/firelighter", "update", "--with", "lora", cwd=tmp_path / "mine")
+    assert "options/lora" in folders_of(tmp_path / "mine")

@@ -13,7 +13,6 @@ import tomllib
 
 import pytest
 import torch
-import trials
 from support import ROOT, SCRIPTS
 from warm import run_python
 
@@ -21,17 +20,35 @@ import data_loader as module_data
 import model as module_model
 from base import BaseDataLoader
 from data_loader.text_loader import TextLoader
+from new_project import manifests, template_extras, template_files
 from parse_config import ConfigParser
 from utils.config.read import read_config
 from utils.config.schema import TopLevel, TrainerSettings
 from utils.config.validation import Signature
 
+CORE = ["utils", "base", "trainer", "data_loader", "model"]
+FOLDERS = manifests(template_files())
+
+
+def needs_of(folder):
+    return {folder, *(other for need in FOLDERS[folder].needs for other in needs_of(need))}
+
+
 MAY_IMPORT = {
     "utils": {"utils"},
-    "parse_config.py": {"utils"},
-    "base": {"utils", "base"},
+    **{part: {"utils", "base"} for part in ("parse_config.py", "base")},
     **{package: {"utils", "base", package} for package in ("trainer", "data_loader", "model")},
+    **{f"{name}.py": {*CORE, "parse_config", *SCRIPTS} for name in SCRIPTS},
+    **{folder: {*CORE, *needs_of(folder)} for folder in FOLDERS},
 }
+
+
+def source_of(part):
+    return (
+        [ROOT / part]
+        if part.endswith(".py")
+        else [file for file in (ROOT / part).rglob("*.py") if "tests" not in file.relative_to(ROOT).parts]
+    )
 
 
 def imports_of(file):
@@ -42,16 +59,17 @@ def imports_of(file):
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
-def test_imports_run_one_way(part):
+def test_imports_run_one_way_and_a_folder_imports_only_those_that_it_needs(part):
     ours = {path.stem for path in ROOT.glob("*.py")} | MAY_IMPORT.keys()
-    for file in [ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py"):
-        assert {name.partition(".")[0] for name in imports_of(file)} & ours <= MAY_IMPORT[part], file
+    for file in source_of(part):
+        imported = {"/".join(name.split(".")[:length]) for name in imports_of(file) for length in (1, 2)}
+        assert imported & ours <= MAY_IMPORT[part], file
 
 
 SOURCE = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
-    for part in [*MAY_IMPORT, *(f"{name}.py" for name in SCRIPTS)]
-    for file in ([ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py"))
+    for part in MAY_IMPORT
+    for file in source_of(part)
 }
 
 
@@ -63,33 +81,24 @@ def test_there_is_no_import_circle_among_files_or_among_the_folders_of_utils():
         graph[module] = found & SOURCE.keys() - {module}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCE)
 
-    layers = ["utils.config", "utils.hardware", "utils.run", "utils.publish", "utils.sweep"]
+    layers = ["utils.config", "utils.hardware", "utils.run", "utils.publish"]
 
     def layer(module):
         return next((number for number, name in enumerate(layers) if module.startswith(name)), -1)
 
     for module, imported in graph.items():
-        if module.startswith("utils") and not module.startswith("utils.compat"):
+        if module.startswith("utils"):
             assert max(map(layer, imported), default=-1) <= layer(module), module
 
 
 def test_every_package_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    entries = project["dependencies"] + [
-        entry for extra in project["optional-dependencies"].values() for entry in extra
-    ]
+    entries = project["dependencies"] + template_extras()["all"]
     declared = {re.split("[<>=]", entry)[0].replace("_", "-") for entry in entries}
     imported = {name.partition(".")[0] for file in SOURCE.values() for name in imports_of(file)}
     providers = importlib.metadata.packages_distributions()
-    for name in imported - SOURCE.keys() - sys.stdlib_module_names:
+    for name in imported - {"recipes", "options"} - SOURCE.keys() - sys.stdlib_module_names:
         assert declared & {package.lower().replace("_", "-") for package in providers[name]}, name
-
-
-def test_the_project_itself_uses_no_old_import_path():
-    from utils.compat.names import MOVED_MODULES
-
-    for module, file in SOURCE.items():
-        assert not [name for name in imports_of(file) if {name, name.rpartition(".")[0]} & MOVED_MODULES.keys()], module
 
 
 def test_the_docs_list_exactly_the_trainer_keys():
@@ -99,7 +108,13 @@ def test_the_docs_list_exactly_the_trainer_keys():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [
+        ROOT / "README.md",
+        ROOT / "CHANGELOG.md",
+        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("recipes/*/*.md"),
+        *ROOT.glob("options/*/*.md"),
+    ]:
         for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), page
 
@@ -114,21 +129,6 @@ def test_a_shipped_config_names_only_what_exists(path):
         assert config.bind(key, module).target.__name__ == config[key]["type"]
 
 
-def test_no_recipe_is_imported_from_outside_it():
-    """A recipe's code is under data_loader/ and model/, in a file or folder of its name."""
-    homes = {f"{package}.{name}": name for package in ("data_loader", "model") for name in trials.NAMES}
-    homes |= dict.fromkeys(
-        ["data_loader.data_loaders", "data_loader.labels", "data_loader.label_report", "data_loader.label_layouts"],
-        "classification",
-    )
-    homes |= dict.fromkeys(["model.model", "data_loader.label_curves"], "classification")
-    scripts = [ROOT / f"{name}.py" for name in SCRIPTS]
-    for file in [*scripts, *ROOT.glob("data_loader/**/*.py"), *ROOT.glob("model/**/*.py")]:
-        own = homes.get(".".join(file.relative_to(ROOT).with_suffix("").parts[:2]))
-        for name in imports_of(file):
-            assert homes.get(".".join(name.split(".")[:2]), own) == own, file
-
-
 def keys_in(page, start, end="\n## "):
     table = (ROOT / "docs" / page).read_text(encoding="utf-8").partition(start)[2].partition(end)[0]
     return {key for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for key in re.findall(r"`([\w-]+)`", cell)}
@@ -136,7 +136,15 @@ def keys_in(page, start, end="\n## "):
 
 def test_the_docs_list_the_other_keys_and_the_flags(capsys):
     assert keys_in("config.md", "## Top level") == {"extends", *Signature(TopLevel).hints}
-    given = {"dataset", "collate_fn", "seed", "training", "data_files"}  # by the program
+    given = {
+        "dataset",
+        "collate_fn",
+        "seed",
+        "training",
+        "data_files",
+        "run_history",
+        "keeps_columns",
+    }  # by the program
     loader = {*Signature(BaseDataLoader).hints, *Signature(TextLoader).hints} - given
     assert keys_in("config.md", "## Batches") | keys_in("data.md", "## Settings") == loader
     commands = (ROOT / "docs/config.md").read_text(encoding="utf-8").split("```")[1].split("python ")
@@ -150,7 +158,7 @@ def test_the_docs_list_the_other_keys_and_the_flags(capsys):
 
 
 def test_the_worked_example_runs(tmp_path):
-    for part in [*MAY_IMPORT, *(f"{name}.py" for name in SCRIPTS)]:
+    for part in [part for part in MAY_IMPORT if part not in FOLDERS]:
         (shutil.copy if part.endswith(".py") else shutil.copytree)(ROOT / part, tmp_path / part)
     page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     for name, code in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL):

@@ -1,4 +1,4 @@
-"""Programs written against an earlier release, and the runs that it wrote."""
+"""The runs that earlier releases wrote, and the methods that they had."""
 
 import contextlib
 import json
@@ -6,9 +6,8 @@ import zipfile
 
 import pytest
 import torch
-import toys
 import trials
-from support import ROOT, assert_same_run, last, load, records, toy_config
+from support import ROOT, last, load, records, toy_config
 
 import train
 from trainer import Trainer
@@ -47,57 +46,44 @@ def assert_close(found, expected):
         assert found == expected
 
 
-def test_renamed_members_and_arguments_still_work(tmp_path):
-    from utils.batching import share_out
-    from utils.losses import add, loss_sums
-
-    from base import batching
-    from base.batching import MicroBatch
-    from base.step.losses import loss_counts
-    from utils.files import try_lock
-    from utils.run.resume import CheckpointSource
-    from utils.run.state import RunState, loss_means
-
-    state = RunState(stale=2, settled=False)
-    state.stale += 1
-    assert (state.bad_validations, state.validated, state.settled) == (3, False, False)
-    assert CheckpointSource(None, None, home="here").run_dir == CheckpointSource(None, None, "here").home == "here"
-    assert (MicroBatch, share_out) == (batching.MicroBatch, batching.shard_batch)
-
-    output, target = torch.randn(5, 3), torch.tensor([0, 1, 2, 0, 1])
-    sums = add(loss_sums(toys.toy_steep, *part) for part in zip(output.split(3), target.split(3), strict=True))
-    means = loss_means(sums, loss_counts(toys.toy_steep, target))
-    torch.testing.assert_close(means["loss"], toys.toy_steep(output, target))
-    with (tmp_path / "lock").open("ab") as first, (tmp_path / "lock").open("ab") as second:
-        assert (try_lock(first), try_lock(second)) == (True, False)
+FORMAT_2 = sorted(path for path in (ROOT / "tests/fixtures").glob("format2_*.zip") if path.stem != "format2_sweep")
 
 
-def test_a_subclass_that_overrides_the_old_methods_is_still_called(project, monkeypatch):
-    calls = []
+@pytest.mark.parametrize("archive", FORMAT_2, ids=lambda path: path.stem)
+def test_a_format_2_run_predicts_scores_and_resumes_as_it_did(project, archive):
+    """Each holds a stopped run, and the weights with which its own release ended that run. Never make them again."""
+    with zipfile.ZipFile(archive) as files:
+        files.extractall(project.root)
+    expected = json.loads((project.root / "expected.json").read_text())
+    run = project.root / "saved/pinned/run"
+    with contextlib.chdir(project.root):
+        assert_close(project.run("predict", "-r", run, *expected["texts"]).rows, expected["predictions"])
+        assert_close(json.loads(project.run("test", "-r", run, "--resamples", "0").out), expected["scores"])
+        project.run("export", "-r", run, "-o", "exported")
+        assert project.train("-r", run).folder == run
+        afresh = project.train("-c", "config.json").folder.absolute()
 
-    class Old(Trainer):
-        def train(self):
-            super().train()
+    for folder in (run, afresh):
+        assert_close(records(folder), expected["records"])
+        assert_close_weights(last(folder)["state_dict"], load(project.root / "weights.pt"))
 
-        def _save_checkpoint(self):
-            calls.append("save")
-            super()._save_checkpoint()
 
-        def _train_epoch(self, epoch):
-            calls.append("epoch")
-            super()._train_epoch(epoch)
+def assert_close_weights(found, expected):
+    """On another processor, Adam turns the rounding of a gradient that should be 0 into whole steps for a few."""
+    assert found.keys() == expected.keys()
+    gaps = torch.cat([(found[name].float() - expected[name].float()).abs().flatten() for name in expected])
+    assert gaps.quantile(0.95) < 1e-4
 
-        def _train_step(self, micro_batches):
-            super()._train_step(micro_batches)
-            calls.append(self.state.step)
 
-        def _evaluate(self, split):
-            calls.append(split)
-            return super()._evaluate(split)
-
-    reference = project.train(toy_config()).folder
-    monkeypatch.setattr(train, "Trainer", Old)
-    folder = project.train_until(7, toy_config()).folder
-    project.train("-r", folder)
-    assert calls[:10] == ["epoch", 1, 2, 3, 4, "val", "save", 5, "epoch", 6]
-    assert_same_run(folder, reference)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("_train_step", "train_step"),
+        ("_evaluate", "score"),
+        ("_train_epoch", "run_epochs"),
+        ("_save_checkpoint", "save_checkpoint"),
+    ],
+)
+def test_a_subclass_that_overrides_a_method_that_is_never_called_is_refused(project, monkeypatch, old, new):
+    monkeypatch.setattr(train, "Trainer", type("Old", (Trainer,), {old: lambda self, *args: None}))
+    assert f"Old.{old} would never be called. Use {new} " in project.refused(toy_config())

@@ -1,16 +1,17 @@
 """Which models already do their job before the first step, and warnings about models that never will."""
 
 import pytest
+import tiny_classifier as classification
 import torch
 import toys
 import transformers
 from support import WORDS, toy_config
+from trials import configs_of
 
 import data_loader as module_data
 import model as module_model
 from model.model import TextClassifier
 from parse_config import ConfigParser
-from recipes import classification, configs_of
 from recipes.ranking.cross_encoder import CrossEncoder
 from utils.config.read import merge
 

@@ -158,7 +158,7 @@ def test_an_untrusted_checkpoint_s_settings_cannot_outgrow_the_base(project, cha
     checkpoint = last(project.train(config_of(chats, base, steps=1)).folder)
     for key, field, value, message in [
         ("stored_config", "intermediate_size", 10**8, "far larger than its base"),
-        ("trained_part", "lora", {"r": 10**8}, "from 1 to 1024"),
+        ("trained_part", "lora", {"r": 10**8}, "model.args.lora.r: expected"),
         ("trained_part", "tokens", [10**8], "no such token"),
         ("base_weights", "checksums", {}, "does not fit the model"),
         ("base_weights", "name", 3, "not a checkpoint of this project"),
@@ -222,7 +222,7 @@ def test_gradient_checkpointing_and_every_strategy_change_nothing(project, chats
     ("args", "message"),
     [
         ({"lora": {"rank": 4}}, "model.args.lora.rank: unknown key"),
-        ({"lora": {"r": 0}}, "model.args.lora.r: expected a whole number from 1"),
+        ({"lora": {"r": 0}}, "model.args.lora.r: expected"),
         ({"lora": True}, "model.args.lora: expected an object"),
         ({"lora": {"targets": ["query"]}}, "The linear layers are: down_proj, gate_proj, k_proj"),
         ({"lora": {"targets": "("}}, "model.args.lora"),
@@ -231,7 +231,7 @@ def test_gradient_checkpointing_and_every_strategy_change_nothing(project, chats
         ({"freeze": ["*embed*"]}, "is not a regular expression"),
         ({"freeze": ["."]}, "leaves nothing to train"),
         ({"lora": None, "dtype": "bfloat16"}, "it needs lora or freeze"),
-        ({"dtype": "int8"}, "model.args.dtype: expected one of"),
+        ({"dtype": "int8"}, "model.args.dtype: expected"),
     ],
 )
 def test_a_wrong_setting_is_named(project, chats, base, args, message):

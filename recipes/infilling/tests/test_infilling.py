@@ -313,7 +313,7 @@ def test_samples_follow_the_seed_and_mistakes_are_reported(project, topics):
     assert first[0] != first[1]
     assert first == project.run(*command).rows != project.run(*command, "--set", "seed=1").rows
     for setting, message in {
-        "decoding=beam": '"greedy", "sample"',
+        "decoding=beam": "model.args.decoding: expected",
         "insert_anywhere=true": "unknown key",
         "architecture.heads=1": "cannot change",
     }.items():

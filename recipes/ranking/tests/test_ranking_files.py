@@ -151,7 +151,7 @@ def test_the_tools_refuse_mistakes_and_never_overwrite_their_input(project):
     naive = project.train(tiny(project.root, "naive_listwise")).folder
     for message, command in {
         "different files": ["simulate", judgments, "-o", judgments],
-        "--click-noise: expected a fraction": ["simulate", judgments, "-o", log, "--click-noise", 2],
+        "--click-noise: expected": ["simulate", judgments, "-o", log, "--click-noise", 2],
         "there is no column 'label'": ["simulate", judgments, "-o", log, "--column", "grade=label"],
         "learnt no position bias": ["propensities", "-r", naive, "-o", log],
     }.items():
