@@ -27,7 +27,11 @@ SCRIPTS = ["train", "test", "predict", "export", "parse_config", "sweep", "compa
 COPIED = [
     *(f"{name}.py" for name in SCRIPTS),
     *(f"{name}/**/*.py" for name in ["base", "data_loader", "model", "trainer", "utils"]),
-    *(f"{name}/**/*.{kind}" for name in ["recipes", "options"] for kind in ["py", "toml", "json", "md", "svg"]),
+    *(
+        f"{name}/**/*.{kind}"
+        for name in ["recipes", "options"]
+        for kind in ["py", "toml", "json", "md", "svg", "jinja"]
+    ),
     *["utils/templates/*.jinja", "config.json", "configs/*.json", "docs/*.md", "tests/for_projects/*"],
     *["pyproject.toml", "constraints.txt", "slurm.sh", "example.ipynb", "CHANGELOG.md", "LICENSE", ".gitignore"],
 ]

@@ -62,8 +62,6 @@ class ConfigParser(Experiment):
         """Make one from the arguments of train()."""
         if not isinstance(changes, Mapping | None):
             raise UserError('changes must be a dict of dotted paths, such as {"trainer.epochs": 3}.')
-        if resume and (run_id or init or debug):
-            raise UserError("run_id, init and debug are for a new run, so they cannot go with resume.")
 
         if isinstance(config, ConfigParser):
             if resume or init or debug:
@@ -73,7 +71,9 @@ class ConfigParser(Experiment):
                 config.extra = extra
                 return config
             config.close()
-            resume, run_id, init, debug = config.resume_from, run_id or config.run_id, config.init, config.debug
+            resume = config.resume_from
+            if not resume:
+                run_id, init, debug = run_id or config.run_id, config.init, config.debug
             config = config.config
         elif isinstance(config, str | Path):
             if local_path(config).is_dir() or local_path(config).suffix == ".pth":

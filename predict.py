@@ -14,6 +14,7 @@ from base.inference import Inference
 from base.predicting import as_file, is_piped, predict_in_parts
 from data_loader.sources import find_files
 from parse_config import ConfigParser
+from utils.config.command_line import Option, with_options
 from utils.config.lookup import Definition
 from utils.errors import DataError, UserError, run_script, shorten
 from utils.files import to_json
@@ -26,6 +27,12 @@ from utils.publish.outputs import check_is_none_of, check_spares_run
 from utils.publish.predictions import check_can_write, write_predictions
 from utils.text.files import local_path, locate
 from utils.types import JsonObject
+
+# Flags that are short for --set TARGET=VALUE.
+OPTIONS = [
+    Option(["--top-k"], int, "data_loader.args.top_k"),  # give only so many of the likeliest labels or tokens
+    Option(["--num-return-sequences"], int, "model.args.generation.num_return_sequences"),
+]
 
 
 class Predictor:
@@ -123,24 +130,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("-d", "--device", metavar="0,1", help="the GPUs that may be used")
     parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines, .csv, .tsv, .parquet or .xlsx here")
     parser.add_argument("--data", metavar="FILE", help="a file of inputs, or - for the standard input")
-    parser.add_argument("--top-k", type=int, metavar="K", help="give only the K likeliest labels or tokens")
-    parser.add_argument("--num-return-sequences", type=int, metavar="K", help="of a generator's beams or samples")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
-    args = parser.parse_intermixed_args(argv)
+    args = with_options(parser, OPTIONS).parse_intermixed_args(argv)
     if not args.texts and not args.data and is_piped():
         args.data = "-"
     may_converse = not args.texts and not args.output and sys.stdin is not None and sys.stdin.isatty()
     if bool(args.texts) == bool(args.data) and not may_converse:
         parser.error("give either texts or --data FILE")
-    if args.top_k is not None:
-        args.set = [*(args.set or []), f"data_loader.args.top_k={args.top_k}"]
-    if args.num_return_sequences is not None:
-        args.set = [*(args.set or []), f"model.args.generation.num_return_sequences={args.num_return_sequences}"]
     if args.output and local_path(args.output).is_dir():
         parser.error(f"-o takes a file, and {args.output} is a folder")
     # An ASCII locale hands other characters over as escaped bytes.
     args.texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in args.texts]
-    with isolated(), ConfigParser.from_args(args, training=False) as config:
+    with isolated(), ConfigParser.from_args(args, OPTIONS, training=False) as config:
         tune_process(config["n_gpu"])  # for speed: mainly its memory allocator
         predict(config, args)
 

@@ -33,7 +33,7 @@ from utils.publish.outputs import (
     move_other_results_aside,
     write_output_lines,
 )
-from utils.publish.report import training_curves, write_report
+from utils.publish.report import write_report
 from utils.run.checkpoint import from_serializable
 from utils.text.files import local_path, locate
 
@@ -82,10 +82,9 @@ def build_loss(config: ConfigParser, device: torch.device) -> LossFunction | Non
 
 def test(config: ConfigParser, args: argparse.Namespace) -> None:
     # Intervals, scores by column and --fit are an option's.
-    flags = {flag: value for flag in ("by", "fit", "resamples") if (value := getattr(args, flag, None)) is not None}
     statistics = None
-    if has_option("statistics") or any(flags.values()):
-        statistics = load_option("statistics", "--by, --fit or --resamples").Statistics(**flags)
+    if has_option("statistics") or args.by or args.fit or args.resamples:
+        statistics = load_option("statistics", "--by, --fit or --resamples").Statistics(args)
 
     device, _ = prepare_device(config["n_gpu"])
     loader, data_name = choose_data(config, args.data)
@@ -96,7 +95,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
 
     loss_fn = build_loss(config, device)
     metrics = config.init_metrics(module_model, "metrics", "test_metrics")
-    inference = Inference(config, module_model, device, calibrated="fit" not in flags)
+    inference = Inference(config, module_model, device, calibrated=not args.fit)
     if config.checkpoint:
         log.info("Testing %s (step %d).", config.resume, config.checkpoint["step"])
 
@@ -119,12 +118,10 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     write_output_lines(folder / "metrics.json", [to_json(result.scores, indent=2)])
     write_output_lines(folder / "predictions.jsonl", map(to_json, predictions_with_columns(result, loader)))
 
-    sections = training_curves(config.source.run_dir.path) if config.source.run_dir else []
-    sections += [*model_hook(inference.model, "report")(), *loader.report(result.predictions)]
-    intervals = {}
+    sections = [*model_hook(inference.model, "report")(), *loader.report(result.predictions)]
+    intervals = None
     if statistics:
-        intervals, tables = statistics.write(folder)
-        sections += tables
+        intervals, sections = statistics.write(folder, config.source, sections)
     about = f"Step {tested['step']:,}" if config.checkpoint else "With no training"
     about += f", on {len(result.predictions):,} rows. Data: {data_name}."
     if inference.calibration:
@@ -145,20 +142,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     parser.add_argument("--by", action="append", metavar="COLUMN", help="also score each value of this column")
     parser.add_argument("--resamples", type=int, metavar="N", help="for the intervals (1000; 0 for none)")
-    parser.add_argument(
-        "--fit",
-        action="extend",
-        nargs="+",
-        choices=["temperature", "thresholds", "none"],
-        help="fit these on the validation data, for this test, predict.py and export.py",
-    )
+    parser.add_argument("--fit", action="extend", nargs="+", help="fit temperature, thresholds or none, for good")
     args = parser.parse_args(argv)
-    if args.resamples and args.resamples < 100:
-        parser.error("--resamples takes 100 or more, or 0 for no intervals")
-    if args.fit and not args.resume:
-        parser.error("--fit needs a checkpoint: give -r")
-    if args.fit and "none" in args.fit and len(args.fit) > 1:
-        parser.error("--fit none cannot go with temperature or thresholds")
     if args.output and local_path(args.output).is_file():
         parser.error(f"-o takes a folder, and {args.output} is a file")
     with isolated(), ConfigParser.from_args(args, training=False) as config:

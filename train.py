@@ -36,7 +36,7 @@ import torch
 import data_loader as module_data
 import export
 import model as module_model
-from base.plain_loader import as_loader
+from base.base_data_loader import as_loader
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.lookup import Definition
@@ -113,15 +113,13 @@ def train(
         with ConfigParser.for_training(config, changes, run_id, extra, resume, init, debug) as parser:
             push = None
             if parser.settings.push_to_hub and not parser.debug:
-                hub = load_option("hub", "trainer.push_to_hub")
-                push = hub.check_settings(parser.settings)
-                hub.check_can_push(push.repo, "trainer.push_to_hub")
+                push = load_option("hub").export_flags(parser.settings)  # which checks the login before training
             trainer = build_trainer(parser)
             trainer.train()
         result = read_result(trainer.checkpoints.run, parser.resume)
         del trainer  # to make room for the best weights
         if push:
-            export.main(["-r", str(result.best), "--push", push.repo, *["--public"] * push.public], parser.extra)
+            export.main(["-r", str(result.best), *push], parser.extra)
     return result
 
 

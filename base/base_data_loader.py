@@ -1,6 +1,6 @@
 import copy
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, Self, TypeVar, cast
 
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from base import batching
-from base.batching import MicroBatch, Plan, training_subset
+from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
 from base.holding_out import SPLIT_SEED, Fold, Rows, RunHistory, Split, fold_of, split_rows
 from utils.config.validation import StepsOrFraction, validate
@@ -39,6 +39,7 @@ class BaseDataLoader(Generic[Input, Output]):
     decides: Sequence[str] = ()  # names from `describe` that the config may not set again for the model or the loss
     fixed_by_weights: Sequence[str] = ()  # arguments that --set may not change for a checkpoint
     input_types: type | tuple[type, ...] = str  # what `predict` takes, if there is a tokenizer
+    loads_by_index = True  # false if batches come only in turn, so that reading one to try it would use it up
 
     run_history: RunHistory | None = None
     held_out_record: State | None = None  # which rows are held out, for the checkpoint
@@ -114,9 +115,8 @@ class BaseDataLoader(Generic[Input, Output]):
             self.sampler = split.kept
             self.held_out = split.held_out
         if self.train_size and self.n_samples:
-            self.sampler = training_subset(
-                np.asarray(self.sampler), self.train_size, self._array("strata"), self.split_seed
-            )
+            subset = load_option("statistics", "data_loader.args.train_size").training_subset
+            self.sampler = subset(np.asarray(self.sampler), self.train_size, self._array("strata"), self.split_seed)
 
     def split_training_rows(self, rows: Rows, amount: float) -> Split:
         """Choose the rows to hold out, and note them in `held_out_record`."""
@@ -142,11 +142,6 @@ class BaseDataLoader(Generic[Input, Output]):
                 f"{type(self).__name__} has held out other rows than this run did. "
                 "Have its constructor take **options, and pass them on to its parent's."
             )
-
-    @classmethod
-    def row_settings(cls, args: JsonObject) -> list[str]:
-        """Return the arguments that decide which rows a file gives, beside those that end in _column."""
-        return []
 
     def _check_settings(self) -> None:
         if not self.batch_size and not self.max_tokens:
@@ -392,3 +387,9 @@ class BaseDataLoader(Generic[Input, Output]):
     def with_targets(self, inputs: Sequence[Input], targets: Sequence[str], source: str) -> Self:
         """A loader with an example to train on for each input. `source` is what warnings call them."""
         raise NotImplementedError
+
+
+def as_loader(loader: Iterable[Batch], seed: int) -> BaseDataLoader:
+    if isinstance(loader, BaseDataLoader):
+        return loader
+    return load_option("plain_loaders", "A loader that is not a BaseDataLoader").PlainLoader(loader, seed)

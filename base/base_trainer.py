@@ -13,13 +13,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from base.base_data_loader import BaseDataLoader
+from base.base_data_loader import BaseDataLoader, as_loader
 from base.base_model import model_hook
 from base.checkpoints import Checkpoints
 from base.contracts import Batch, Loss, Metric, metric_name
 from base.experiment import Experiment
 from base.holding_out import RunHistory
-from base.plain_loader import as_loader
 from base.stateful import StatefulParts
 from base.step.memory import as_settings, fit_to_hardware, halve_eval_batches, halved_limits
 from base.step.parameters import TrainedParameters
@@ -400,7 +399,7 @@ class BaseTrainer:
         mean_loss = numbers.pop("loss", math.nan)
         loss = values.get("loss")
         if not isinstance(loss, StepLoss):
-            loss = StepLoss({"loss": mean_loss}, {"loss": 1})
+            loss = StepLoss({"loss": 1}, torch.tensor([mean_loss], dtype=torch.float64))
 
         self._rollback.begin_change()
         self.checkpoints.run.is_unused = False

@@ -7,11 +7,8 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 
-from utils.config.validation import is_fraction
 from utils.errors import ConfigError
-from utils.log import log
 from utils.options import load_option
-from utils.seeding import generator
 from utils.tensors import map_tensors, to_device
 from utils.types import Nested
 
@@ -160,15 +157,3 @@ def interleave_classes(order: np.ndarray, classes: np.ndarray, rng: np.random.Ge
     depth[place == class_size - 1] = 2.0
     tie_breaks = rng.random(len(order))
     return by_class[np.lexsort((tie_breaks, depth))]
-
-
-def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
-    """Return `size` of them, or that fraction. They are the start of one order, so a smaller set lies within a larger."""
-    count = max(1, round(size * len(indices))) if is_fraction(size) else int(size)
-    if count > len(indices) or count == 1:
-        log.warning("data_loader.args.train_size asks for %d of %d examples. For all, write 1.0.", count, len(indices))
-    rng = generator(split_seed, "train size")
-    order = rng.permutation(len(indices))
-    if classes is not None:  # one of each class, and then all in proportion
-        order = interleave_classes(order, classes[indices], rng)[::-1]
-    return np.sort(indices[order[:count]])

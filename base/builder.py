@@ -12,15 +12,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from base.base_data_loader import BaseDataLoader
+from base.base_data_loader import BaseDataLoader, as_loader
 from base.base_model import model_hook
 from base.contracts import Batch, Loss, Metric
 from base.holding_out import RunHistory
-from base.plain_loader import as_loader
 from base.weights import carry_over_weights, in_loader_order, match_structure
 from utils.config.allocation import AllocationLimit
 from utils.config.binding import Binding, Defaults
-from utils.config.check import check_inference_changes, warn_about_misplaced
+from utils.config.check import check_inference_changes
 from utils.config.lookup import Definition, Modules, check_extra, find_type, is_scorer, makes
 from utils.config.optimizer import GroupRules, build_optimizer
 from utils.config.paths import args_of, real_key
@@ -119,9 +118,7 @@ class Builder:
         """Look up the types and check the arguments under these keys now, before anything slow is built."""
         for key, module in modules.items():
             if key in self:
-                binding = self.bind(key, module)
-                if key == "data_loader":
-                    warn_about_misplaced(self.config, binding.signature.hints)
+                self.bind(key, module)
 
     def trainer_class(self, default: type[T]) -> type[T]:
         """Return `default`, or the subclass of it that trainer.type names or that trainer.teacher needs."""
@@ -263,12 +260,11 @@ class Builder:
                 "data_loader.data_files. Add the argument, or set that key to null."
             )
 
+        if self.checkpoint:
+            fixed = getattr(binding.target, "fixed_by_weights", ())  # a plain DataLoader has none
+            check_inference_changes(self.checkpoint["config"], self.config, fixed)
+            note_changed_settings(self.checkpoint, self.config)
         history = RunHistory(self.checkpoint, self.init_checkpoint)
-        if self.checkpoint and inspect.isclass(kind := binding.target) and issubclass(kind, BaseDataLoader):
-            saved = self.checkpoint["config"]
-            check_inference_changes(saved, self.config, kind.fixed_by_weights)
-            row_settings = kind.row_settings(args_of(saved, "data_loader"))
-            history.checkpoint["held_out"] = note_changed_settings(self.checkpoint, self.config, row_settings)
 
         seed_everything(self["seed"])
         given = {

@@ -20,7 +20,6 @@ from base.base_data_loader import BaseDataLoader
 from base.base_trainer import BaseTrainer
 from base.contracts import Metric, metric_name
 from base.evaluation import ComputeLoss, Evaluator, eval_mode
-from base.plain_loader import PlainLoader
 from base.precision import overflows
 from base.step.losses import LossFunction, term_sums
 from base.step.rollback import BufferBackup
@@ -29,8 +28,8 @@ from utils.hardware.processes import world_size
 from utils.log import log
 from utils.run.logs import as_numbers
 from utils.run.schedule import LRSchedule
-from utils.run.state import add_by_name
 from utils.seeding import derive_seed, preserve_generators, seed_everything
+from utils.tensors import add_by_name
 
 ROWS = 4
 SCHEDULER_STEPS = 1000  # at most
@@ -39,7 +38,7 @@ _PROJECT = Path(__file__).parents[1]
 
 def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLoss) -> None:
     _try_scheduler(trainer)
-    if isinstance(trainer.data_loader, PlainLoader):  # reading from it may use up a batch
+    if not trainer.data_loader.loads_by_index:
         return
     with preserve_generators(), trainer.parallel.whole_model() as model, _restoring(model, loss_fn):
         seed_everything(derive_seed(trainer.config["seed"], "dry run"))
@@ -141,7 +140,7 @@ def _try_metrics(trainer: BaseTrainer, model: nn.Module) -> None:
 def try_scoring(evaluator: Evaluator) -> None:
     """Raise a ConfigError that names the part, if the loss or a metric fails on the loader's first rows."""
     loader = evaluator.loader
-    if isinstance(loader, PlainLoader) or not len(loader):
+    if not loader.loads_by_index or not len(loader):
         return
     # Every process gets a batch of them, so that all meet the same error.
     rows = loader.plan(0)[0][:ROWS]

@@ -20,9 +20,9 @@ from utils.hardware.processes import all_gather, all_reduce_max, rank, world_siz
 from utils.log import progress_bar
 from utils.run.logs import as_numbers
 from utils.run.signals import StopRequest
-from utils.run.state import EmptyMean, add_by_name, loss_means
+from utils.run.state import EmptyMean, loss_means
 from utils.seeding import derive_seed, preserve_generators, seed_everything
-from utils.tensors import IGNORE, call, concatenate, for_scoring, has_rows, take_rows
+from utils.tensors import IGNORE, add_by_name, call, concatenate, for_scoring, has_rows, take_rows
 from utils.types import JsonObject, Nested
 
 ComputeLoss: TypeAlias = Callable[[nn.Module, MicroBatch], tuple[Nested, Losses]]

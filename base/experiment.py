@@ -52,6 +52,8 @@ class Experiment(Builder):
         extra: Sequence[Definition] = (),
     ) -> None:
         """`modification` maps dotted paths to values. Without `training`, `resume` is the checkpoint to score or run."""
+        if resume and (run_id or init or debug):
+            raise UserError("--run-id, --init and --debug are for a new run, so they cannot go with -r (resume).")
         super().__init__({}, extra, training)
         join_processes()
         self.log_destination = start_logging(is_main())
@@ -65,7 +67,7 @@ class Experiment(Builder):
         changes = dict(modification or {})
         self.given = given_settings(own, changes)  # by the user, and not by a checkpoint
         saved = self._find_resumed()
-        self.config = changed_config(merge(saved, own), changes | (_DEBUG if debug else {}), is_new_run=not resume)
+        self.config = changed_config(merge(saved, own), changes | (_DEBUG if debug else {}), saved)
         self._load(saved)
         seed_everything(self["seed"])
 

@@ -1,35 +1,22 @@
 """A checkpoint's model, made ready for test.py, predict.py and export.py."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import nn
 
-from base.base_data_loader import BaseDataLoader
+from base.base_data_loader import BaseDataLoader, as_loader
 from base.checkpoints import warn_about_changed_data
 from base.evaluation import Evaluation, Evaluator
 from base.experiment import Experiment
-from base.plain_loader import as_loader
 from base.precision import scoring_autocast
 from base.weights import load_weights
 from utils.config.lookup import Modules
 from utils.hardware.devices import kernel_settings
 from utils.options import load_option
 from utils.publish.predictions import with_other_columns
-from utils.run.resume import CheckpointSource
 from utils.types import Calibration, JsonObject
-
-
-def calibration_path(source: CheckpointSource) -> Path | None:
-    """Return where test.py --fit keeps what it fits: in the run folder, or beside a checkpoint that has none."""
-    if not source.path or not source.checkpoint:
-        return None
-    folder = source.run_dir.path if source.run_dir else source.path.parent
-    run = hashlib.sha256(ascii(source.checkpoint.get("run", {}).get("id")).encode()).hexdigest()[:8]
-    return folder / f"calibration-step{source.checkpoint['step']}-{run}.json"
 
 
 class Inference:
@@ -43,9 +30,10 @@ class Inference:
             load_weights(self.model, config.checkpoint)
 
         self.calibration: Calibration | None = None
-        path = calibration_path(config.source)
-        if calibrated and path and path.exists():
-            self.calibration = load_option("statistics", str(path)).apply_calibration(self.model, path)
+        if calibrated and config.resume and any(config.test_dir.parent.glob("calibration-*.json")):
+            self.calibration = load_option("statistics", "What --fit has left").apply_calibration(
+                self.model, config.source
+            )
         self.model.to(device).eval()
 
     @contextlib.contextmanager

@@ -5,7 +5,6 @@ from torch import nn
 
 from base import BaseDataLoader
 from base.evaluation import eval_mode
-from base.plain_loader import PlainLoader
 from utils.hardware.devices import autocast, leave_fp16, precision_of
 from utils.hardware.processes import all_reduce_max
 from utils.seeding import preserve_generators
@@ -14,7 +13,7 @@ from utils.tensors import call, tensors_in
 
 def overflows(model: nn.Module, loader: BaseDataLoader, device: torch.device, context: torch.autocast) -> bool:
     """Whether the longest examples give outputs that are finite in float32, and not under `context`."""
-    if isinstance(loader, PlainLoader):  # reading from it may use up a batch
+    if not loader.loads_by_index:
         return False
     loader = loader.for_evaluation()
     data = loader.load(loader.plan(0)[0], epoch=0).to(device).data

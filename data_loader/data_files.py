@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from pydantic import NonNegativeInt
 
-from data_loader.readers import Record, data_file, holds_splits, is_empty, read_records
+from data_loader.readers import Record, holds_splits, is_empty, read_records
 from data_loader.sources import address_of, find_files
 from utils.config.paths import args_of
 from utils.config.validation import validate
@@ -129,21 +129,8 @@ class DataFiles:
             raise
 
     def is_line_aligned(self, split: str, columns: Sequence[Column]) -> bool:
-        """Whether the split is a list of plain text files, one for each of `columns`."""
-        paths = self.paths(split)
-        patterns = self.patterns[split]
-        # A glob that matches two files does not say which of them is which.
-        if not isinstance(patterns, list) or not 1 < len(columns) == len(patterns) == len(paths):
-            return False
-        names = names_of(columns)
-        if len(names) > len(columns) or any(
-            data_file(path, names[:1], **self.options).format != "text" for path in paths
-        ):
-            return False
-        with contextlib.suppress(DataError):
-            next(self.records(paths[0], columns))
-            return False  # they are tables, under a title
-        return True
+        """Return whether the split is a list of plain text files, one for each of `columns`."""
+        return has_option("layouts") and load_option("layouts").is_line_aligned(self, split, columns)
 
     def read_aligned(self, split: str, *columns: Sequence[str], **options: Sequence[str]) -> Iterator[Record]:
         """Yield line n of each file, as one record."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Self, cast
@@ -19,14 +20,13 @@ from data_loader.labels import LabelLayout
 from data_loader.readers import Record
 from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
 from utils.errors import ConfigError, DataError, UserError, format_names, shorten, suggest
-from utils.log import log
 from utils.options import has_option, load_option
-from utils.pretrained import Tokenizer, frame_of, unknown_token_id
+from utils.pretrained import Tokenizer, fit_tokenizer, frame_of, unknown_token_id
 from utils.publish.sections import Section
+from utils.templates import template
 from utils.tensors import logits_of
 from utils.text.long_texts import batches, cut_texts
 from utils.text.records import clean, fold
-from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
 
 _Arrays = dict[str, np.ndarray]
@@ -148,10 +148,6 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             self.label_counts = [found[name] for name in self.label_names]
         self._warn_about_overlap(rows)
 
-    @classmethod
-    def row_settings(cls, args: JsonObject) -> list[str]:
-        return [*super().row_settings(args), "label_names"]  # whose order decides a stratified split
-
     # Columns.
 
     def _check_columns(self) -> None:
@@ -200,16 +196,12 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
         counts = Counter(name for record in records for name in self._labels_of(record))
-        self.layout.warn_about_odd_labels(counts)
+        if has_option("statistics"):
+            load_option("statistics").warn_about_odd_labels(self.layout, counts)
         if len(counts) < 2:
             where = f"{records[0].path}: " if records else ""
             raise DataError(
                 f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), so there is nothing to learn."
-            )
-        if len(counts) > max(20, len(records) / 2):
-            log.warning(
-                f"{self.label_column!r} has {len(counts)} labels in {len(records)} rows. Is it the right column? "
-                'For a number to predict, set data_loader.type to "TextRegressionLoader".'
             )
         return labels.sort_labels(counts)
 
@@ -287,16 +279,13 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         return dataset
 
     def _warn_about_tokens(self, dataset: TextDataset, source: str) -> None:
-        # A text that fills max_length was cut only if it grows when it is given room for one more token.
-        full_indices = np.flatnonzero(dataset.lengths == self.max_length)
-        full_records = [dataset.records[index] for index in full_indices.tolist()]
-        with_more_room = self._tokenize(full_records, self.max_length + 1)
-        cut = sum(len(example["input_ids"]) > self.max_length for example in with_more_room)
+        # A text that fills max_length was truncated only if it grows when it is given room for one more token.
+        full = list(itertools.compress(dataset.records, dataset.lengths == self.max_length))
+        cut = sum(len(example["input_ids"]) > self.max_length for example in self._tokenize(full, self.max_length + 1))
 
         ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
-        special_tokens = len(dataset) * self._special_tokens
-        text_tokens = max(len(ids) - special_tokens, 1)
-        unknown = int(np.sum(ids == unknown_token_id(self.tokenizer)))
+        text_tokens = len(ids) - len(dataset) * self._special_tokens
+        unknown = np.sum(ids == unknown_token_id(self.tokenizer))
         warn_about_tokens(source, len(dataset), cut, text_tokens, unknown, f"max_length ({self.max_length})")
 
     # From examples to a batch.
@@ -387,18 +376,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def usage(self, model: nn.Module) -> str:
         if self.extra_inputs:  # a pipeline would predict without them
             return ""
-        parameters, pipeline_input = "text", "text"
-        if len(self.text_columns) > 1:
-            parameters, pipeline_input = "text, pair", '{"text": text, "text_pair": pair}'
-        return f"""
-from transformers import pipeline
-
-classify = pipeline("text-classification", model=NAME)
-
-
-def predict({parameters}):
-    return classify([{pipeline_input}], top_k=None, truncation=True, max_length={self.max_length})[0]
-"""
+        return template("classifier_usage.py.jinja").render(is_pair=self.text_columns[1:], max_length=self.max_length)
 
     def _readable_target(self, target: np.ndarray) -> str | list[str] | float:
         return self.label_names[int(target)]

@@ -3,8 +3,6 @@
 import json
 import math
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from data_loader.data_files import Column
@@ -148,26 +146,3 @@ class LabelLayout:
         if not re.fullmatch(r"-1|-100|-|\?|unlabell?ed|unsup", label.lower()):
             return ""
         return f"If it means that a row has no label, add --set {shell.quote('data_loader.args.ignore_labels=' + json.dumps([label]))}"
-
-    def warn_about_odd_labels(self, counts: Counter[str]) -> None:
-        """`counts` holds the number of rows of each label."""
-        spellings: dict[str, str] = {}
-        for label, count in sorted(counts.items()):
-            if self.ignored is None and self.advice_on(label):
-                log.warning("The label %r of %d rows is trained as a class. %s", label, count, self.advice_on(label))
-            first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix("."), label)
-            if first != label:
-                problem = "These labels differ only in case, width or a full stop, and are separate classes"
-                log.warning("%s: %r (%d rows), %r (%d rows).", problem, first, counts[first], label, count)
-
-        joined = [
-            label
-            for label in counts
-            if re.fullmatch(r"\[.*,.*]", label)
-            or (len(parts := re.split(" *[,;|] *", label)) > 1 and counts.keys() >= set(parts))
-        ]
-        if joined and not self.separator:
-            log.warning(
-                f"{len(joined)} labels look like several joined, such as {shorten(joined[0])!r}, and each is trained "
-                f"as a class of its own. For several labels to a row, add {MULTI_LABEL}"
-            )

@@ -8,11 +8,11 @@ from types import ModuleType
 
 from utils.errors import DataError
 from utils.log import warn_once
-from utils.options import load_option
+from utils.options import has_option, load_option
 from utils.text.compression import data_file_of, extension
 from utils.text.delimited import is_table, read_delimited
 from utils.text.files import check_is_data, is_datasets_folder, local_path, subfolders
-from utils.text.json_files import json_splits, read_json
+from utils.text.json_files import read_json
 from utils.text.records import Record, clean, fold, is_empty, select
 from utils.text.source import DataFile, Format
 from utils.types import Json
@@ -46,7 +46,7 @@ def read_records(
     capitalises them; it is an error if one is missing. With `keep_raw`, its `raw` still has them all.
     """
     file = data_file(path, **settings)
-    records = _read(file)
+    records = records_of(file)
     first = next(records, None)
     if first is None:
         raise DataError(f"{file.path} is empty: it has no rows of data.")
@@ -70,7 +70,7 @@ def data_file(path: str | os.PathLike[str], columns: Sequence[str] | None = None
     return file
 
 
-def _read(file: DataFile) -> Iterator[Record]:
+def records_of(file: DataFile) -> Iterator[Record]:
     if file.format in ("csv", "tsv"):
         return read_delimited(file, "," if file.format == "csv" else "\t")
     if file.format in ("json", "jsonl"):
@@ -89,13 +89,9 @@ def _option_for(file: DataFile) -> ModuleType:
 def holds_splits(path: Path, **settings: Json) -> list[str]:
     """Return which of train, valid and test a file or a folder holds. Empty for one plain table."""
     file = data_file(path, **settings)
-    if file.split_column:
-        return load_option("layouts", "split_column").marked_splits(
-            file, read_records(path, columns=[file.split_column], **settings)
-        )
-    if file.format == "json":
-        return json_splits(file)
-    return _option_for(file).splits_of(file.path) if file.path.is_dir() else []
+    if file.path.is_dir():
+        return _option_for(file).splits_of(file.path)
+    return load_option("layouts").splits_in(file) if has_option("layouts") else []
 
 
 def _format_of(file: DataFile) -> str:

@@ -131,11 +131,6 @@ class TextLoader(BaseDataLoader[Input, Output]):
 
     # Holding out rows
 
-    @classmethod
-    def row_settings(cls, args: JsonObject) -> list[str]:
-        """The arguments that decide which rows a file gives, beside those that end in _column."""
-        return ["format", "delimiter", "quoting", "skip_rows", "sheet", "skip_empty", "columns", "quote"]
-
     def _no_groups(self) -> ConfigError:
         return ConfigError(
             f"data_loader.args.group_column: {type(self).__name__} cannot keep groups together. "

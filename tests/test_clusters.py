@@ -15,10 +15,10 @@ import pytest
 import torch
 from support import ROOT, assert_same_run, finish, free_port, load, saved_steps, token_config, toy_config, wait_for
 from toys import ToyLoader
+from utils.hardware.launchers import own_place
 
 from options.fast_paths import workers
 from utils import files, shell
-from utils.hardware.launchers import own_place
 
 STEP = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "127.0.0.1"}
 

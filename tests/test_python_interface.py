@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from base import BaseDataLoader
-from base.plain_loader import as_loader
+from base.base_data_loader import as_loader
 from parse_config import ConfigParser
 from predict import load
 from train import build_trainer, train

@@ -1,18 +1,22 @@
 """A batch or an output is a tensor, or a dict or list of them. These helpers take any of those."""
 
+import itertools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TypeGuard, TypeVar, cast
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from utils.errors import ConfigError, format_names
-from utils.types import Nested
+from utils.types import Json, Nested
 
 IGNORE = -100  # the target of a position that has none, as in torch's cross_entropy
 
 T = TypeVar("T")
+Summand = TypeVar("Summand", float, Tensor, np.ndarray)
 
 
 def map_tensors(function: Callable[[Tensor], object], value: T) -> T:
@@ -125,72 +129,66 @@ def columns_like(columns: object, new_columns: list[Tensor]) -> tuple[Tensor, ..
     return getattr(columns, "_make", tuple)(new_columns)
 
 
+def _map_columns(function: Callable[..., object], *values: Json) -> Json:
+    """Apply `function` to each tensor or list of rows, taken together from values that have one structure."""
+    first = values[0]
+    if isinstance(first, Mapping):
+        return {key: _map_columns(function, *(value[key] for value in values)) for key in first}
+    if is_columns(first):
+        return columns_like(first, [_map_columns(function, *parts) for parts in zip(*values, strict=True)])
+    return function(*values)
+
+
+def _row_counts(value: object) -> list[int]:
+    """Return the number of rows in each column. A single number has -1."""
+    columns: list[Json] = []
+    _map_columns(columns.append, value)
+    return [len(column) if isinstance(column, Sized) and getattr(column, "ndim", 1) else -1 for column in columns]
+
+
 def count_rows(value: Nested) -> int:
-    if isinstance(value, Mapping):
-        return count_rows(next(iter(value.values())))
-    if is_columns(value):
-        return len(value[0])
-    return len(value)
+    return _row_counts(value)[0]
 
 
 def has_rows(value: object, count: int) -> bool:
-    """Whether every part of `value` has exactly `count` rows."""
-    if isinstance(value, Mapping):
-        return all(has_rows(part, count) for part in value.values())
-    if is_columns(value):
-        return all(has_rows(part, count) for part in value)
-    if isinstance(value, Tensor):
-        return value.shape[:1] == (count,)
-    return hasattr(value, "__len__") and len(value) == count
+    """Return whether every part of `value` has exactly `count` rows."""
+    return set(_row_counts(value)) <= {count}
 
 
 def take_rows(value: T, rows: list[int]) -> T:
-    taken: object
-    if isinstance(value, Mapping):
-        taken = {key: take_rows(item, rows) for key, item in value.items()}
-    elif is_columns(value):
-        taken = columns_like(value, [take_rows(column, rows) for column in value])
-    elif isinstance(value, Tensor):
-        taken = value[rows]
-    else:
-        taken = [cast(Sequence[object], value)[row] for row in rows]
-    return cast(T, taken)
+    return _map_columns(
+        lambda column: column[rows] if torch.is_tensor(column) else [column[row] for row in rows], value
+    )
 
 
 def concatenate(batches: Sequence[T], fill: float = 0) -> T:
     """Join batches by rows, padding tensors of unequal width with `fill`."""
-    first = batches[0]
-    joined: object
-    if isinstance(first, Tensor):
-        joined = _concatenate_padded(cast(Sequence[Tensor], batches), fill)
-    elif isinstance(first, Mapping):
-        dicts = cast(Sequence[Mapping[str, object]], batches)
-        joined = {key: concatenate([batch[key] for batch in dicts], fill) for key in first}
-    elif is_columns(first):
-        columns = zip(*cast(Sequence[Sequence[Tensor]], batches), strict=True)
-        joined = columns_like(first, [concatenate(column, fill) for column in columns])
-    elif hasattr(first, "__len__"):
-        joined = [row for batch in cast(Sequence[Sequence[object]], batches) for row in batch]
-    else:  # one value for a whole batch, such as a number or None
-        joined = list(batches)
-    return cast(T, joined)
+
+    def join(*parts: Json) -> object:
+        if isinstance(parts[0], Tensor):
+            return _concatenate_padded(list(map(torch.atleast_1d, parts)), fill)
+        # What has no rows is one value for a whole batch, such as a number or None.
+        return list(itertools.chain(*parts) if isinstance(parts[0], Sized) else parts)
+
+    return _map_columns(join, *batches)
 
 
-def _concatenate_padded(batches: Sequence[Tensor], fill: float) -> Tensor:
-    tensors = [torch.atleast_1d(batch) for batch in batches]
-    shapes = [tensor.shape[1:] for tensor in tensors]
-    if len(set(shapes)) == 1:
-        return torch.cat(tensors)
-    if not tensors[0].dtype.is_signed:
-        fill = 0
-    widest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+def _concatenate_padded(tensors: list[Tensor], fill: float) -> Tensor:
+    widest = np.max([tensor.shape[1:] for tensor in tensors], axis=0)
     padded = []
     for tensor in tensors:
-        rows = tensor.new_full((len(tensor), *widest), fill)
-        corner = tuple(slice(size) for size in tensor.shape)
-        rows[corner] = tensor
-        padded.append(rows)
+        # F.pad takes (before, after) for each dimension, from the last.
+        margins = [int(size) for missing in (widest - tensor.shape[1:])[::-1] for size in (0, missing)]
+        padded.append(F.pad(tensor, margins, value=fill if tensor.dtype.is_signed else 0))
     return torch.cat(padded)
+
+
+def add_by_name(parts: Iterable[Mapping[str, Summand]]) -> dict[str, Summand]:
+    total: dict[str, Summand] = {}
+    for part in parts:
+        for name, value in part.items():
+            total[name] = total.get(name, 0) + value
+    return total
 
 
 def checksum(tensor: Tensor) -> int:

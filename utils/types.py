@@ -1,7 +1,10 @@
 """The shapes of the data that passes between the parts."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, Union
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeAlias, Union
+
+from pydantic import GetPydanticSchema, JsonValue, NonNegativeInt
+from typing_extensions import TypedDict
 
 if TYPE_CHECKING:  # so that train.py --help need not import torch
     from torch import Tensor
@@ -10,6 +13,8 @@ if TYPE_CHECKING:  # so that train.py --help need not import torch
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Json]
 Config: TypeAlias = JsonObject
+
+_PlainData: TypeAlias = Annotated[JsonObject, GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, JsonValue]))]
 
 # An object whose class is named by raw JSON. Annotate the variable that takes it with a contract.
 Built: TypeAlias = Json
@@ -36,23 +41,23 @@ class Calibration(Protocol):
 
 
 class Checkpoint(TypedDict, total=False):
-    """The contents of a checkpoint file. docs/checkpoints.md explains each key."""
+    """The contents of a checkpoint file. docs/checkpoints.md explains each key. Loading checks these types."""
 
-    format_version: int
-    step: int
-    epoch: int
-    config: Config
-    state_dict: dict[str, "Tensor"]
-    model: JsonObject
-    data_loader: JsonObject
+    format_version: NonNegativeInt
+    step: NonNegativeInt
+    epoch: NonNegativeInt
+    config: _PlainData
+    state_dict: State
+    model: _PlainData
+    data_loader: _PlainData
     tokenizer: dict[str, str] | None
     scores: dict[str, float]
-    scores_step: int | None
+    scores_step: NonNegativeInt | None
     data_files: dict[str, dict[str, str]]
     base_model: str | None
-    run: JsonObject
+    run: dict[str, str | None]
     held_out: State | None
-    validation_size: int | None
+    validation_size: NonNegativeInt | None
     frozen: list[str] | None
     loss: State
     stateful: dict[str, State]
@@ -62,4 +67,4 @@ class Checkpoint(TypedDict, total=False):
     lr_scheduler: State
     scaler: State
     progress: State
-    logs: dict[str, int]
+    logs: dict[str, NonNegativeInt]

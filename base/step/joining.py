@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from base import BaseDataLoader
-from base.plain_loader import PlainLoader
 from utils.errors import ConfigError
 from utils.tensors import IGNORE, concatenate, has_rows, map_tensors, take_rows, tensors_in, to_device
 from utils.types import Nested
@@ -149,7 +148,7 @@ def _join_targets(pieces: list[MicroBatchOutput], loader: BaseDataLoader, epoch:
     if (
         is_plain
         or len(pieces) == 1
-        or isinstance(loader, PlainLoader)
+        or not loader.loads_by_index
         or not all(map(MicroBatchOutput.has_loaded_target, pieces))
     ):
         return concatenate(targets, IGNORE)

@@ -16,7 +16,6 @@ from torch import Tensor
 from base import BaseDataLoader
 from base.batching import MicroBatch, Unlabelled
 from base.contracts import CountedLoss, Loss, Losses, Stateful
-from base.plain_loader import PlainLoader
 from base.step import whole_batch
 from base.step.parameters import TrainedParameters
 from base.step.rollback import BufferBackup
@@ -25,9 +24,9 @@ from utils.config.optimizer import module_of
 from utils.errors import ConfigError, format_names
 from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
 from utils.log import log, warn_once
-from utils.run.state import DeviceLoss, RunState, StepLoss, add_by_name
+from utils.run.state import RunState, StepLoss
 from utils.seeding import derive_seed, preserve_generators, seed_everything
-from utils.tensors import count_rows, map_tensors, on_host
+from utils.tensors import add_by_name, count_rows, map_tensors, on_host
 from utils.types import Nested, State
 
 Forward = Callable[[MicroBatch], object]  # runs the model and the loss on a micro-batch
@@ -226,7 +225,7 @@ class LossTotal:
             sums[names.index(name)] += total
         if world_size() > 1:
             torch.distributed.all_reduce(sums)
-        return DeviceLoss(names, sums, counts_of_terms(names, self.counts), tokens)
+        return StepLoss(counts_of_terms(names, self.counts), sums, tokens)
 
 
 class TrainingLoss(LossFunction):
@@ -243,7 +242,7 @@ class TrainingLoss(LossFunction):
         """Surrounds the passes over a step's micro-batches. A whole-batch loss runs `forward` on them all first."""
         # One batch may hide that a loss is no mean, as class weights need rows of several classes. So it is checked
         # at steps 1, 2, 4, 8 and so on, and first on a random batch, whose rows are not all of one length or kind.
-        if self.declared is None and self.detected is None and not isinstance(self.loader, PlainLoader):
+        if self.declared is None and self.detected is None and self.loader.loads_by_index:
             self._check(
                 self.loader.micro_batches(self.loader.random_batch(), self.state.epoch, rank(), world_size()), forward
             )

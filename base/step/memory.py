@@ -3,7 +3,6 @@
 import math
 
 from base.base_data_loader import BaseDataLoader
-from base.plain_loader import PlainLoader
 from utils.config.schema import Limits
 from utils.errors import ConfigError
 from utils.hardware.parallel import Parallel
@@ -27,7 +26,7 @@ def fit_to_hardware(loader: BaseDataLoader, parallel: Parallel, limits: Limits, 
 
 def halved_limits(loader: BaseDataLoader) -> Limits | None:
     """None if its micro-batches can be no smaller."""
-    if isinstance(loader, PlainLoader):
+    if not loader.loads_by_index:
         return None
     size, tokens = loader.micro_limits
     if loader.batch_size:

@@ -21,8 +21,7 @@ from base.contracts import Losses
 from base.step.joining import MicroBatchOutput, WholeBatch
 from utils.errors import ConfigError, is_out_of_memory
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
-from utils.run.state import add_by_name
-from utils.tensors import count_rows, full_precision, map_tensors, tensors_in
+from utils.tensors import add_by_name, count_rows, full_precision, map_tensors, tensors_in
 from utils.types import Nested
 
 LossCall: TypeAlias = Callable[[Nested, Nested], Losses]

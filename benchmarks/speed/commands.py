@@ -19,8 +19,8 @@ from statistics import mean, median
 
 from benchmarks.speed.workloads import MINILM, ROOT
 from options.fast_paths.onednn import onednn_is_faster
+from options.fast_paths.tuning import KERNEL_CACHES
 from utils.errors import RunError, run_script
-from utils.hardware.tuning import KERNEL_CACHES
 
 SCRIPTS = Path(__file__).parent / "scripts"
 GENERATED_ROWS = 500

@@ -7,8 +7,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.clock import WARM_UP, time_steps
 from options.fast_paths.onednn import onednn_is_faster
+from options.fast_paths.tuning import keep_few_kernels, keep_freed_memory
 from utils.errors import require
-from utils.hardware.tuning import keep_few_kernels, keep_freed_memory
 from utils.types import JsonObject
 
 MODELS = {

@@ -12,7 +12,6 @@ from base.batching import MicroBatch, Unlabelled
 from base.contracts import Losses
 from base.evaluation import eval_mode
 from base.experiment import Experiment
-from base.plain_loader import PlainLoader
 from base.step.losses import LossFunction
 from options.distillation import outputs
 from options.distillation.checks import (
@@ -43,7 +42,7 @@ class Distillation:
         self, config: Experiment, loader: BaseDataLoader, loaders: Modules, models: Modules, device: torch.device
     ) -> None:
         settings = check_settings(config.settings)
-        if isinstance(loader, PlainLoader):
+        if not loader.loads_by_index:
             raise ConfigError("trainer.teacher needs a loader that subclasses BaseDataLoader.")
         self.settings = settings
         self.student_loader = loader

@@ -8,10 +8,10 @@ from torch import nn
 
 import data_loader as module_data
 import model as module_model
+from base.base_data_loader import as_loader
 from base.batching import MicroBatch
 from base.contracts import Batch, Losses
 from base.experiment import Experiment
-from base.plain_loader import as_loader
 from options.distillation.distillation import Distillation
 from options.distillation.rows import TaughtLoader
 from trainer import Trainer

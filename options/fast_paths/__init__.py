@@ -14,6 +14,7 @@ from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.projection import allow_narrowing
+from options.fast_paths.tuning import tune_for_cpu
 from options.fast_paths.workers import in_workers, keeping_workers
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "shorten_pair",
     "shorten_text",
     "speed_up",
+    "tune_for_cpu",
     "use_hub_kernels",
 ]
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from utils.run.signals import exit_with_parent, iterate_shielded
+from options.fast_paths.shielding import exit_with_parent, iterate_shielded
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

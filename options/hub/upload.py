@@ -106,3 +106,10 @@ def push_export(write: Callable[[Path], None], args: argparse.Namespace) -> None
         output = local_path(args.output or f"{scratch}/model")
         write(output)
         push(output, args.push, args.public, retry)
+
+
+def export_flags(settings: TrainerSettings) -> list[str]:
+    """Return the flags with which export.py carries out trainer.push_to_hub, or raise if it could not."""
+    section = check_settings(settings)
+    check_can_push(section.repo, "trainer.push_to_hub")
+    return ["--push", section.repo, *["--public"] * section.public]

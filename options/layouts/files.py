@@ -1,11 +1,13 @@
 """fastText's labelled lines, a folder for each class, and a file for each column."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from data_loader.data_files import DataFiles, empty_columns
+from data_loader.data_files import Column, DataFiles, empty_columns, names_of
+from data_loader.readers import data_file
 from utils.errors import DataError
 from utils.text.compression import extension
 from utils.text.files import MAX_RECORD, natural_order, read_text, subfolders
@@ -88,3 +90,19 @@ def _count_lines(lines: list[Record]) -> int:
     while count and all(map(is_empty, lines[count - 1].values())):
         count -= 1
     return count
+
+
+def is_line_aligned(files: DataFiles, split: str, columns: Sequence[Column]) -> bool:
+    """Return whether the split is a list of plain text files, one for each of `columns`."""
+    paths = files.paths(split)
+    patterns = files.patterns[split]
+    # A glob that matches two files does not say which of them is which.
+    if not isinstance(patterns, list) or not 1 < len(columns) == len(patterns) == len(paths):
+        return False
+    names = names_of(columns)
+    if len(names) > len(columns) or any(data_file(path, names[:1], **files.options).format != "text" for path in paths):
+        return False
+    with contextlib.suppress(DataError):
+        next(files.records(paths[0], columns))
+        return False  # they are tables, under a title
+    return True

@@ -1,12 +1,16 @@
-"""A column that says which split each row belongs to."""
+"""Files that hold several splits: a JSON object of them, or a table with a column that names each row's."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+from data_loader.readers import records_of
 from utils.errors import ConfigError, DataError, format_names, shorten, suggest
 from utils.log import warn_once
+from utils.text.json_files import has_an_object_a_line, read_document
 from utils.text.missing_column import MissingColumn
-from utils.text.records import SPLIT_NAMES, NoSuchRows, Record, fold, look_up
+from utils.text.records import SPLIT_NAMES, NoSuchRows, Record, choose_split, fold, look_up, name_splits
 from utils.text.source import DataFile
+from utils.types import Json, JsonObject
 
 
 def with_splits(file: DataFile, records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
@@ -56,3 +60,24 @@ def rows_of_split(file: DataFile, first: Record, records: Iterable[Record]) -> I
             yield record
     if not has_rows:
         raise NoSuchRows(file.path, file.split, file.split_column)
+
+
+def _container_keys(value: Json) -> list[str]:
+    """Return the keys of an object's lists and objects."""
+    members = value.items() if isinstance(value, dict) else ()
+    return [key for key, member in members if isinstance(member, list | dict)]
+
+
+def split_in(document: JsonObject, file: DataFile) -> Json:
+    """Return the part of {"train": ..., "test": ...} that is being read."""
+    return document[choose_split(file.path, _container_keys(document), file.split)]
+
+
+def splits_in(file: DataFile) -> list[str]:
+    """Return which of train, valid and test a JSON document, or the rows of a split column, hold."""
+    if file.split_column:
+        return marked_splits(file, records_of(replace(file, columns=[file.split_column])))
+    if file.format != "json" or not file.start.lstrip().startswith("{") or has_an_object_a_line(file, is_jsonl=False):
+        return []
+    document, *others = read_document(file)
+    return [] if others else list(name_splits(_container_keys(document)))

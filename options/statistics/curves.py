@@ -1,10 +1,11 @@
-"""The curves of several runs in one chart."""
+"""The curves of what one run, or several, have logged."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from utils.publish.report import logged_points
-from utils.publish.sections import Curves
+from utils.publish.sections import Curves, Section
+from utils.run.logs import read_records
 
 MAX_LINES = 10  # as many as the report has colours
 
@@ -15,4 +16,23 @@ def overlaid_curves(folders: Mapping[str, Path]) -> list[Curves]:
     for run, folder in folders.items():
         for key, points in logged_points(folder).items():
             charts.setdefault(key, Curves(key, "step", {})).series[run] = points
+    return list(charts.values())
+
+
+def logged_points(folder: Path) -> dict[str, list[tuple[float, float]]]:
+    """Return the (step, value) points of each score in a run's metrics.jsonl."""
+    points = defaultdict(list)
+    for record in read_records(folder):
+        for key, value in record.items():
+            if key not in ("step", "epoch", "lr", "grad_norm") and isinstance(value, int | float | None):
+                points[key].append((record["step"], record[key]))
+    return points
+
+
+def training_curves(folder: Path) -> list[Section]:
+    """Return a chart for each score, with a line for each split."""
+    charts: dict[str, Curves] = {}
+    for key, points in logged_points(folder).items():
+        split, name = key.split("_", 1) if key.startswith(("val_", "test_")) else ("train", key)
+        charts.setdefault(name, Curves(name, "step", {})).series[split] = points
     return list(charts.values())

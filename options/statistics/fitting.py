@@ -1,5 +1,6 @@
 """Fitting a temperature and thresholds on validation data, and folding them into a classifier's last layer."""
 
+import hashlib
 import math
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,6 +17,7 @@ from model.model import TextClassifier
 from options.statistics.calibration import Calibration, load_calibration
 from utils.errors import RunError, UserError
 from utils.log import log
+from utils.run.resume import CheckpointSource
 from utils.tensors import labels_of, logits_of
 from utils.types import Nested
 
@@ -54,8 +56,20 @@ def _rescale_head(model: TextClassifier, scale: float, shifts: list[float] | Non
         head.bias.add_(head.bias.new_tensor(shifts))
 
 
-def apply_calibration(model: nn.Module, path: Path) -> Calibration:
-    """Give the model what was fitted before."""
+def calibration_path(source: CheckpointSource) -> Path | None:
+    """Return where test.py --fit keeps what it fits: in the run folder, or beside a checkpoint that has none."""
+    if not source.path or not source.checkpoint:
+        return None
+    folder = source.run_dir.path if source.run_dir else source.path.parent
+    run = hashlib.sha256(ascii(source.checkpoint.get("run", {}).get("id")).encode()).hexdigest()[:8]
+    return folder / f"calibration-step{source.checkpoint['step']}-{run}.json"
+
+
+def apply_calibration(model: nn.Module, source: CheckpointSource) -> Calibration | None:
+    """Give the model what was fitted for this checkpoint, if anything was."""
+    path = calibration_path(source)
+    if not path or not path.exists():
+        return None
     calibration = load_calibration(path)
     calibrate(model, calibration)
     return calibration

@@ -1,15 +1,16 @@
 """What this option adds to test.py: intervals, scores by column, and --fit."""
 
-from collections.abc import Sequence
+import argparse
 from dataclasses import replace
 from pathlib import Path
 
 from base.evaluation import Evaluation, Evaluator
-from base.inference import Inference, calibration_path, validation_loader
+from base.inference import Inference, validation_loader
 from options.statistics.bootstrap import RESAMPLES, bootstrap, scores_by_value
 from options.statistics.calibration import Calibration, save_calibration
+from options.statistics.curves import training_curves
 from options.statistics.evaluation import RescoringEvaluator
-from options.statistics.fitting import fit_and_calibrate
+from options.statistics.fitting import calibration_path, fit_and_calibrate
 from options.statistics.rescoring import Rescorer
 from options.statistics.scores import Scores
 from options.statistics.terminal import as_text
@@ -19,17 +20,25 @@ from utils.errors import UserError
 from utils.hardware.processes import is_main, run_on_rank_zero
 from utils.log import log
 from utils.publish.sections import Section
+from utils.run.resume import CheckpointSource
 
 
 class Statistics:
-    """Runs test.py's evaluation. The arguments are its flags --by, --fit and --resamples."""
+    """Runs test.py's evaluation. It reads its flags --by, --fit and --resamples."""
 
     scores: Scores  # on the main process, after `evaluate`
 
-    def __init__(self, by: Sequence[str] = (), fit: list[str] | None = None, resamples: int = RESAMPLES) -> None:
-        self.by = by
-        self.fit = fit
-        self.resamples = resamples
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.by: list[str] = args.by or []
+        self.fit: list[str] = args.fit or []
+        self.resamples: int = RESAMPLES if args.resamples is None else args.resamples
+
+        if self.resamples and self.resamples < 100:
+            raise UserError("--resamples takes 100 or more, or 0 for no intervals.")
+        if self.fit and not args.resume:
+            raise UserError("--fit needs a checkpoint: give -r.")
+        if self.fit != ["none"] and not set(self.fit) <= {"temperature", "thresholds"}:
+            raise UserError("--fit takes temperature, thresholds or both, or else none alone.")
 
     def evaluate(self, inference: Inference, evaluator: Evaluator, loaders: Modules, is_validation: bool) -> Evaluation:
         """Fit what --fit asks for, score the data, and work out the intervals and the scores by column."""
@@ -78,7 +87,10 @@ class Statistics:
         assert path
         run_on_rank_zero(lambda: save_calibration(path, calibration))
 
-    def write(self, folder: Path) -> tuple[dict[str, tuple[float, float]], list[Section]]:
-        """Write intervals.json and resamples.json, and return the intervals and the sections for the report."""
+    def write(
+        self, folder: Path, source: CheckpointSource, sections: list[Section]
+    ) -> tuple[dict[str, tuple[float, float]], list[Section]]:
+        """Write intervals.json and resamples.json. Return the intervals, and the report's sections with more added."""
         self.scores.write(folder)
-        return self.scores.intervals(), list(self.scores.column_tables())
+        curves = training_curves(source.run_dir.path) if source.run_dir else []
+        return self.scores.intervals(), [*curves, *sections, *self.scores.column_tables()]

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 
+from options.fast_paths.shielding import exit_with_parent
 from utils.errors import Interrupted, RunError, UserError, one_line
 from utils.files import writing
-from utils.run.signals import STOP_SIGNALS, exit_with_parent
+from utils.run.signals import STOP_SIGNALS
 from utils.types import Json
 
 # Imported once, in the process from which the others are forked. They take several seconds.

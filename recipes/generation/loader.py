@@ -22,11 +22,10 @@ from recipes.generation.prompts import PromptFormat
 from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.log import log
-from utils.pretrained import Tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer, fit_tokenizer, unknown_token_id
 from utils.tensors import IGNORE
 from utils.text.long_texts import cut_text
 from utils.text.records import Record, fold
-from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Unfinished
 
 # An example's text, or several with num_return_sequences. None where it had no prompt.
@@ -136,10 +135,6 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
             "learnt_tokens": sorted(learnt - self.format.stops),
             "keeps_whitespace": has_whitespace or bool(earlier.get("keeps_whitespace")),
         }
-
-    @classmethod
-    def row_settings(cls, args: JsonObject) -> list[str]:
-        return [*super().row_settings(args), "merge_references"]
 
     def _read_pairs(self, merge_references: bool) -> dict[str, list[Pair]]:
         """The pairs of each split, including a validation split that is held out from training."""

@@ -22,9 +22,8 @@ from options.tokens.cache import encode_in_pieces
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
-from utils.pretrained import Tokenizer
+from utils.pretrained import Tokenizer, fit_tokenizer
 from utils.text.long_texts import LONG, batches, cut_text
-from utils.text.tokenizers import fit_tokenizer
 from utils.types import Checkpoint, Json, JsonObject, State
 
 BLANK = re.compile(r"(_{3,}|<blank(?:_\d+)?>)")
@@ -169,13 +168,6 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
             for split, dataset in datasets.items():
                 dataset.records = records[split]
         self.start(datasets, self.collate)
-
-    @classmethod
-    def row_settings(cls, args: JsonObject) -> list[str]:
-        names = [*super().row_settings(args), "drop_overlap", "join_sentences"]
-        if args.get("join_sentences"):  # the rows are cut from the joined text
-            names += ["max_length", "add_eos"]
-        return names
 
     # From the files to batches.
 

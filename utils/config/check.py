@@ -5,13 +5,12 @@ import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from utils.config.paths import args_of, differences, real_key, set_value, value_at
+from utils.config.paths import args_of, differences, set_value, value_at
 from utils.config.read import as_json
 from utils.config.sample import leave_sample_data
 from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings
 from utils.config.validation import check_finite, check_section, validate
 from utils.errors import ConfigError, format_names, nearest, suggest
-from utils.log import log
 from utils.types import Config, JsonObject
 
 _TOP_LEVEL = TopLevel.__annotations__
@@ -28,6 +27,7 @@ _USUAL_NAMES = {
     "scheduler": "lr_scheduler",
     "optim": "optimizer",
     "criterion": "loss",
+    "extends": "that key in a config file",
 }
 _USUAL_TRAINER_NAMES = {
     **dict.fromkeys(["num_epochs", "max_epochs", "num_train_epochs"], "trainer.epochs"),
@@ -95,27 +95,11 @@ def check_folder_name(name: str, path: str) -> None:
         raise ConfigError(f"{path}: {name!r} becomes the name of one folder, so it cannot be empty or a path.")
 
 
-def warn_about_misplaced(config: Config, loader_args: Iterable[str]) -> None:
-    """Warn of top-level keys that belong in a section. `loader_args` are the names that the loader takes."""
-    places = {name: f"data_loader.args.{name}" for name in loader_args} | _PLACES
-    for key in config:
-        if key not in _TOP_LEVEL and (match := nearest(key, places, 0.85)):
-            log.warning(
-                f"The top-level key {key} has no effect, unless your code reads it. Did you mean {places[match]}?"
-            )
-
-
-def _check_not_misplaced(config: Config, path: str) -> None:
-    """Catch --set epochs=3 and --set optim.args.lr=1, which would otherwise pass as keys of the user's own."""
-    key, *inner_keys = re.split("[.;]", path)
-    if real_key(key) in {*config, *_TOP_LEVEL}:
-        return
-    places = _PLACES | {"extends": "that key in a config file"}
-    for section in SECTIONS:
-        places |= {name: f"{section}.args.{name}" for name in args_of(config, section)}
-    if key in places or inner_keys:
-        advice = f"Did you mean {places[key]}?" if key in places else suggest(key, _TOP_LEVEL)
-        raise ConfigError(f"--set {path}: the config has no top-level key {key}. {advice}")
+def _check_not_misplaced(key: str, config: Config) -> None:
+    """Refuse a new top-level key, such as epochs or learning_rate, that belongs in a section."""
+    places = {name: f"{section}.args.{name}" for section in SECTIONS for name in args_of(config, section)} | _PLACES
+    if match := nearest(key, places, 0.85):
+        raise ConfigError(f"Nothing reads the top-level key {key}. Did you mean {places[match]}? If not, rename it.")
 
 
 def _trains_part(config: Config) -> bool:
@@ -151,13 +135,19 @@ def check_inference_changes(saved: Config, config: Config, loader_args: Sequence
         raise ConfigError(f"{format_names(fixed)} cannot change: the checkpoint's weights depend on it.")
 
 
-def changed_config(config: Config, changes: Mapping[str, object], is_new_run: bool = True) -> Config:
-    """Return a checked copy of `config`, with `changes`, which map dotted paths to values as --set does."""
+def changed_config(config: Config, changes: Mapping[str, object], saved: Config | None = None) -> Config:
+    """Return a checked copy of `config`, with `changes`, which map dotted paths to values as --set does.
+
+    `saved` is the config of the checkpoint, if there is one. The keys that it has stay welcome.
+    """
     changed = copy.deepcopy(config)
     for path, value in changes.items():
-        _check_not_misplaced(changed, path)
         set_value(changed, path, as_json(value, path))
-    if is_new_run:
+    for key in changed.keys() - {*_TOP_LEVEL, *(saved or {})}:
+        _check_not_misplaced(key, changed)
+        if key not in {*config, *changes}:  # as with --set optim.args.lr=1
+            raise ConfigError(f"--set: the config has no top-level key {key}. {suggest(key, _TOP_LEVEL)}")
+    if not saved:
         leave_sample_data(changed, config, given_settings({}, changes))
     return check_config(changed)
 

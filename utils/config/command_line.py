@@ -33,9 +33,6 @@ def parse_arguments(
     args = vars(parser)
     if not args.get("config") and not args.get("resume"):
         raise UserError("Give a config with -c, or a checkpoint or run folder with -r.")
-    for name, flag in {"init": "--init", "run_id": "--run-id", "debug": "--debug"}.items():
-        if args.get("resume") and args.get(name):
-            raise UserError(f"{flag} is for a new run: use it with -c, not with -r.")
     return args
 
 

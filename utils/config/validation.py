@@ -36,35 +36,30 @@ def validate(value: Json, hint: object, path: str) -> Json:
     if hint == Tensor | None and value is not None:  # such as the class weights of torch's losses
         return torch.tensor(validate(value, list[float], path), dtype=torch.float32)
 
-    adapter = _adapter(hint)
+    adapter = adapter_for(hint)
     with contextlib.suppress(ValidationError):
         adapter.validate_python(value, strict=True)
         return value  # as it is, since pydantic would turn 1 into 1.0
 
     # Read as JSON, a list may stand for a tuple and a text for a path.
+    whole = json.loads(json.dumps(value, default=repr), parse_float=_whole_if_possible)
     try:
-        return adapter.validate_json(json.dumps(_with_whole_numbers(value), default=repr), strict=True)
+        return adapter.validate_json(json.dumps(whole), strict=True)
     except ValidationError as error:
         raise _explain(error, value, hint, path) from None
 
 
 @functools.cache
-def _adapter(hint: object) -> TypeAdapter:
+def adapter_for(hint: object) -> TypeAdapter:
     try:
         return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
     except (PydanticUserError, SchemaError):  # an annotation that cannot be checked, such as a Protocol
         return TypeAdapter(object)
 
 
-def _with_whole_numbers(value: Json) -> Json:
-    """Turn 2.0 into 2, at any depth."""
-    if isinstance(value, dict):
-        return {key: _with_whole_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_whole_numbers, value))
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value
+def _whole_if_possible(text: str) -> float:
+    """Read 2.0 as 2."""
+    return int(float(text)) if float(text).is_integer() else float(text)
 
 
 def _explain(error: ValidationError, value: Json, hint: object, path: str) -> ConfigError:

@@ -1,14 +1,14 @@
 """Choosing the device and the precision."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 
 import torch
 
 from utils.errors import ConfigError
-from utils.hardware.drivers import why_no_cuda, why_no_kernels
-from utils.hardware.launchers import own_place
+from utils.hardware.drivers import check_has_kernels, explain_no_cuda
 from utils.hardware.processes import world_size
 from utils.isolation import environment_default
 from utils.log import log, warn_once
@@ -22,23 +22,17 @@ def prepare_device(n_gpu: int) -> tuple[torch.device, list[int]]:
         if torch.backends.mps.is_available() and world_size() == 1:
             log.info("No CUDA GPU found: using Apple MPS.")
             return torch.device("mps"), []
-        if reason := why_no_cuda():
-            warn_once(f"{reason} Using the CPU.")
-        else:
-            log.info("No CUDA GPU found: using the CPU.")
+        explain_no_cuda()
         return torch.device("cpu"), []
-    if reason := why_no_kernels(0):
-        raise ConfigError(f"{reason} To use the CPU, set n_gpu to 0.")
+    check_has_kernels()
 
     available = torch.cuda.device_count()
     if world_size() > 1:  # each process has one GPU
-        place = own_place()
-        index = place.local_rank
-        if place.address and available == 1:  # srun --gpus-per-task shows each only its own
-            index = 0
+        index = int(os.environ.get("LOCAL_RANK", 0))
         if index >= available:
-            flag = "--ntasks-per-node" if place.address else "--nproc-per-node"
-            raise ConfigError(f"This node has {available} GPUs and more processes. Use {flag} {available}.")
+            raise ConfigError(
+                f"This node has {available} GPUs and more processes. Lower --nproc-per-node or --ntasks-per-node."
+            )
         torch.cuda.set_device(index)
         return torch.device("cuda", index), [index]
     if n_gpu > available:

@@ -1,6 +1,7 @@
 """The processes that torchrun or srun starts. Without them, every function here is the one-process case."""
 
 import atexit
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -9,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from utils.errors import RunError
-from utils.hardware.launchers import open_store, own_place
+from utils.options import has_option, load_option
+from utils.tensors import add_by_name
 
 T = TypeVar("T")
 
@@ -19,32 +21,38 @@ def _joined() -> bool:
 
 
 def rank() -> int:
-    if not _joined():
-        return 0
-    return dist.get_rank()
+    return dist.get_rank() if _joined() else 0
 
 
 def world_size() -> int:
-    if not _joined():
-        return 1
-    return dist.get_world_size()
+    return dist.get_world_size() if _joined() else 1
 
 
 def is_main() -> bool:
     return rank() == 0
 
 
+def started_by_srun() -> bool:
+    """Return whether this is one of several tasks. A batch script's shell is none, nor is an interactive one."""
+    is_apart = "WORLD_SIZE" in os.environ or "SLURM_PTY_PORT" in os.environ
+    return not is_apart and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+
+
 def join_processes() -> None:
-    place = own_place()
-    if place.size == 1 or _joined():
+    if started_by_srun():
+        os.environ.update(load_option("clusters", "srun").torchrun_variables())
+    if os.environ.get("WORLD_SIZE", "1") == "1" or _joined():
         return
+
     timeout = timedelta(hours=2)  # the others wait while one process saves or evaluates its last batch
-    store = open_store(place, timeout)
+    store, own_rank, size = None, -1, -1  # which torch then finds by itself
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" or has_option("clusters"):
+        store, own_rank, size = load_option("clusters", "torchrun --max-restarts").rendezvous(timeout)
     # Counts and flags travel over gloo even on GPUs, so that they never wait for the device.
     backend = "gloo"
     if torch.cuda.is_available() and dist.is_nccl_available():  # which Windows lacks
         backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
 
 
@@ -55,13 +63,7 @@ def _leave() -> None:
 
 def all_reduce_sum(values: dict[str, float]) -> dict[str, float]:
     """Sum each value over the processes that have one of that name."""
-    if world_size() == 1:
-        return values
-    totals: dict[str, float] = {}
-    for own in all_gather({name: float(value) for name, value in values.items()}):
-        for name, value in own.items():
-            totals[name] = totals.get(name, 0.0) + value
-    return totals
+    return add_by_name(all_gather({name: float(value) for name, value in values.items()}))
 
 
 def all_reduce_max(*values: int) -> list[int]:

@@ -5,13 +5,13 @@ import re
 import zipfile
 from typing import Annotated
 
-import pydantic
 import torch
 from annotated_types import Predicate
-from pydantic import JsonValue, NonNegativeFloat, NonNegativeInt
+from pydantic import NonNegativeFloat, NonNegativeInt, ValidationError
 from torch import Tensor
+from typing_extensions import TypedDict
 
-from utils.config.validation import validate
+from utils.config.validation import adapter_for, validate
 from utils.errors import ConfigError, format_names, shorten
 from utils.run.migrations import migrate
 from utils.run.state import RunState
@@ -72,102 +72,80 @@ def _is_inflated(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() > tensor.untyped_storage().nbytes() + _SLACK
 
 
-class _Strict(pydantic.BaseModel, strict=True, arbitrary_types_allowed=True):
-    """A part of a checkpoint. A field with a default may be missing."""
-
-
-class _Header(_Strict):
-    """What every format has, which is all that a migration may rely on."""
-
-    format_version: NonNegativeInt
-    step: NonNegativeInt
-    epoch: NonNegativeInt
-    config: dict[str, JsonValue]
-    state_dict: dict[str, object]
-    model: dict[str, JsonValue] = {}
-    data_loader: dict[str, JsonValue] = {}
-    tokenizer: dict[str, str] | None = None
-    scores: dict[str, float] = {}
-    scores_step: NonNegativeInt | None = None
-    data_files: dict[str, dict[str, str]] = {}
-    base_model: str | None = None
-    run: dict[str, str | None] = {}
-    logs: dict[str, NonNegativeInt] = {}
-
-
 _Numbers = Annotated[Tensor, Predicate(lambda tensor: tensor.dtype == torch.int64 and tensor.ndim == 1)]
 
 
-class _FirstFormatSplit(_Strict):
+class _FirstFormatSplit(TypedDict):
     seed: int
     amount: NonNegativeFloat | None
 
 
-class _HeldOut(_Strict):
-    format_1: _FirstFormatSplit | None = None
-    digest: str | None = None
-    columns: list[str] = []
-    keys: _Numbers = torch.zeros(0)
-    groups: _Numbers = torch.zeros(0)
-    indices: _Numbers = torch.zeros(0)
+class _HeldOut(TypedDict, total=False):
+    format_1: _FirstFormatSplit
+    digest: str
+    columns: list[str]
+    keys: _Numbers
+    groups: _Numbers
+    indices: _Numbers
     # A loader that streams its rows knows them by their hashes.
-    threshold: int = 0
-    spacing: float = 0
-    split_seed: NonNegativeInt = 0
+    threshold: int
+    spacing: float
+    split_seed: NonNegativeInt
 
 
-class _Loss(_Strict):
+class _Loss(TypedDict):
     whole_batch: bool | None
     state: JsonObject | None
 
 
-class _Parameters(_Strict):
+class _Parameters(TypedDict):
     requires_grad: dict[str, bool]
     added_groups: list[list[str]]
 
 
-class _Group(_Strict):
+class _Group(TypedDict):
     params: list[int]
 
 
-class _Optimizer(_Strict):
+class _Optimizer(TypedDict):
     state: dict[int, JsonObject]
     param_groups: list[_Group]
 
 
-class _Scheduler(_Strict):
+class _Scheduler(TypedDict):
     base_rates: list[float]
     state: JsonObject
 
 
-class _State(_Strict):
-    """The rest, once it is in today's format."""
+class _States(TypedDict, total=False):
+    """What is inside those parts of a checkpoint that are read before their owners get them."""
 
-    held_out: _HeldOut | None = None
-    validation_size: NonNegativeInt | None = None
-    frozen: list[str] | None = None
-    stateful: dict[str, JsonObject] = {}
-    scaler: JsonObject = {}
-    progress: JsonObject = {}
-    loss: _Loss = _Loss.model_construct()
-    parameters: _Parameters = _Parameters.model_construct()
-    optimizer: _Optimizer = _Optimizer.model_construct()
-    lr_scheduler: _Scheduler = _Scheduler.model_construct()
+    held_out: _HeldOut | None
+    loss: _Loss
+    parameters: _Parameters
+    optimizer: _Optimizer
+    lr_scheduler: _Scheduler
+
+
+def _check_layout(contents: Json, layout: type) -> None:
+    try:
+        adapter_for(layout | None).validate_python(contents, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise OddContents(f"{shorten('.'.join(map(str, first['loc'])))}: {first['msg']}") from None
 
 
 def vetted(contents: Json, file_size: int) -> Checkpoint:
     """Return what a file held as a checkpoint of today's format, or raise OddContents."""
     check_size(contents, file_size)
+    _check_layout(contents, Checkpoint)
+    if missing := {"format_version", "step", "epoch", "config", "state_dict"} - set(contents or ()):
+        raise OddContents(f"it has no {format_names(sorted(missing))}")
+    _check_layout(migrate(contents), _States)
     try:
-        _Header.model_validate(contents)
         validate(contents["config"].get("trainer", {}), JsonObject, "config.trainer")
-        migrate(contents)
-        _State.model_validate(contents)
         if "progress" in contents:
             _check_progress(contents["progress"])
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise OddContents(f"{shorten('.'.join(map(str, first['loc'])))}: {first['msg']}") from None
     except ConfigError as error:
         raise OddContents(str(error).removesuffix(".")) from None
     return contents

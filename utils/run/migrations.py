@@ -1,9 +1,11 @@
 """Reading checkpoints of earlier format versions. The file itself is never changed."""
 
-from collections.abc import Sequence
+import re
 
-from utils.config.paths import args_of
+from utils.config.paths import args_of, differences
 from utils.types import Checkpoint, Config, State
+
+_SAME_ROWS = re.compile(r"data_dir|sha256.*|encoding|num_workers|top_k|(eval_)?(batch_size|max_tokens)")
 
 
 def migrate(checkpoint: Checkpoint) -> Checkpoint:
@@ -43,14 +45,8 @@ def _held_out_in_version_1(checkpoint: Checkpoint) -> State | None:
     return {"format_1": {"seed": seed, "amount": args.get("validation_split")}}
 
 
-def note_changed_settings(checkpoint: Checkpoint, config: Config, row_settings: Sequence[str]) -> State | None:
-    """Return the record of held-out rows. Format 1 draws them again, so note the settings that now give other rows."""
-    record = checkpoint.get("held_out")
-    if not record or "format_1" not in record:
-        return record
-    before = args_of(checkpoint["config"], "data_loader")
-    now = args_of(config, "data_loader")
-    names = [*(name for name in before | now if name.endswith("_column")), *row_settings]
-    if record["format_1"]["amount"] is None:  # the loader's default, which may have been to hold out nothing
-        names.append("validation_split")
-    return {"format_1": record["format_1"] | {"changed": [name for name in names if before.get(name) != now.get(name)]}}
+def note_changed_settings(checkpoint: Checkpoint, config: Config) -> None:
+    """Format 1 draws its held-out rows again, so note each changed setting of the loader that may give other rows."""
+    if drawn := (checkpoint.get("held_out") or {}).get("format_1"):
+        changed = differences(args_of(checkpoint["config"], "data_loader"), args_of(config, "data_loader"))
+        drawn["changed"] = [name for name in changed if not _SAME_ROWS.fullmatch(name)]

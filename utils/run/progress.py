@@ -21,14 +21,11 @@ def format_scores(scores: dict[str, float]) -> str:
 
 class Progress:
     def __init__(self, step: int, total: int) -> None:
-        self.first_step = step
-        self.step = step
+        self.first_step = self.step = step
         self.total = total
-        self.started = time.monotonic()
-        self.stepping_since = self.step_started = self.started
+        self.started = self.step_started = time.monotonic()
         # Of the steps alone, leaving out validation and saving.
-        self.tokens = 0.0
-        self.seconds = 0.0
+        self.tokens = self.seconds = 0.0
         self.bar = progress_bar("", total, "step", initial=step, smoothing=0.05)
 
     def start_clock(self) -> None:
@@ -36,34 +33,27 @@ class Progress:
         self.step_started = time.monotonic()
 
     def advance(self, epoch: int, loss: float, tokens: float) -> None:
-        if self.step == self.first_step:  # the checks and the validation before it say nothing of the time left
-            self.stepping_since = self.step_started
         self.step += 1
         self.tokens += tokens
         self.seconds += time.monotonic() - self.step_started
-        self.bar.set_description(f"epoch {epoch}", refresh=False)
-        self.bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+        self.bar.set_description(f"epoch {epoch}, loss {loss:.4f}", refresh=False)
         self.bar.update()
 
     def line(self, epoch: int, values: dict[str, float]) -> None:
         """Where there is a bar, the line goes to train.log alone."""
-        speed = (self.step - self.first_step) / max(time.monotonic() - self.stepping_since, 1e-9)
+        speed = (self.step - self.first_step) / (self.seconds or 1)
         left = ProgressBar.format_interval((self.total - self.step) / speed)
-        text = (
-            f"epoch {epoch}  step {self.step}/{self.total}  {format_scores(values)}  {speed:.2f} steps/s  {left} left"
-        )
+        place = f"epoch {epoch}  step {self.step}/{self.total}"
+        text = f"{place}  {format_scores(values)}  {speed:.2f} steps/s  {left} left"
         log.info("%s", text, extra={"file_only": not self.bar.disable})
 
     def close(self, device: torch.device) -> None:
         self.bar.close()
-        steps = self.step - self.first_step
-        if not steps:
-            return
-        elapsed = ProgressBar.format_interval(time.monotonic() - self.started)
-        figures = f"peak memory {peak_memory(device) / 2**20:,.0f} MiB"
-        if self.tokens and self.seconds:
-            figures = f"{self.tokens / self.seconds:,.0f} tokens/s, {figures}"
-        log.info(f"{steps} steps in {elapsed}: {figures}.")
+        if self.seconds:
+            elapsed = ProgressBar.format_interval(time.monotonic() - self.started)
+            speed = f"{self.tokens / self.seconds:,.0f} tokens/s, " if self.tokens else ""
+            memory = peak_memory(device) / 2**20
+            log.info(f"{self.step - self.first_step} steps in {elapsed}: {speed}peak memory {memory:,.0f} MiB.")
 
 
 def print_result(

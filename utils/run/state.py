@@ -3,26 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import SupportsFloat, TypeVar
+from typing import SupportsFloat
 
-import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from utils.tensors import add_by_name
 from utils.types import State
-
-Summand = TypeVar("Summand", float, Tensor, np.ndarray)
-
-
-def add_by_name(parts: Iterable[Mapping[str, Summand]]) -> dict[str, Summand]:
-    total: dict[str, Summand] = {}
-    for part in parts:
-        for name, value in part.items():
-            total[name] = total.get(name, 0) + value
-    return total
 
 
 def loss_means(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
@@ -47,42 +37,25 @@ class EmptyMean(float):
 
 @dataclass
 class StepLoss:
-    """A step's loss over all processes: the sum of each term, and what it is averaged over. float() gives the total."""
+    """A step's loss over all processes. float() gives the total."""
 
-    sums: dict[str, float]
-    counts: dict[str, float]
+    counts: dict[str, float]  # for each term, what it is averaged over
+    totals: Tensor  # the sum of each term. It stays on the device until it is needed, as each read waits for a GPU.
     tokens: float = 0  # without padding, for the speed in the log
 
-    def __float__(self) -> float:
-        if not self.sums:
-            return float("nan")
-        # A term with nothing to count is left out of the mean, but its NaN would still reach the gradient.
-        return loss_means(self.sums, self.counts)["loss"] + 0 * sum(self.sums.values())
-
-
-class DeviceLoss(StepLoss):
-    """One whose sums stay on the device until they are needed, since each read from a GPU waits for it."""
-
-    def __init__(self, names: list[str], sums: Tensor, counts: dict[str, float], tokens: float) -> None:
-        self.counts = counts
-        self.tokens = tokens
-        self._names = names
-        self._sums = sums
-
     @functools.cached_property
-    def sums(self) -> dict[str, float]:  # type: ignore[override]
-        return dict(zip(self._names, self._sums.tolist(), strict=True))
+    def sums(self) -> dict[str, float]:
+        return dict(zip(self.counts, self.totals.tolist(), strict=True))
 
-    def read_with(self, value: Tensor) -> float:
-        both = torch.cat([self._sums, value.detach().to(self._sums).reshape(1)]).cpu()
-        self._sums = both[:-1]
-        return float(both[-1])
+    def __float__(self) -> float:
+        # A term with nothing to count is left out of the mean, but its NaN would still reach the gradient.
+        return loss_means(self.sums, self.counts)["loss"] + 0 * sum(self.sums.values()) if self.sums else math.nan
 
 
 def read_together(value: Tensor, loss: SupportsFloat) -> float:
-    """float(value). The loss comes from the device with it, so that the step waits only once."""
-    if isinstance(loss, DeviceLoss):
-        return loss.read_with(value)
+    """Return float(value). The loss comes from the device with it, so that the step waits only once."""
+    if isinstance(loss, StepLoss):
+        loss.totals, value = torch.cat([loss.totals, value.detach().to(loss.totals)[None]]).cpu().tensor_split([-1])
     return float(value)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import jinja2
 
 
-def template(name: str, **filters: Callable[..., object]) -> jinja2.Template:
-    """Return a template from this folder. In one of HTML, every value is escaped."""
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=".html" in name, trim_blocks=True, lstrip_blocks=True)
+def template(name: str | Path, **filters: Callable[..., object]) -> jinja2.Template:
+    """Return a template from this folder, or from an absolute path. In one of HTML, every value is escaped."""
+    path = Path(__file__).parent / name
+    environment = jinja2.Environment(autoescape=".html" in path.name, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= filters
-    return environment.get_template(name)
+    return environment.from_string(path.read_text(encoding="utf-8"))

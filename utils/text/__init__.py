@@ -1,1 +1,1 @@
-"""Reading text files and tables, downloading them, and training tokenizers."""
+"""Reading text files and tables, and downloading them."""

@@ -3,7 +3,6 @@
 Truncation does not help, since a tokenizer truncates only after it has tokenized everything.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from utils.options import has_option, load_option
@@ -12,8 +11,6 @@ from utils.pretrained import Tokenizer
 LONG = 2**14  # characters; a text of up to so many is tokenized as it is
 BATCH = 2**17  # characters in one call to the tokenizer
 _TEXT_OVERHEAD = 8  # what each text adds to a batch beyond its characters, so that tiny texts fill one too
-_RUN = 1000  # characters with no white space, or with nothing else, that are too many for one word
-_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN},}}|(?<!\s)\s{{{_RUN},}}")
 
 
 def cut_text(tokenizer: Tokenizer, text: str, tokens: int, side: str | None = None) -> str:
@@ -58,22 +55,3 @@ def batches(rows: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
             size = 0
     if batch:
         yield batch
-
-
-def training_pieces(texts: Iterable[str]) -> Iterator[str]:
-    """The texts as a new tokenizer learns from them: the same words, but in pieces."""
-    for text in texts:
-        if len(text) <= BATCH:
-            yield text
-            continue
-        # A trainer takes a run with no spaces for one word, which costs time in the square of its length.
-        # So runs are broken up, and a text gets only BATCH characters of them.
-        room = BATCH
-        start = 0
-        for run in _LONG_RUN.finditer(text):
-            yield from pieces(text[start : run.start()], BATCH)
-            if room > 0:
-                yield from pieces(run[0][:room], _RUN)
-            room -= run.end() - run.start()
-            start = run.end()
-        yield from pieces(text[start:], BATCH)

@@ -17,7 +17,8 @@ class MissingColumn(DataError):
             f"{place}: there is no column {name!r}. The columns found are: {format_names(map(repr, rows[0]), 20)}. "
             f"The first rows are:\n{preview(rows)}\n"
             "Name yours in the *_column keys of data_loader.args, as in --set data_loader.args.text_column=NAME. "
-            "If a table has no header row, list the names of its columns in data_loader.args.columns."
+            "If a table has no header row, list the names of its columns in data_loader.args.columns. "
+            "A file for each column needs options/layouts (firelighter update --with layouts)."
         )
         self.rows = rows
         self.in_table = in_table

@@ -1,4 +1,4 @@
-"""Lets a plain torch DataLoader stand in for a BaseDataLoader."""
+"""A BaseDataLoader around a plain torch DataLoader."""
 
 from collections.abc import Iterable, Iterator, Sized
 
@@ -7,9 +7,9 @@ import numpy as np
 from base.base_data_loader import BaseDataLoader
 from base.batching import MicroBatch
 from base.contracts import Batch
+from options.fast_paths.shielding import iterate_shielded
 from utils.errors import ConfigError, DataError
 from utils.hardware.processes import world_size
-from utils.run.signals import iterate_shielded
 from utils.seeding import derive_seed, preserve_cpu_generators, seed_cpu
 from utils.tensors import count_rows
 from utils.types import Json
@@ -17,6 +17,8 @@ from utils.types import Json
 
 class PlainLoader(BaseDataLoader):
     """One process and no micro-batches. It resumes by replaying the epoch from its start."""
+
+    loads_by_index = False
 
     def __init__(self, loader: Iterable[Batch], seed: int) -> None:
         if world_size() > 1:
@@ -72,9 +74,3 @@ class PlainLoader(BaseDataLoader):
             yield batch
             step += 1
             seed = derive_seed(epoch_seed, step)
-
-
-def as_loader(loader: Iterable[Batch], seed: int) -> BaseDataLoader:
-    if isinstance(loader, BaseDataLoader):
-        return loader
-    return PlainLoader(loader, seed)

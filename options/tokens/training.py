@@ -10,10 +10,10 @@ from pydantic import Field, PositiveInt
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
+from options.tokens.pieces import training_pieces
 from utils.config.validation import Signature
 from utils.log import log, show_bars
 from utils.pretrained import Tokenizer, UntrainedTokenizer
-from utils.text.long_texts import training_pieces
 
 SPECIAL = {
     "pad_token": "[PAD]",
@@ -35,11 +35,7 @@ class _Settings:
     lowercase: bool = False
 
 
-def fit_tokenizer(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
-    """`tokenizer` itself, unless the config asked to train one."""
-    if not isinstance(tokenizer, UntrainedTokenizer):
-        return tokenizer
-
+def train_tokenizer(tokenizer: UntrainedTokenizer, texts: Texts) -> Tokenizer:
     arguments = Signature(_Settings).check(tokenizer.args, "tokenizer.args")
     settings = _Settings(**arguments)
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "word": _train_word_level}[tokenizer.kind]

@@ -1,0 +1,20 @@
+"""data_loader.args.train_size: training on a part of the rows, to see what more data would bring."""
+
+import numpy as np
+
+from base.batching import interleave_classes
+from utils.config.validation import is_fraction
+from utils.log import log
+from utils.seeding import generator
+
+
+def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
+    """Return `size` of them, or that fraction. They are the start of one order, so a smaller set lies within a larger."""
+    count = max(1, round(size * len(indices))) if is_fraction(size) else int(size)
+    if count > len(indices) or count == 1:
+        log.warning("data_loader.args.train_size asks for %d of %d examples. For all, write 1.0.", count, len(indices))
+    rng = generator(split_seed, "train size")
+    order = rng.permutation(len(indices))
+    if classes is not None:  # one of each class, and then all in proportion
+        order = interleave_classes(order, classes[indices], rng)[::-1]
+    return np.sort(indices[order[:count]])
