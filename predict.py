@@ -11,7 +11,6 @@ import model as module_model
 from base.base_data_loader import BaseDataLoader
 from base.base_model import model_hook
 from base.inference import Inference
-from base.predicting import as_file, is_piped, predict_in_parts
 from data_loader.sources import find_files
 from parse_config import ConfigParser
 from utils.config.command_line import Option, with_options
@@ -23,9 +22,11 @@ from utils.hardware.processes import is_main
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log
-from utils.publish.outputs import check_is_none_of, check_spares_run
-from utils.publish.predictions import check_can_write, write_predictions
+from utils.options import has_option, load_option
+from utils.publish.outputs import check_spares_run
+from utils.publish.predictions import check_can_write, with_other_columns, write_predictions
 from utils.text.files import local_path, locate
+from utils.text.pipes import as_file, is_piped
 from utils.types import JsonObject
 
 # Flags that are short for --set TARGET=VALUE.
@@ -67,8 +68,7 @@ class Predictor:
     def stream_file(self, path: str | Path) -> Iterator[JsonObject]:
         """The same rows, with only a few thousand in memory at a time. "-" is the standard input."""
         with as_file(str(path), self.loader.input_columns()) as file:
-            rows = predict_in_parts(self.loader, locate(file), self._run)
-            yield from self.loader.in_input_order(rows)
+            yield from self.loader.in_input_order(self._run_on_file(locate(file)))
 
     def converse(self) -> None:
         """Hold a conversation at the terminal, if the loader knows how."""
@@ -76,6 +76,17 @@ class Predictor:
             raise UserError("Give either texts or --data FILE.")
         with self.inference.evaluator(self.loader.for_inputs(["Hello"])) as evaluator, evaluator.autocast:
             self.loader.converse(self.model, self.device)
+
+    def _run_on_file(self, path: str) -> Iterator[JsonObject]:
+        stream = self.loader.stream_inputs(path)
+        parts = load_option("fast_paths").in_parts(self.loader, stream) if has_option("fast_paths") else [list(stream)]
+        inputs = ()
+        for part in filter(None, parts):
+            inputs, others = zip(*part, strict=True)
+            rows = self._run(list(inputs))
+            yield from map(with_other_columns, rows, others) if len(rows) == len(part) else rows
+        if not inputs:
+            raise DataError(f"{path} has no rows.")
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
         with isolated(), self.inference.evaluator(self.loader.for_inputs(inputs)) as evaluator:
@@ -94,11 +105,9 @@ def load(
 
 def check_output(config: ConfigParser, output: Path, data: str | None) -> None:
     check_can_write(output)
-    check_spares_run(output, config.source, config.config)
-    if data and data != "-":
-        files = find_files(None, locate(data))
-        in_folders = [file for folder in files if folder.is_dir() for file in folder.rglob("*")]
-        check_is_none_of(output, [*files, *in_folders], "a file of --data")
+    files = find_files(None, locate(data)) if data and data != "-" else []
+    in_folders = [file for folder in files for file in folder.glob("**/*")]
+    check_spares_run(output, config.source, config.config, files + in_folders)
 
 
 def predict(config: ConfigParser, args: argparse.Namespace) -> None:

@@ -5,7 +5,6 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -14,7 +13,7 @@ import model as module_model
 from base.base_data_loader import BaseDataLoader
 from base.base_model import model_hook
 from base.dry_run import try_scoring
-from base.inference import Inference, predictions_with_columns, validation_loader
+from base.inference import Inference, files_of, predictions_with_columns, validation_loader
 from base.step.losses import LossFunction
 from parse_config import ConfigParser
 from utils.errors import UserError, run_script
@@ -28,7 +27,6 @@ from utils.options import has_option, load_option
 from utils.publish.model_card import file_names, what_was_tested
 from utils.publish.outputs import (
     TEST_RESULTS,
-    check_is_none_of,
     check_spares_run,
     move_other_results_aside,
     write_output_lines,
@@ -44,8 +42,6 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
     """Return the loader of `file`, or else of the test split, or else of the validation split, and its data's name."""
     loader = config.init_test_loader(module_data, file and locate(file))
     if loader is not None:
-        if file and scores_whole_of(loader, config.stored.get("data_files", {}).get("train", {})):
-            log.warning("This run was trained on %s, so these scores flatter it.", file)
         return loader.for_evaluation(), file_names(loader.fingerprints().get("test", [])) or "test"
 
     loader = validation_loader(config, module_data)
@@ -53,20 +49,6 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
         raise UserError("The config has no test or validation data. Give a labelled file with --data.")
     log.warning("The config has no test data, so these are scores on the validation data.")
     return loader, VALIDATION
-
-
-def files_of(loader: BaseDataLoader) -> dict[str, str]:
-    """Return the sha256 of each file that it reads."""
-    return {name: digest for files in loader.fingerprints().values() for name, digest in files.items()}
-
-
-def scores_whole_of(loader: BaseDataLoader, files: dict[str, str]) -> bool:
-    """Return whether it scores all of one of `files`, known by its sha256 or, if it has been edited, by its path."""
-    paths = {Path(name).resolve() for name in files}
-    is_among = any(
-        digest in files.values() or Path(name).resolve() in paths for name, digest in files_of(loader).items()
-    )
-    return is_among and not loader.holds_other_splits()
 
 
 def build_loss(config: ConfigParser, device: torch.device) -> LossFunction | None:
@@ -90,8 +72,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     loader, data_name = choose_data(config, args.data)
     folder = local_path(args.output or config.test_dir)
     for name in TEST_RESULTS:
-        check_is_none_of(folder / name, map(local_path, [*files_of(loader), args.data or ""]), "the data being tested")
-        check_spares_run(folder / name, config.source, config.config)
+        check_spares_run(folder / name, config.source, config.config, map(local_path, files_of(loader)))
 
     loss_fn = build_loss(config, device)
     metrics = config.init_metrics(module_model, "metrics", "test_metrics")

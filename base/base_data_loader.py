@@ -19,7 +19,7 @@ from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
 from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer
-from utils.publish.sections import Section, examples
+from utils.publish.sections import Section
 from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_cpu
 from utils.tensors import count_rows, has_rows, map_tensors, take_rows
 from utils.text.files import read_lines
@@ -250,11 +250,8 @@ class BaseDataLoader(Generic[Input, Output]):
         if self.evaluating:
             numbers = numbers[rank() :: world_size()]
         tasks = ((plan[number], epoch, rank(), world_size()) for number in numbers)  # a spawned worker has no rank
-        if self.num_workers and numbers and has_option("fast_paths"):
-            workers = min(self.num_workers, len(plan))
-            return load_option("fast_paths").in_workers(self, self._load_step, tasks, workers, self.pin_memory)
-        if self.pin_memory:
-            return ([batch.pin_memory() for batch in self._load_step(task)] for task in tasks)
+        if numbers and has_option("fast_paths"):
+            return load_option("fast_paths").load_steps(self, self._load_step, tasks, min(self.num_workers, len(plan)))
         return map(self._load_step, tasks)
 
     def _load_step(self, task: tuple[np.ndarray, int, int, int]) -> list[MicroBatch]:
@@ -304,10 +301,6 @@ class BaseDataLoader(Generic[Input, Output]):
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """The sha256 of each file of each split, to notice a change on resume."""
         return {}
-
-    def holds_other_splits(self) -> bool:
-        """Return whether its test rows are a part of their file, which has training rows too."""
-        return False
 
     def show_example(self) -> str:
         """Return a text for --debug to print."""
@@ -362,7 +355,7 @@ class BaseDataLoader(Generic[Input, Output]):
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
         """This recipe's part of report.html, from the rows that `readable` gave."""
-        return [examples(predictions)]
+        return [load_option("statistics").examples(predictions)] if has_option("statistics") else []
 
     def usage(self, model: nn.Module) -> str:
         """For the model card: Python code that loads the exported model NAME, and defines `predict`."""

@@ -204,11 +204,9 @@ class BaseTrainer:
                 yield
             else:
                 workers = (
-                    load_option("fast_paths").keeping_workers()
-                    if has_option("fast_paths")
-                    else contextlib.nullcontext()
+                    load_option("fast_paths").keeping_workers if has_option("fast_paths") else contextlib.nullcontext
                 )
-                with self._logging(), self._saving_on_failure(), workers:
+                with self._logging(), self._saving_on_failure(), workers():
                     yield
             print_result(self.intervals, self.monitor.name, run, self.config.resume, was_finished)
 

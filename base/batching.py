@@ -9,7 +9,7 @@ import torch
 
 from utils.errors import ConfigError
 from utils.options import load_option
-from utils.tensors import map_tensors, to_device
+from utils.tensors import to_device
 from utils.types import Nested
 
 POOL = 50  # batches sorted together: enough to remove most padding, and few enough to stay random
@@ -41,11 +41,6 @@ class MicroBatch(Generic[Data, Target]):
 
     def to(self, device: torch.device) -> Self:
         return replace(self, data=to_device(self.data, device), target=to_device(self.target, device))
-
-    def pin_memory(self) -> Self:
-        self.data = map_tensors(torch.Tensor.pin_memory, self.data)
-        self.target = map_tensors(torch.Tensor.pin_memory, self.target)
-        return self
 
 
 @dataclass

@@ -9,7 +9,6 @@ import math
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +45,9 @@ def dry_run(trainer: BaseTrainer, loss_fn: LossFunction, compute_loss: ComputeLo
         if trainer.may_leave_fp16 and overflows(model, trainer.data_loader, trainer.device, trainer.autocast):
             trainer.use_float32()
         _check_added_terms(trainer, model, loss_fn, compute_loss)
-        _try_metrics(trainer, model)
+        for loader in list(trainer.eval_loaders.values())[:1]:
+            metrics = [*trainer.metric_ftns, *trainer.test_metrics]
+            try_scoring(Evaluator(model, loader, trainer.device, trainer.autocast, metrics=metrics))
 
 
 @contextlib.contextmanager
@@ -90,7 +91,7 @@ def _try_loss(trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, com
     loader = trainer.data_loader
     with _as_config_error("The loader, the model or the loss", "Check that they are of one recipe, and their args."):
         batch = loader.micro_batches(loader.random_batch(), 1, 0, world_size())[0]
-        with trainer.autocast, loss_fn.on_a_part(trainer.device):
+        with trainer.autocast, loss_fn.on_a_part(trainer.device, len(batch.indices)):
             compute_loss(model.train(), batch.to(trainer.device))
 
 
@@ -115,26 +116,11 @@ def _check_added_terms(
             return
         whole, again, split = terms(rows), terms(rows), terms(*np.split(rows, [math.ceil(len(rows) / 3)]))
         for name, total in whole.items():
-            if total != again.get(name) or math.isclose(total, split.get(name, 0), rel_tol=1e-4, abs_tol=1e-5):
-                continue
-            problem = (
-                f"compute_loss: the term {name} is not a mean over rows, so it changes when a batch is cut, as in "
-                "validation. Move it into the config's loss, and give that the attribute whole_batch = True"
-            )
-            if any(loader.micro_limits) or world_size() > 1 or (loader.micro_padding and loader.lengths is not None):
-                raise ConfigError(f"{problem}, or train on one device with trainer.micro_batch_padding null.")
-            log.warning("%s.", problem)
-
-
-def _try_metrics(trainer: BaseTrainer, model: nn.Module) -> None:
-    """Those that only test.py will run get a warning, as training can go on without them."""
-    for loader in list(trainer.eval_loaders.values())[:1]:
-        evaluator = Evaluator(model, loader, trainer.device, trainer.autocast, metrics=trainer.metric_ftns)
-        try_scoring(evaluator)
-        try:
-            try_scoring(replace(evaluator, metrics=trainer.test_metrics))
-        except ConfigError as error:
-            log.warning("test.py will fail, though training can go on. %s", error)
+            if total == again.get(name) and not math.isclose(total, split.get(name, 0), rel_tol=1e-4, abs_tol=1e-5):
+                raise ConfigError(
+                    f"compute_loss: the term {name} is not a mean over rows, so it changes when a batch is split, as in "
+                    "validation. Move it into the config's loss, and give that the attribute whole_batch = True."
+                )
 
 
 def try_scoring(evaluator: Evaluator) -> None:
@@ -160,16 +146,12 @@ def try_scoring(evaluator: Evaluator) -> None:
     with contextlib.suppress(Exception):
         return run(few, evaluator.metrics) if evaluator.metrics else None
     for metric in evaluator.metrics:
-        with _as_config_error(f"metrics: {metric_name(metric)}", advice):
+        # A precision may divide by zero until the model has learnt to predict a positive.
+        with _as_config_error(f"metrics: {metric_name(metric)}", advice), contextlib.suppress(ArithmeticError):
             try:
-                try:
-                    run(few, [metric])
-                except (ValueError, IndexError, AssertionError):  # it may need more rows, or every class
-                    run(loader, [metric])
-            except ArithmeticError as error:  # such as a precision, before the model predicts any positive
-                log.warning(
-                    "metrics: %s fails on a few rows (%s), and may fail later.", metric_name(metric), one_line(error)
-                )
+                run(few, [metric])
+            except (ValueError, IndexError, AssertionError):  # it may need more rows, or every class
+                run(loader, [metric])
 
 
 def _try_scheduler(trainer: BaseTrainer) -> None:

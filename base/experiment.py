@@ -182,7 +182,8 @@ class Experiment(Builder):
         """
         handler.destination = self.log_destination
         has_other_work = self._run and all_reduce_max(self._run.steps() != self._steps_seen)[0]
-        if has_other_work or self.config != self._loaded_for:
+        is_taken = self.run_id and not self._run and run_on_rank_zero((self._runs_folder() / self.run_id).exists)
+        if has_other_work or is_taken or self.config != self._loaded_for:
             self._reload(bool(has_other_work) or self._loaded_for is None)
 
         self._run = run = self._run or self._new_folder()
@@ -267,6 +268,7 @@ class Experiment(Builder):
         return self.save_dir / "test"
 
     def get_logger(self, name: str, verbosity: int = 2) -> logging.Logger:
+        handler.destination = self.log_destination
         logger = log.getChild(name)
         logger.setLevel(LEVELS[verbosity])
         return logger

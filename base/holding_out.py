@@ -196,14 +196,10 @@ def _find_again(rows: Rows, record: State) -> Split:
     is_held_out = np.isin(rows.identities(), record["keys"].numpy())
     is_kept = ~is_held_out
     if rows.groups is not None and "groups" in record:
-        joins_held_out = is_kept & np.isin(rows.groups, record["groups"].numpy())
-        if joins_held_out.any():
-            log.warning("%d new rows are left out, as their group is held out for validation.", joins_held_out.sum())
-        is_kept &= ~joins_held_out
+        is_kept &= ~np.isin(rows.groups, record["groups"].numpy())  # new rows of a held-out group go to neither side
 
     if not is_held_out.any() or not is_kept.any():
-        problem = "has nothing left but" if is_held_out.any() else "no longer has any of"
-        raise DataError(f"The training data {problem} the rows that this run held out. {WAY_OUT}")
+        raise DataError(f"The training data has lost the rows that this run held out, or all the others. {WAY_OUT}")
     if rows.keys is None:
         log.warning(
             "The number of training examples has changed. The same positions are held out as before, "
@@ -230,13 +226,10 @@ def _draw(rows: Rows, amount: float, rng: np.random.Generator) -> np.ndarray:
         order = interleave_classes(order, rows.classes[first_rows], rng)  # by the class of each one's first row
         candidates = _spare_clusters(order, clusters, rows.classes)
     if not len(candidates):
-        if rows.groups is None:
-            log.warning("The training data has so few different texts that those held out are also trained on.")
-            return single_rows
-        if len(sizes) == 1:
-            raise ConfigError("data_loader.args.group_column: all the rows are in one group, or linked by equal texts.")
-        log.warning("data_loader.args.group_column: there are so few groups that a class may get no training rows.")
-        candidates = order[:-1]
+        raise ConfigError(
+            "data_loader.args.validation_split: rows with one text, or of one group_column, stay on one side, and then "
+            f"none can be held out without a class losing all its training rows. {WAY_OUT}"
+        )
 
     chosen = []
     missing = len(single_rows)
@@ -246,10 +239,7 @@ def _draw(rows: Rows, amount: float, rng: np.random.Generator) -> np.ndarray:
             missing -= sizes[cluster]
         if missing <= 0:
             break
-    if not chosen:
-        smallest = candidates[sizes[candidates].argmin()]
-        chosen = [smallest]
-        log.warning("%d rows are held out, not %d, to keep equal texts and groups together.", sizes[smallest], missing)
+    chosen = chosen or [candidates[sizes[candidates].argmin()]]
     return np.flatnonzero(np.isin(clusters, chosen))
 
 

@@ -62,3 +62,8 @@ def predictions_with_columns(result: Evaluation, loader: BaseDataLoader) -> list
     if not result.examples:
         return result.predictions
     return list(map(with_other_columns, result.predictions, map(loader.other_columns, result.examples)))
+
+
+def files_of(loader: BaseDataLoader) -> dict[str, str]:
+    """Return the sha256 of each file that it reads."""
+    return {name: digest for files in loader.fingerprints().values() for name, digest in files.items()}

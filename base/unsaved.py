@@ -64,8 +64,5 @@ def _contents(value: object) -> Iterable[object]:
         return value.values()
     if isinstance(value, list | tuple | set | deque):
         return value
-    return (
-        [vars(value)]
-        if hasattr(value, "__dict__") and not inspect.isroutine(value) and not isinstance(value, type | ModuleType)
-        else []
-    )
+    is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType)
+    return [] if is_code else getattr(value, "__dict__", {}).values()

@@ -32,23 +32,17 @@ def frozen_names(model: nn.Module) -> list[str]:
 
 
 def _frozen_for_optimizer(model: nn.Module, checkpoint: Checkpoint) -> set[str]:
-    """The parameters that were frozen when the run's optimizer was built."""
+    """Return the parameters that were frozen when the run's optimizer was built."""
     parameters = dict(model.named_parameters())
     as_built = set(frozen_names(model))
     as_pretrained = {name for name in as_built if "trainable_if_pretrained" not in vars(parameters[name])}
     recorded = checkpoint.get("frozen")
-    frozen = as_built
-    if recorded is not None:
-        frozen = parameters.keys() & recorded
+    frozen = as_built if recorded is None else parameters.keys() & recorded
 
     # The optimizer may hold some of those: format 1 has no record, and a user's code may freeze more once the optimizer
     # is built, as it will again. Then its size tells how the model was at that time.
     left_out = len(parameters) - _count_optimized(checkpoint)
-    if left_out < len(frozen):
-        for earlier in (as_built, as_pretrained):
-            if len(earlier) == left_out:
-                return earlier
-    return frozen
+    return next((names for names in (as_built, as_pretrained) if len(names) == left_out < len(frozen)), frozen)
 
 
 def _count_optimized(checkpoint: Checkpoint) -> int:

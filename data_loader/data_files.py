@@ -9,13 +9,14 @@ from typing import TypeAlias
 from pydantic import NonNegativeInt
 
 from data_loader.readers import Record, holds_splits, is_empty, read_records
-from data_loader.sources import address_of, find_files
+from data_loader.sources import find_files
 from utils.config.paths import args_of
 from utils.config.validation import validate
 from utils.errors import DataError, MissingSplit, format_names
 from utils.files import sha256_of
 from utils.log import log
 from utils.options import has_option, load_option
+from utils.text.files import address_of
 from utils.text.missing_column import MissingColumn
 from utils.text.records import NoSuchRows
 from utils.types import Checkpoint, Json, JsonObject
@@ -159,7 +160,7 @@ class DataFiles:
         if skipped:
             log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
         if _looks_like_totals(last):
-            log.warning("%s looks like a spreadsheet's row of totals. If it is, delete it.", last.place)
+            raise DataError(f"{last.place} looks like a spreadsheet's row of totals. Delete it, or else move it up.")
 
 
 def empty_columns(record: Record, columns: Sequence[Column]) -> list[Column]:

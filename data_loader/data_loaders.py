@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Self, cast
@@ -18,15 +17,16 @@ from data_loader import labels
 from data_loader.data_files import Column, names_of
 from data_loader.labels import LabelLayout
 from data_loader.readers import Record
-from data_loader.text_loader import TextLoader, text_of, warn_about_overlap, warn_about_tokens
+from data_loader.text_loader import TextLoader, pad, text_of
 from utils.errors import ConfigError, DataError, UserError, format_names, shorten, suggest
 from utils.options import has_option, load_option
-from utils.pretrained import Tokenizer, fit_tokenizer, frame_of, unknown_token_id
+from utils.pretrained import Tokenizer, frame_of
 from utils.publish.sections import Section
 from utils.templates import template
 from utils.tensors import logits_of
 from utils.text.long_texts import batches, cut_texts
 from utils.text.records import clean, fold
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
 
 _Arrays = dict[str, np.ndarray]
@@ -146,7 +146,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
             found = Counter(self._labels_of(record)[0] for record in source)
             self.label_counts = [found[name] for name in self.label_names]
-        self._warn_about_overlap(rows)
+        if has_option("statistics"):
+            load_option("statistics").warn_about_shared_texts(self, rows)
 
     # Columns.
 
@@ -179,15 +180,6 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     def _texts(self, record: Record) -> tuple[str, ...]:
         return tuple(text_of(record, column) for column in self.text_columns)
-
-    def _warn_about_overlap(self, rows: dict[str, list[Record]]) -> None:
-        splits = dict(rows)
-        if self.held_out is not None:
-            splits["train"] = [rows["train"][index] for index in self.sampler]
-            splits["valid"] = [rows["train"][index] for index in self.held_out]
-        warn_about_overlap(
-            {split: [(self._texts(row), row.place) for row in records] for split, records in splits.items()}
-        )
 
     # Labels.
 
@@ -270,23 +262,14 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             for example, value in zip(inputs, _numeric_column(records, name), strict=True):
                 example[name] = value
         dataset = TextDataset(records, inputs, targets)
-        self._warn_about_tokens(dataset, source)
+        if has_option("statistics"):
+            load_option("statistics").warn_about_texts(self, dataset, source)
         return dataset
 
     def _labelled_dataset(self, records: Sequence[Record], split: str) -> TextDataset:
         dataset = self._dataset(records, self._targets(records), split)
         dataset.extra_targets = {name: _numeric_column(records, name) for name in self.extra_targets}
         return dataset
-
-    def _warn_about_tokens(self, dataset: TextDataset, source: str) -> None:
-        # A text that fills max_length was truncated only if it grows when it is given room for one more token.
-        full = list(itertools.compress(dataset.records, dataset.lengths == self.max_length))
-        cut = sum(len(example["input_ids"]) > self.max_length for example in self._tokenize(full, self.max_length + 1))
-
-        ids = np.concatenate([example["input_ids"] for example in dataset.inputs])
-        text_tokens = len(ids) - len(dataset) * self._special_tokens
-        unknown = np.sum(ids == unknown_token_id(self.tokenizer))
-        warn_about_tokens(source, len(dataset), cut, text_tokens, unknown, f"max_length ({self.max_length})")
 
     # From examples to a batch.
 
@@ -298,7 +281,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         for key in inputs[0]:
             values = [example[key] for example in inputs]
             if np.ndim(values[0]) == 0:
-                data[key] = default_collate(values)
+                data[key] = pad([values], 0)[0]
             else:
                 data[key] = self.pad(values, pad_values.get(key, 0), self.max_length, self.pads_left)
         masks = [np.ones_like(example["input_ids"]) for example in inputs]

@@ -1,6 +1,5 @@
 """From `data_dir` and a path, glob or list to files on this machine."""
 
-import fnmatch
 import glob
 import importlib
 import itertools
@@ -15,8 +14,8 @@ from utils.files import build_once, cache_folder
 from utils.log import log, warn_once
 from utils.options import load_option
 from utils.text import downloads
-from utils.text.compression import archive_of, extension, files_in
-from utils.text.files import is_datasets_folder, local_path, natural_order, stands_alone, subfolders
+from utils.text.compression import archive_of, extension
+from utils.text.files import address_of, is_datasets_folder, local_path, natural_order, subfolders
 from utils.untrusted import check_may_read_data
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
@@ -46,10 +45,6 @@ def find_files(
     return files
 
 
-def address_of(data_dir: str | None, pattern: str) -> str:
-    return f"{data_dir.rstrip('/')}/{pattern}" if data_dir and not stands_alone(pattern) else pattern
-
-
 def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], class_folders: bool = False) -> list[Path]:
     """The files that one pattern stands for, fetched or built first if need be."""
     address = address_of(data_dir, pattern)
@@ -74,7 +69,7 @@ def _local_files(folder: Path, pattern: str, class_folders: bool = False) -> lis
     """`pattern` is a folder of files, a file or a glob."""
     path = folder / local_path(pattern)
     if archive := archive_of(path):
-        return _files_in_archive(archive, path)
+        return load_option("layouts", "Naming a file inside an archive").files_in_archive(archive, path)
     if _is_plain_folder(path) and not class_folders:
         return _data_files_in(path)
     if path.exists():  # so that a name with brackets is taken as it stands
@@ -94,15 +89,6 @@ def _local_files(folder: Path, pattern: str, class_folders: bool = False) -> lis
 def _is_plain_folder(path: Path) -> bool:
     """A folder saved by `datasets` counts as one file."""
     return path.is_dir() and not is_datasets_folder(path)
-
-
-def _files_in_archive(archive: Path, path: Path) -> list[Path]:
-    by_name = {file.relative_to(archive).as_posix(): file for file in files_in(archive)}
-    name = path.relative_to(archive).as_posix()
-    matches = [name] if name in by_name else fnmatch.filter(by_name, name)
-    if not matches:
-        raise DataError(f"{archive} holds no file {name}. {suggest(name, by_name)}")
-    return sorted(map(by_name.__getitem__, matches), key=natural_order)
 
 
 def _data_files_in(folder: Path) -> list[Path]:

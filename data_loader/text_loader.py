@@ -19,7 +19,7 @@ from data_loader.data_files import (
     DataFiles,
     empty_columns,
 )
-from data_loader.readers import Format, Record, holds_splits, is_empty
+from data_loader.readers import Format, Record, is_empty
 from data_loader.sources import find_files
 from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, UserError, shorten
@@ -122,12 +122,6 @@ class TextLoader(BaseDataLoader[Input, Output]):
                 "data_loader.args.group_column has no effect, as no rows are held out. "
                 "That takes validation_split, and no valid file."
             )
-
-    def holds_other_splits(self) -> bool:
-        """Whether its test rows are a part of their file, which has training rows too."""
-        with contextlib.suppress(UserError):
-            return "train" in holds_splits(self.files.paths("test")[0], **self.files.options)
-        return False
 
     # Holding out rows
 

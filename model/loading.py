@@ -40,12 +40,8 @@ def load_pretrained(auto_class: AutoClass, config: PretrainedConfig, name: str, 
         raise ConfigError(
             f"model.args.name: {name} lacks most of this model's weights. It has others, such as {found}."
         )
-    if resized:
-        log.warning(
-            "The head of %s has another number of labels, so it gets a new head: %s.", name, format_names(resized)
-        )
-    if missing:
-        log.info("Newly initialised, as %s lacks them: %s.", name, format_names(missing))
+    if resized or missing:
+        log.info("Newly initialised, as %s lacks them or has another size: %s.", name, format_names(resized + missing))
     model.is_pretrained = not resized and not missing
     return model
 

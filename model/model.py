@@ -78,9 +78,7 @@ class TextClassifier(TransformerModel):
             renamed = [f"{before} as {after}" for before, after in zip(self.old_names, new_names, strict=True)]
             log.warning("The head was trained on other labels, and is used with %s.", format_names(renamed))
         elif set(new) < set(old):
-            log.warning(
-                "To keep the head, set data_loader.args.label_names to its own: %s.", format_names(self.old_names)
-            )
+            log.warning("To keep the head, set data_loader.args.label_names to: %s.", format_names(self.old_names))
 
     def _reorder_head(self, order: list[int]) -> None:
         for parameter in self.output_layer().parameters():

@@ -172,10 +172,6 @@ def _checked(fields: JsonObject, config: PretrainedConfig) -> JsonObject:
         default = defaults[field]
         if value is not None and type(default) is int and _LAYER_COUNT.fullmatch(field):
             value = validate(value, PositiveInt, path)
-            if config.name_or_path and value < default:
-                log.warning(
-                    f"{path} keeps the first {value} of the {default} layers of {config.name_or_path}. To choose which, use model.args.keep_layers."
-                )
         elif value is not None and type(default) in (int, float):
             value = validate(value, int | float, path)
         checked[field] = value

@@ -8,7 +8,8 @@ from support import write_csv
 import data_loader as module_data
 from parse_config import ConfigParser
 from utils.config.read import merge
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 COLUMNS = ["text", "other", "label", "target", "group", "query_id", "title", "abstract", "position", "click"]
 COLUMNS += ["spans"]

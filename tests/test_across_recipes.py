@@ -8,12 +8,12 @@ import tiny_classifier as classification
 import torch
 import trials
 from support import ROOT, assert_same_run, finish, last
-from test_masked_lm import ARCHITECTURES, SMALL
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.gpu_check import workloads as gpu_check
 from options.distillation.tests.teachers import SGD, built, taught
 from recipes.masked_lm.tests import tiny as masked_lm
+from recipes.masked_lm.tests.test_masked_lm import ARCHITECTURES, SMALL
 from utils.config.read import merge, read_config
 from utils.stored_tokenizer import tokenizer_from_data
 
@@ -71,10 +71,12 @@ def test_the_benchmark_runs_every_trainer(project, name):
     )
 
 
-def test_another_recipe_s_test_metric_is_a_warning_and_then_one_line(project, topics):
-    result = project.train(classification.tiny(topics, test_metrics=["rougeL"]))
-    assert "test.py will fail" in result.err
-    assert "metrics: rougeL failed" in project.refused("-r", result.folder, script="test")
+def test_another_recipe_s_metric_or_loss_gets_one_line_before_any_work(project, topics):
+    assert "metrics: rougeL failed" in project.refused(classification.tiny(topics, test_metrics=["rougeL"]))
+    result = project.train(classification.tiny(topics))
+    assert "metrics: rougeL failed" in project.refused(
+        "-r", result.folder, "--set", 'metrics=["rougeL"]', script="test"
+    )
     assert "loss failed" in project.refused("-r", result.folder, "--set", "loss=InfillingLoss", script="test")
     no_validation = {"data_loader": {"data_files": {"valid": None}}, "trainer": {"monitor": "off", "test_period": 1}}
     assert "rougeL" in project.refused(classification.tiny(topics, metrics=["rougeL"], **no_validation))

@@ -13,7 +13,8 @@ from data_loader.data_loaders import TextClassificationLoader
 from model.model import TextClassifier
 from utils.errors import ConfigError
 from utils.log import start_logging
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer, load_tokenizer
+from utils.pretrained import UntrainedTokenizer, load_tokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 TEXTS = ["late and dented", "late", "dented", "fine"]
 

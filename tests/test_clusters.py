@@ -5,6 +5,7 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,10 +16,11 @@ import pytest
 import torch
 from support import ROOT, assert_same_run, finish, free_port, load, saved_steps, token_config, toy_config, wait_for
 from toys import ToyLoader
-from utils.hardware.launchers import own_place
 
+from options.clusters import torchrun_variables
 from options.fast_paths import workers
 from utils import files, shell
+from utils.hardware.processes import started_by_srun
 
 STEP = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "127.0.0.1"}
 
@@ -46,8 +48,8 @@ def test_the_tasks_of_srun_make_one_run(project):
 def test_what_slurm_s_variables_mean(monkeypatch, changes, size, host):
     for name, value in (STEP | {"SLURM_PROCID": "1", "SLURM_LOCALID": "0"} | changes).items():
         monkeypatch.setenv(name, value)
-    place = own_place()
-    assert (place.size, place.address and place.address.partition(":")[0]) == (size, host)
+    variables = torchrun_variables() if started_by_srun() else {}
+    assert (int(variables.get("WORLD_SIZE", 1)), variables.get("MASTER_ADDR")) == (size, host)
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(138, True), (0, False), (1, False)])
@@ -112,15 +114,12 @@ def test_with_no_locks_builds_that_overlap_give_one_whole_cache(tmp_path, no_loc
 
 
 def test_only_a_dead_build_is_cleared_away(tmp_path):
-    ended = subprocess.Popen(["true"])
-    ended.wait()
-    names = [f"{files._host()}.{ended.pid}", "far.1", f"far.{ended.pid}", f"{files._host()}.{os.getpid()}"]
-    builds = [tmp_path / f".cache.{name}.0.partial" for name in names]
+    """With the lock in hand, a build of this host is known to be dead. One of another host may be under way."""
+    builds = [tmp_path / f".cache.{host}.0.partial" for host in (socket.gethostname(), "far")]
     for build in builds:
         build.mkdir()
-    os.utime(builds[1], (0, 0))
     files.build_once(tmp_path / "cache", lambda folder: None)
-    assert [build.exists() for build in builds] == [False, False, True, True]
+    assert [build.exists() for build in builds] == [False, True]
 
 
 @pytest.mark.exhaustive
@@ -152,11 +151,9 @@ def test_on_windows_an_open_file_costs_no_run_and_no_best(project, monkeypatch):
             raise PermissionError(errno.EACCES, "Access is denied")
         return function(path, *args, **kwargs)
 
-    monkeypatch.setattr(files, "_open_files_are_locked", lambda: True)
-    monkeypatch.setattr(files, "_PAUSES", (0,))
     monkeypatch.setattr(os, "replace", lambda *args: unless_open(replace, *args))
     monkeypatch.setattr(Path, "unlink", lambda path, **options: unless_open(unlink, path, **options))
-    assert "another program has open" in project.train(config, "--run-id", "held").err
+    assert "another program has it open" in project.train(config, "--run-id", "held").err
     assert load(reference / "model_best.pth")["step"] < 9
     assert_same_run(folder, reference)
     assert saved_steps(folder) == [15] == [load(project.saved / "ckpt.pth")["step"]]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import toys
-from support import last, toy_config
+from support import last, load, toy_config
 
 import model as module_model
 from parse_config import ConfigParser
-from utils.config.read import read_config
+from utils.config.read import merge, read_config
 from utils.errors import ConfigError
 from utils.files import to_json
 
@@ -25,21 +25,21 @@ from utils.files import to_json
         ("learning_rate=0.1", ["optimizer.args.lr"]),
         ("scheduler.type=StepLR", ["lr_scheduler"]),
         ("data.args.batch_size=1", ["no top-level key data"]),
-        ("extends=x.json", ["only in a config file"]),
-        ("data_loader.args.batch_size=-1", ["data_loader.args.batch_size", "from 1 up"]),
-        ("data_loader.args.validation_split=-0.1", ["data_loader.args.validation_split", "from 0 up"]),
+        ("extends=x.json", ["in a config file"]),
+        ("data_loader.args.batch_size=-1", ["data_loader.args.batch_size", "greater than 0"]),
+        ("data_loader.args.validation_split=-0.1", ["data_loader.args.validation_split", "or equal to 0"]),
         ("lr=0.1", ["optimizer.args.lr"]),
         ("trainer.epoch=3", ["trainer.epoch:", "'epochs'"]),
         ("trainer.early_stp=null", ["trainer.early_stp", "'early_stop'"]),
-        ("trainer.epochs=three", ["trainer.epochs", "whole number", '"three"']),
-        ("trainer.epochs=2.5", ["trainer.epochs", "whole number"]),
-        ("trainer.epochs=0", ["trainer.epochs", "from 1 up"]),
+        ("trainer.epochs=three", ["trainer.epochs", "integer", '"three"']),
+        ("trainer.epochs=2.5", ["trainer.epochs", "integer"]),
+        ("trainer.epochs=0", ["trainer.epochs", "greater than 0"]),
         ("trainer.epochs=true", ["trainer.epochs", "true"]),
         ("trainer.epochs=null", ["epochs or max_steps"]),
-        ("trainer.epochs.more=1", ["trainer.epochs is 3"]),
-        ("trainer.eval_every=2.5", ["trainer.eval_every", "steps or a fraction"]),
+        ("trainer.epochs.more=1", ["trainer.epochs.more", "epochs is 3"]),
+        ("trainer.eval_every=2.5", ["trainer.eval_every", "integer", "equal to 1"]),
         ("trainer.precision=bf61", ["trainer.precision", "'bf16'"]),
-        ("trainer.tensorboard=no", ["trainer.tensorboard", "true or false"]),
+        ("trainer.tensorboard=no", ["trainer.tensorboard", "boolean"]),
         ("trainer.cpu_offload=true", ["fsdp"]),
         ("trainer.gradient_checkpointing=true", ["trainer.gradient_checkpointing"]),
         ("trainer.micro_batch_tokens=10", ["trainer.micro_batch_tokens", "lengths"]),
@@ -61,11 +61,11 @@ from utils.files import to_json
         ("optimizer.type=adamw", ["optimizer.type", "'AdamW'"]),
         ("optimizer.args.lr=NaN", ["optimizer.args.lr", "finite"]),
         ("optimizer.args.lr=1e999", ["optimizer.args.lr", "finite"]),
-        ('optimizer.args.lr="1e-3"', ["optimizer.args.lr", "a number"]),
+        ('optimizer.args.lr="1e-3"', ["optimizer.args.lr", "number"]),
         ("optimizer.args.lr=-1", ["optimizer.args", "Invalid learning rate"]),
         ("optimizer.args.beta=[0.9,0.9]", ["optimizer.args.beta", "'betas'"]),
-        ("optimizer.args.betas=[0.9]", ["optimizer.args.betas", "a list of 2"]),
-        ("optimizer.args.weight_decay=0.1", ["optimizer.weight_decay", "Keep one"]),
+        ("optimizer.args.betas=[0.9]", ["optimizer.args.betas", "more items"]),
+        ("optimizer.args.weight_decay=0.1", ["optimizer.weight_decay", "also set"]),
         ('optimizer.groups=[{"pattern": "nothing", "lr": 1}]', ["optimizer.groups.0", "layers.0.weight"]),
         ('optimizer.groups=[{"pattern": "*bias"}]', ["optimizer.groups.0", "regular expression"]),
         ('optimizer.groups=[{"pattern": "bias", "rl": 1}]', ["optimizer.groups.0.rl"]),
@@ -75,11 +75,13 @@ from utils.files import to_json
         ("loss=crossentropy", ["loss", "'cross_entropy'"]),
         ("loss.args.smoothing=0.1", ["loss.args.smoothing", "'label_smoothing'"]),
         ('metrics=["accuracy", "macrof1"]', ["metrics.1", "'macro_f1'"]),
-        ("metrics=accuracy", ["metrics", "a list"]),
+        ("metrics=accuracy", ["metrics", "array"]),
         ('metrics=["f1", {"type": "f1", "args": {"average": "micro"}}]', ["metrics.1", '"name"']),
         ('test_metrics=["rocauc"]', ["test_metrics.0", "'roc_auc'"]),
         ("name=../elsewhere", ["name", "folder"]),
         ("seed=-1", ["seed"]),
+        ("epoch=1", ["trainer.epochs"]),
+        ('optimizer.groups=[{"pattern": "bias", "lr": -0.1}]', ["optimizer.groups.0.lr"]),
         ("nothing", ["KEY=VALUE"]),
     ],
 )
@@ -111,11 +113,13 @@ def test_keys_of_your_own_are_kept(project):
     assert saved.items() >= (own | {"tag": "new"}).items()
 
 
-def test_a_misplaced_key_in_a_file_gets_a_warning(project):
-    assert (
-        "Did you mean trainer.epochs?"
-        in project.train(toy_config(epochs=5), "--set", "data_loader.args.batch_size=8.0").err
-    )
+@pytest.mark.parametrize("stray", [{"epochs": 5}, {"trainer": {"epocks": 5}}])
+def test_a_misplaced_key_is_refused_unless_a_run_already_has_it(project, stray):
+    assert "epochs'?" in project.refused(toy_config(**stray))
+    path = project.train_until(3, toy_config()).folder / "checkpoint-step3.pth"
+    checkpoint = load(path)
+    torch.save(checkpoint | {"config": merge(checkpoint["config"], stray)}, path)
+    assert last(project.train("-r", path).folder)["step"] == 15
 
 
 def test_overrides(project):
@@ -144,13 +148,13 @@ def test_a_wrong_command(project, args, words):
     "text, words",
     [
         ('{\n  "a": 1\n  "b": 2\n}', "line 3, column 3: broken JSON"),
-        ('{\n  "a": [1, 2,],\n  "b": 2\n}', "line 2, column 13: a trailing comma"),
-        ('{\n  "a": "http://x,}", // why\n}', "line 2, column 22: JSON has no comments"),
-        ("# why\n{}", "line 1, column 1: JSON has no comments"),
-        ('{"a": {"b": 1},\r\n "c": {"b": 1,\r "b": 2}}', 'line 3, column 2: the key "b" is repeated'),
-        ("{'a': 1}", "line 1, column 2: JSON needs straight double quotes"),
+        ('{\n  "a": [1, 2,],\n  "b": 2\n}', r"line 2, column 1[34]: .*trailing comma"),
+        ('{\n  "a": "http://x,}", // why\n}', "line 2, column 22: .*no comments"),
+        ("# why\n{}", "line 1, column 1: .*no comments"),
+        ('{"a": {"b": 1},\r\n "c": {"b": 1,\r "b": 2}}', "the key 'b' is repeated"),
+        ("{'a': 1}", "line 1, column 2: .*needs straight double quotes"),
         ('{"a": True}', "line 1, column 7"),
-        ("", "empty"),
+        ("", "line 1, column 1: broken JSON"),
         ("[]", "JSON object"),
         ("[" * 100_000, "nested more than 100"),
         ('{"arch": {}, "model": {}}', "keep one"),
@@ -173,9 +177,9 @@ def test_any_encoding_and_line_end(tmp_path, encoding, newline):
     assert read_config(path) == config
 
 
-def test_another_encoding_names_the_line(tmp_path):
+def test_another_encoding_is_named(tmp_path):
     (path := tmp_path / "c.json").write_bytes('{\n"name": "café"}'.encode("cp1252"))
-    with pytest.raises(ConfigError, match="line 2: not valid UTF-8"):
+    with pytest.raises(ConfigError, match=r"c\.json.*utf-8"):
         read_config(path)
 
 
@@ -194,7 +198,7 @@ def test_extends_merges_under_and_a_new_type_brings_its_own_args(tmp_path):
         "metrics": ["o"],
     }
     (tmp_path / "a.json").write_text('{"extends": "more/c.json"}')
-    with pytest.raises(ConfigError, match=r"circular: .*c\.json -> .*b\.json -> .*a\.json -> .*c\.json"):
+    with pytest.raises(ConfigError, match=r"circular: .*c\.json extends .*b\.json extends .*a\.json extends .*c\.json"):
         read_config(tmp_path / "more/c.json")
 
 

@@ -12,8 +12,6 @@ import trials
 from support import assert_same_run, finish, last, logged, records, toy_config
 from torch.utils import backend_registration
 
-import predict
-import test
 from utils.config.read import merge
 from utils.errors import ConfigError
 from utils.hardware import devices, parallel
@@ -65,20 +63,17 @@ def test_optimizer_state_follows_the_parameters_to_the_device(project):
         assert_same_run(project.saved / config["name"] / "a", project.train(config).folder, 1e-5)
 
 
-def test_scoring_and_predicting_are_deterministic_if_the_run_was(project, monkeypatch):
+def test_scoring_and_predicting_are_deterministic_if_the_run_was(project):
     folder = project.train(toy_config(trainer={"deterministic": True})).folder
-    seen = []
-    for script in (test, predict):
-        evaluate = script.evaluate
+    for command in (["test", "-r", folder], ["predict", "-r", folder, "[0, 0, 0, 0]"]):
+        seen = set()
 
-        def watched(*args, evaluate=evaluate, **kwargs):
-            seen.append(torch.are_deterministic_algorithms_enabled())
-            return evaluate(*args, **kwargs)
+        def note(*_, seen=seen):
+            seen.add(torch.are_deterministic_algorithms_enabled())
 
-        monkeypatch.setattr(script, "evaluate", watched)
-    project.run("test", "-r", folder)
-    project.run("predict", "-r", folder, "[0, 0, 0, 0]")
-    assert seen == [True, True]
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            project.run(*command)
+        assert seen == {True}
 
 
 def test_data_parallel_keeps_the_dtype_of_autocast(monkeypatch):
@@ -140,22 +135,18 @@ def on_path(monkeypatch, folder, name, script):
 
 
 @pytest.mark.parametrize(
-    ("answer", "cuda", "reason"),
-    [
-        ("echo 'Tesla T4, 550.54.15'", None, "built without CUDA"),
-        ("echo 'Tesla T4, 550.54.15'", "13.0", "its driver is 550, and torch's CUDA 13.0 needs 580"),
-        ("echo 'Tesla T4, 550.54.15'", "12.8", "cannot start CUDA"),
-        ("echo 'Driver/library version mismatch'; exit 18", "12.8", "driver does not work: Driver/library"),
-        ("echo 'No devices were found'; exit 6", "12.8", "No CUDA GPU found"),
-    ],
+    ("has_driver", "visible", "reason"),
+    [(True, "0", "(CUDA: 13.0) finds no GPU"), (True, "", "No CUDA GPU found"), (False, "0", "No CUDA GPU found")],
 )
-def test_a_gpu_that_torch_cannot_use_is_explained(monkeypatch, tmp_path, capsys, answer, cuda, reason):
+def test_a_gpu_that_torch_cannot_use_is_explained(monkeypatch, tmp_path, capsys, has_driver, visible, reason):
     start_logging(main_process=True)
-    on_path(monkeypatch, tmp_path, "nvidia-smi", answer)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if has_driver:
+        on_path(monkeypatch, tmp_path, "nvidia-smi", "exit 0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert devices.prepare_device(1)[0].type == "cpu"
     assert reason in capsys.readouterr().err
 
@@ -164,7 +155,7 @@ def test_a_gpu_that_is_too_old_for_this_torch_is_refused(monkeypatch):
     answers = {"is_available": True, "device_count": 1, "get_arch_list": ["sm_75", "sm_120", "compute_120"]}
     for name, answer in (answers | {"get_device_capability": (7, 0), "get_device_name": "V100"}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    with pytest.raises(ConfigError, match=r"V100, sm_70.*no kernels below sm_75"):
+    with pytest.raises(ConfigError, match=r"sm_70.*no kernels below sm_75"):
         devices.prepare_device(1)
 
 

@@ -55,10 +55,8 @@ def test_a_metric_that_needs_many_rows_or_a_trained_model_is_not_refused(project
 @pytest.mark.parametrize(
     "changes, words",
     [
-        (["epoch=1"], "Did you mean trainer.epochs?"),
-        (['optimizer.groups=[{"pattern": "bias", "lr": -0.1}]'], "lr is negative"),
-        (["trainer.monitor=max val_loss"], '"min val_loss"'),
-        (["trainer.monitor=min val_accuracy"], '"max val_accuracy"'),
+        (["trainer.monitor=max val_loss"], "max of val_loss"),
+        (["trainer.monitor=min val_accuracy"], "min of val_accuracy"),
         (["lr_scheduler.args.warmup=16"], "warm-up of 16 steps"),
         (["trainer.early_stop=2", "trainer.monitor=off"], "nothing is monitored"),
         (["trainer.early_stop=2", "data_loader.args.validation_split=0"], "nothing is monitored"),

@@ -62,7 +62,9 @@ def test_no_history_of_edits_scores_a_trained_row(format_1):
         pool = [(rng.randrange(400), rng.randrange(40), rng.randrange(3)) for _ in range(100)]
         first = table = pool[:60]
         rows = rows_of(table, *options)
-        split = split_rows(rows, rng.choice([0.1, 0.3, 12]), seed, {"held_out": FORMAT_1} if format_1 else None)
+        split = split_rows(
+            rows, rng.choice([0.1, 0.3, 12]), seed, RunHistory({"held_out": FORMAT_1} if format_1 else None)
+        )
         assert sorted([*split.kept, *split.held_out]) == list(range(60))
         if not format_1:
             assert not set(rows.keys[split.kept]) & set(rows.keys[split.held_out])
@@ -79,7 +81,7 @@ def test_no_history_of_edits_scores_a_trained_row(format_1):
                 table = first
             rows = rows_of(table, *options)
             try:
-                split = split_rows(rows, 0.5, rng.randrange(9), {"held_out": split.record})
+                split = split_rows(rows, 0.5, rng.randrange(9), RunHistory({"held_out": split.record}))
             except DataError:
                 assert not set(rows.keys) & set(split.record["keys"].tolist())
                 continue
@@ -99,13 +101,14 @@ def test_the_amount_is_met_as_nearly_as_groups_allow():
 def test_a_class_that_is_never_first_in_its_group_keeps_a_training_row():
     classes = np.array([0, 1] + [0] * 18)
     for seed in range(30):
-        assert 1 in split_rows(Rows(20, classes, np.arange(20), np.arange(20) // 2), 0.8, seed, None).kept
+        assert 1 in split_rows(Rows(20, classes, np.arange(20), np.arange(20) // 2), 0.8, seed, RunHistory()).kept
 
 
 @pytest.mark.parametrize(
     ("before", "change", "is_refused"),
     [
-        ({"validation_split": 0.25}, {"validation_split": 0.5, "batch_size": 3, "max_length": 9}, False),
+        ({"validation_split": 0.25}, {"validation_split": 0.5, "batch_size": 3, "data_dir": "moved"}, False),
+        ({"validation_split": 0.25}, {"max_length": 9}, True),
         ({"validation_split": 0.25}, {"label_column": "other"}, True),
         ({"validation_split": 0.25}, {"skip_rows": 1}, True),
         ({}, {}, False),
@@ -116,7 +119,7 @@ def test_a_format_1_split_needs_the_settings_that_gave_its_rows(before, change, 
     record = {"format_1": {"seed": 7, "amount": before.get("validation_split")}}
     checkpoint = {"config": {"data_loader": {"args": before}}, "held_out": record}
     now = {"data_loader": {"args": before | change}}
-    checkpoint["held_out"] = note_changed_settings(checkpoint, now, TextLoader.row_settings(before))
+    note_changed_settings(checkpoint, now)
     if is_refused:
         with pytest.raises(ConfigError, match=next(iter(change))):
             split_rows(Rows(40), 0.25, 0, RunHistory(checkpoint))
@@ -311,7 +314,7 @@ def test_init_on_the_same_data_holds_out_no_row_that_its_weights_have_learnt(tmp
     loader = data.loader()
     trained, _ = sides(loader)
     parser = ConfigParser(data.config_with(split_seed=1), training=False)
-    parser.origin = data.checkpoint(loader)
+    parser.init_checkpoint = data.checkpoint(loader)
     data.write([*map(row, range(40, 43)), *ROWS])
     _, valid = sides(parser.init_obj("data_loader", module_data))
     assert valid and not valid & trained

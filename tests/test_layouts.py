@@ -68,7 +68,7 @@ def test_given_names_suit_a_file_with_a_header_or_with_texts_alone_and_no_other(
         read(write("b.tsv", "calm\tflat\nrough\twet\n"), header=header)
     with pytest.raises(DataError, match=r"data_loader.args.columns .* list text"):
         read(write("c.tsv", HEADLESS["a.tsv"]), header=["id", "label", "body"])
-    with pytest.raises(DataError, match=r"line 2: .*found \[2\].*data_loader.args.columns"):
+    with pytest.raises(DataError, match=r"row 2: .*found \[2\].*data_loader.args.columns"):
         read(write("a.jsonl", '[1, "a", "b"]\n[2]\n'), header=header)
 
 
@@ -141,18 +141,20 @@ def test_a_file_in_an_archive_is_named_as_a_path(write):
         find_files(str(archive), "train-2.csv", {"all.zip": "0" * 64})
 
 
-def test_rows_above_the_header_are_never_dropped_in_silence(write, capsys):
+def test_rows_above_the_header_are_never_dropped_in_silence(write):
     with pytest.raises(DataError, match=r"(?s)line 2: .*above the header.*wet \| calm.*skip_rows=1"):
         read(write("a.csv", "wet,calm\n" + CSV))
     assert read(write("a.csv", "wet,calm\n" + CSV), skip_rows=1) == CLEAN
-    assert read(write("b.csv", "Exported,Monday\n" + CSV)) == CLEAN
-    assert "Exported | Monday" in capsys.readouterr().err
+    assert read(write("b.csv", "Exported,Monday\n\n" + CSV)) == CLEAN
+    for above in ("Exported,Monday\n", "1,cold pie\n2,awful wait\n\n"):
+        with pytest.raises(DataError, match="skip_rows"):
+            read(write("c.csv", above + CSV))
 
 
-def test_values_under_empty_names_get_a_warning(write, capsys):
+def test_values_under_empty_names_are_refused(write):
     lines = ["text,label,,", f"{ROWS[0][0]},calm,,", f"{ROWS[1][0]},rough,more,", f"{ROWS[2][0]},calm,,"]
-    assert read(write("a.csv", "\n".join(lines))) == CLEAN
-    assert "rows have values in columns with no name" in capsys.readouterr().err
+    with pytest.raises(DataError, match="line 3: too many fields"):
+        read(write("a.csv", "\n".join(lines)))
 
 
 def test_a_stray_return_or_nul_is_part_of_its_line(write, capsys):
@@ -161,7 +163,7 @@ def test_a_stray_return_or_nul_is_part_of_its_line(write, capsys):
     ]
     assert not capsys.readouterr().err
     assert len(read(write("old_mac.txt", "one\rtwo\rthree\r\n"), ["text"])) == 3
-    with pytest.raises(DataError, match=r"line 2: .*NUL bytes"):
+    with pytest.raises(DataError, match=r"line 2 .*NUL bytes"):
         read(write("b.txt", "one\ntw\0\0\0\0"), ["text"])
 
 

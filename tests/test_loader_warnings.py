@@ -95,7 +95,7 @@ def test_long_labels_are_shortened(tmp_path, warnings, recipe):
 @pytest.mark.parametrize("name", ["a.txt", "*.txt", "sample://topics", "http://127.0.0.1/a", "hf://datasets/a/b/c"])
 def test_no_file_is_found_where_no_data_may_be_read(tmp_path, monkeypatch, name):
     monkeypatch.setattr(downloads, "from_web", None)
-    monkeypatch.setattr(downloads, "from_hub", None)
+    monkeypatch.setattr("options.hub.fetch_data_files", None)
     (tmp_path / "a.txt").write_text("a")
     with pytest.raises(CheckpointError, match="asks for the data"):
         find_files(str(tmp_path), UntrustedPath(name))

@@ -8,12 +8,13 @@ import transformers
 from marked_rows import BUILT_IN, RECIPE_OF, Marked, row
 from support import finish
 
-from options.tokens.pieces import training_pieces
+from options.fast_paths.pieces import training_pieces
 from utils.config.read import merge
 from utils.errors import DataError
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer, load_tokenizer
+from utils.pretrained import UntrainedTokenizer, load_tokenizer
 from utils.text import long_texts
 from utils.text.long_texts import cut_text, cut_texts
+from utils.text.tokenizers import fit_tokenizer
 
 RNG = random.Random(0)
 WORDS = ["".join(RNG.choices("abcdefgé한", k=RNG.randint(1, 9))) for _ in range(300)]

@@ -84,7 +84,7 @@ def test_a_default_project_has_two_options_and_a_branch_for_the_template(mine):
     assert [path.name for path in (mine / "tests").iterdir()] == ["test_my_config.py"]
     assert json.loads((mine / "config.json").read_text())["name"] == "mine"
     assert git(mine, "status", "--porcelain") == git(mine, "diff", "template", "main") == ""
-    assert os.access(mine / "slurm.sh", os.X_OK)
+    assert not (mine / "slurm.sh").exists()
     for page in mine.rglob("*.md"):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), page
@@ -166,11 +166,12 @@ def test_an_update_brings_fixes_and_folders_and_keeps_edits(template, new, mine)
     edit(template / "options/fast_paths/__init__.py", "the same mathematics", "the very same mathematics")
     (template / "utils/shell.py").rename(template / "utils/quoting.py")
 
-    new(mine, "--update", "--with", "lora", "--recipe", "tagging")
+    new(mine, "--update", "--with", "clusters", "--recipe", "tagging")
+    assert os.access(mine / "slurm.sh", os.X_OK)
     assert all(text in (mine / "trainer/trainer.py").read_text() for text in ("# mine", "The newer loop."))
     assert '"epochs": 9' in (mine / "config.json").read_text()
     assert (mine / "utils/quoting.py").exists() and not (mine / "utils/shell.py").exists()
-    assert folders_of(mine) == {"options/statistics", "options/lora", "options/layouts", "recipes/tagging"}
+    assert folders_of(mine) == {"options/statistics", "options/clusters", "recipes/tagging"}
     assert git(mine, "status", "--porcelain") == ""
     assert "# mine" not in git(mine, "show", "template:trainer/trainer.py")
 

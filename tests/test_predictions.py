@@ -13,7 +13,7 @@ import pytest
 from marked_rows import BUILT_IN, COLUMNS, Marked, row
 from support import records, write_csv
 
-from base import predicting
+from options.fast_paths import parts as predicting
 from utils.errors import UserError
 from utils.publish.predictions import check_can_write, with_other_columns, write_predictions
 

@@ -8,9 +8,10 @@ import re
 import pytest
 from support import Page, logged, toy_config
 
+from options.statistics import examples
 from utils.publish.predictions import write_predictions
 from utils.publish.report import write_report
-from utils.publish.sections import Confusion, Curves, Table, examples
+from utils.publish.sections import Confusion, Curves, Table
 
 HOSTILE = '</td></title></svg><script>alert("x")</script><img src=x> & 한글'
 

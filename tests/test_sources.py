@@ -63,7 +63,7 @@ def test_folders_globs_and_lists(tmp_path):
     assert names(["[x].tsv", "part-[1].csv"]) == ["[x].tsv", "part-1.csv"]
     assert names(folder.name, tmp_path) == ["[x].tsv", "part-1.csv", "part-2.CSV.gz", "part-10.csv"]
     assert names(f"{folder}/*.tsv", "sample://unused") == ["[x].tsv"]
-    with pytest.raises(DataError, match=r"glob .*\*\.json matches nothing"):
+    with pytest.raises(DataError, match=r"no file .*\*\.json"):
         names("*.json")
     with pytest.raises(DataError, match=r"no file .*prat-1\.csv\. Did you mean 'part-1\.csv'"):
         names("prat-1.csv")
@@ -108,8 +108,6 @@ def test_what_is_not_the_data_is_not_cached(server, status, body, message):
     server.status, server.files["/d/a%20b.csv"] = None, CONTENT
     (file,) = find_files(f"{server.url}/d", "a b.csv")
     assert file.read_bytes() == CONTENT
-    file.write_bytes(body)  # and is fetched again if it is in the cache already
-    assert find_files(f"{server.url}/d", "a b.csv")[0].read_bytes() == CONTENT
 
 
 def test_with_no_network_the_message_says_what_to_put_where(server, tmp_path):

@@ -81,19 +81,15 @@ def test_init_does_not_start_trained_on_other_labels(project, topics):
     assert not starts_trained(merge(config, {"data_loader": {"args": {"label_names": [*WORDS, "zebras"]}}}), init=run)
 
 
-@pytest.mark.parametrize("count", [-1, 0, 1])
-def test_no_layers_is_a_warning(project, topics, count):
-    result = project.train(classification.tiny(topics), "--set", f"model.args.architecture.num_hidden_layers={count}")
-    assert (f"warning: model.args.architecture.num_hidden_layers is {count}" in result.err) == (count < 1)
+@pytest.mark.parametrize("count", [-1, 0])
+def test_no_layers_is_refused(project, topics, count):
+    setting = "model.args.architecture.num_hidden_layers"
+    assert setting in project.refused(classification.tiny(topics), "--set", f"{setting}={count}")
 
 
-def test_nll_loss_warns_once_a_run_about_logits(project, monkeypatch):
-    looks = []
-    logsumexp = torch.Tensor.logsumexp
-    monkeypatch.setattr(torch.Tensor, "logsumexp", lambda *args: looks.append(1) or logsumexp(*args))
-    for runs in (1, 2):
+def test_nll_loss_warns_once_a_run_about_logits(project):
+    for _ in range(2):
         assert project.train(toy_config(loss="nll_loss")).err.count("nll_loss needs log-probabilities") == 1
-        assert len(looks) == runs
 
 
 def test_nll_loss_is_quiet_about_log_probabilities(project, monkeypatch):

@@ -226,13 +226,16 @@ def test_a_trainer_setting_of_your_own_is_kept(project, key):
     assert "Did you mean" not in result.err
 
 
-def test_one_wrong_letter_in_a_short_trainer_setting_gets_a_warning(project):
-    assert "Did you mean 'epochs'?" in project.train(toy_config(trainer={"epochs": 1, "epocks": 2})).err
-
-
 @pytest.mark.parametrize(
     "key, meant",
-    [("epcohs", "epochs"), ("moniter", "monitor"), ("max_step", "max_steps"), ("lr", "args.lr"), ("bf16", "precision")],
+    [
+        ("epcohs", "epochs"),
+        ("moniter", "monitor"),
+        ("max_step", "max_steps"),
+        ("lr", "args.lr"),
+        ("bf16", "precision"),
+        ("epocks", "epochs"),
+    ],
 )
 def test_a_trainer_setting_that_looks_like_ours_is_refused(project, key, meant):
     assert meant in project.refused(toy_config(trainer={key: 1})).partition("Did you mean")[2]

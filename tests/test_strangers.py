@@ -31,8 +31,9 @@ def saved_as(project, checkpoint, name="theirs.pth"):
 @pytest.mark.parametrize("name", ["theirs.pth", "ckpt.pth", "saved/ckpt.pth", "folder/checkpoint-step3.pth"])
 def test_pushes_trackers_and_save_dir_apply_only_if_given_again(project, monkeypatch, name):
     asked = []
-    monkeypatch.setattr(train, "check_can_push", lambda *_: None)
-    monkeypatch.setattr(train, "push_to_hub", lambda path, repo, *_: asked.append(repo))
+    monkeypatch.setattr("options.hub.check_can_push", lambda *_: None)
+    monkeypatch.setattr("options.hub.upload.check_can_push", lambda *_: None)
+    monkeypatch.setattr("options.hub.upload.push", lambda path, repo, *_: asked.append(repo))
     monkeypatch.setattr(trackers._Wandb, "__init__", lambda *_: asked.append("wandb"))
     monkeypatch.setattr(trackers, "require", lambda *_: None)
     checkpoint = last(folder := project.train_until(3, toy_config()).folder)
@@ -41,7 +42,8 @@ def test_pushes_trackers_and_save_dir_apply_only_if_given_again(project, monkeyp
     path = saved_as(project, checkpoint, f"mine/{name}")
     source = path.parent if "folder" in name else path
     with contextlib.chdir(project.root / "mine"):
-        assert "trainer.push_to_hub, trainer.wandb, trainer.save_dir" in project.train("-r", source).err
+        err = project.train("-r", source).err
+        assert all(f"trainer.{key} applies only" in err for key in outward)
         assert asked == [] and not (project.root / "no").exists()
         project.train("-r", saved_as(project, checkpoint), "--set", "trainer.push_to_hub=me/y")
         assert asked == ["me/y"]

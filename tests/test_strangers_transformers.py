@@ -8,8 +8,9 @@ import transformers
 from model import stored_config
 from model.transformer import make_config, make_transformer
 from utils.errors import CheckpointError, ConfigError
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer, load_tokenizer, without_unsafe
+from utils.pretrained import UntrainedTokenizer, load_tokenizer, without_unsafe
 from utils.stored_tokenizer import tokenizer_from_data, tokenizer_to_data
+from utils.text.tokenizers import fit_tokenizer
 
 TEXTS = ["The small cat  purrs, naïvely.", " 고양이 <b>\n\tand a Dog"]
 VOCAB = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat"])}

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import model
 import train
-from utils.config.lookup import definitions
+from utils.config.lookup import find_type
 from utils.config.read import merge
 
 WRONG = [None, -1, 0, 1.5, "x", [], ["x"], {"x": 1}]
@@ -36,7 +36,7 @@ def offline(monkeypatch):
 
 def documented_keys(page):
     """From its tables that have a column of defaults."""
-    for section in (ROOT / "docs" / page).read_text(encoding="utf-8").split("\n## "):
+    for section in (ROOT / page).read_text(encoding="utf-8").split("\n## "):
         prefix = PREFIXES.get(section.partition("\n")[0], "data_loader.args.")
         for table in re.findall(r"\| Default \|.*\n((?:\|.*\n)+)", section + "\n"):
             for row in table.splitlines():
@@ -52,14 +52,15 @@ def leaves(section, prefix=""):
 
 
 def keys_of(recipe, config):
-    keys = {key for page in ("config.md", "data.md", f"{recipe}.md") for key in documented_keys(page)}
+    own_page = "docs/classification.md" if recipe == "classification" else f"recipes/{recipe}/README.md"
+    keys = {key for page in ("docs/config.md", "docs/data.md", own_page) for key in documented_keys(page)}
     keys |= {*leaves(config), "optimizer.weight_decay", "optimizer.groups", "lr_scheduler.interval"}
     for section in ("model", "loss"):
         if isinstance(config[section], dict):
-            (definition,) = definitions(model)[config[section]["type"]]
+            definition = find_type(config[section]["type"], model, section, callable)
             keys |= {f"{section}.args.{name}" for name in inspect.signature(definition).parameters}
     if recipe == "generation":
-        decoding = (ROOT / f"docs/{recipe}.md").read_text(encoding="utf-8").partition("generation` takes")[2]
+        decoding = (ROOT / own_page).read_text(encoding="utf-8").partition("generation` takes")[2]
         keys |= {f"model.args.generation.{name}" for name in re.findall(r"`(\w+)`", decoding.partition("\n\n")[0])}
     return sorted(keys)
 

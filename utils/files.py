@@ -109,8 +109,11 @@ def _as_json_value(value: Json) -> object:
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     with atomic_write(path) as file:
-        for line in lines:
-            file.write(f"{line}\n".encode(errors="surrogateescape"))
+        write_lines_to(file, lines)
+
+
+def write_lines_to(file: IO[bytes], lines: Iterable[str]) -> None:
+    file.writelines(f"{line}\n".encode(errors="surrogateescape") for line in lines)
 
 
 def write_json(path: Path, value: object) -> None:

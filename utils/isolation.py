@@ -36,16 +36,3 @@ def quiet_transformers(bars: bool = True) -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         switch_bars(had_bars)
-
-
-@contextlib.contextmanager
-def environment_default(name: str, value: str) -> Iterator[None]:
-    """Set an environment variable for the length of the block, unless the user has set it."""
-    if name in os.environ:
-        yield
-        return
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)

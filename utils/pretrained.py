@@ -3,14 +3,13 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utils.errors import ConfigError, RunError, nearest, shorten, suggest
 from utils.isolation import quiet_transformers
-from utils.options import load_option
 from utils.text.files import local_path
 from utils.types import Json, JsonObject
 from utils.untrusted import check_may_load
@@ -35,7 +34,7 @@ _UNSAFE = re.compile(
 
 @dataclass
 class UntrainedTokenizer:
-    """A request to train one. Only the loader knows the text: see `fit_tokenizer`."""
+    """A request to train one. Only the loader knows the text: see utils/text/tokenizers.py."""
 
     kind: str
     args: JsonObject
@@ -185,10 +184,3 @@ def unknown_token_id(tokenizer: Tokenizer) -> int:
     if tokenizer.unk_token in (None, tokenizer.eos_token):
         return -1
     return tokenizer.unk_token_id
-
-
-def fit_tokenizer(tokenizer: Tokenizer, texts: Callable[[], Iterable[str]]) -> Tokenizer:
-    """Return `tokenizer` itself, unless the config asked to train one. `texts` is called once for each pass."""
-    if not isinstance(tokenizer, UntrainedTokenizer):
-        return tokenizer
-    return load_option("tokens", "Training a tokenizer").train_tokenizer(tokenizer, texts)

@@ -1,5 +1,6 @@
 """Commands for the user to paste, quoted for the shell that they are likely to have."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -7,9 +8,12 @@ from collections.abc import Iterable
 
 
 def join(words: Iterable[object]) -> str:
-    texts = list(map(str, words))
-    return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
+    return " ".join(map(quote, words))
 
 
 def quote(word: object) -> str:
-    return join([word])
+    if sys.platform != "win32":
+        return shlex.quote(str(word))
+    if re.fullmatch(r"[\w./:\\-]+", str(word)):
+        return str(word)
+    return '"' + subprocess.list2cmdline([f" {word}"])[2:]  # it quotes only what has a space, and cmd needs more

@@ -46,9 +46,7 @@ def halve_eval_batches(loader: BaseDataLoader) -> bool:
 
 
 def _half(limit: int | None) -> int | None:
-    if limit is None:
-        return None
-    return math.ceil(limit / 2)
+    return limit and math.ceil(limit / 2)
 
 
 def as_settings(limits: Limits) -> str:

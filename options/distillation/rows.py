@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,6 @@ from utils.config.lookup import Modules
 from utils.errors import ConfigError, DataError, UserError
 from utils.log import log, silenced
 from utils.types import Built, JsonObject
-
-if TYPE_CHECKING:
-    from options.distillation.distillation import Distillation
 
 DEBUG_ROWS = 64  # of each kind, that --debug has the teacher work on
 
@@ -93,7 +89,7 @@ class TaughtLoader(BaseDataLoader):
     """Shuffles the added rows in with `rows` of the student's loader. Each epoch takes their next version."""
 
     dataset: _Joined
-    distillation: "Distillation | None" = None  # which made it
+    distillation: object = None  # the Distillation that made it
 
     def __init__(
         self, loader: BaseDataLoader, rows: np.ndarray, versions: list[BaseDataLoader], has_targets: bool

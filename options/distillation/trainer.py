@@ -30,7 +30,7 @@ class DistillationTrainer(Trainer):
     def __init__(self, *args: Json, **kwargs: Json) -> None:
         super().__init__(*args, **kwargs)
         loader = self.data_loader
-        if not isinstance(loader, TaughtLoader) or loader.distillation is None:
+        if not isinstance(loader, TaughtLoader) or not isinstance(loader.distillation, Distillation):
             raise ConfigError("With a teacher, train on the loader that prepare_loader returns, as train.py does.")
         self.distillation = loader.distillation
         self.distillation.join(self, self.loss_fn)

@@ -12,21 +12,25 @@ from options.fast_paths.long_texts import shorten_pair, shorten_text
 from options.fast_paths.micro_batches import cost_of_a_pass, cut_off_padding
 from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
+from options.fast_paths.parts import in_parts
 from options.fast_paths.passes import FastPasses
+from options.fast_paths.pieces import training_pieces
 from options.fast_paths.projection import allow_narrowing
 from options.fast_paths.tuning import tune_for_cpu
-from options.fast_paths.workers import in_workers, keeping_workers
+from options.fast_paths.workers import keeping_workers, load_steps
 
 __all__ = [
     "check_can_compile",
     "cost_of_a_pass",
     "cut_off_padding",
-    "in_workers",
+    "in_parts",
     "keeping_workers",
+    "load_steps",
     "onednn_linear",
     "shorten_pair",
     "shorten_text",
     "speed_up",
+    "training_pieces",
     "tune_for_cpu",
     "use_hub_kernels",
 ]

@@ -13,7 +13,10 @@ from typing import TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from base import BaseDataLoader
+from base.batching import MicroBatch
 from options.fast_paths.shielding import exit_with_parent, iterate_shielded
+from utils.tensors import map_tensors
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -60,9 +63,21 @@ def keeping_workers() -> Iterator[None]:
             dismiss_workers(pool.loader)
 
 
-def in_workers(
-    owner: object, work: Callable[[Task], Result], tasks: Iterator[Task], workers: int, pin_memory: bool
-) -> Iterator[Result]:
+def load_steps(
+    loader: BaseDataLoader, load: Callable[[Task], list[MicroBatch]], tasks: Iterator[Task], workers: int
+) -> Iterator[list[MicroBatch]]:
+    """Return what `load` gives for each task, from workers if there are any, and for a GPU in pinned memory."""
+    steps = in_workers(loader, load, tasks, workers) if workers else map(load, tasks)
+    return (list(map(_pinned, step)) for step in steps) if loader.pin_memory else steps
+
+
+def _pinned(batch: MicroBatch) -> MicroBatch:
+    """From pinned memory, the copy to a GPU does not hold the host up."""
+    batch.data, batch.target = map_tensors(torch.Tensor.pin_memory, (batch.data, batch.target))
+    return batch
+
+
+def in_workers(owner: object, work: Callable[[Task], Result], tasks: Iterator[Task], workers: int) -> Iterator[Result]:
     """`work` on each task, in order. The workers that `owner` had before serve again, unless `work` has changed."""
     pools = _pools.get()
     is_kept = workers > 0 and pools is not None and multiprocessing.get_start_method() != "fork"
@@ -80,7 +95,6 @@ def in_workers(
             num_workers=workers,
             worker_init_fn=exit_with_parent,
             persistent_workers=is_kept,
-            pin_memory=pin_memory,
             generator=torch.Generator(),  # or starting it would draw from the global one
         )
         pool = _Pool(digest, sampler, loader)

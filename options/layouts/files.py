@@ -1,6 +1,7 @@
 """fastText's labelled lines, a folder for each class, and a file for each column."""
 
 import contextlib
+import fnmatch
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,8 @@ from pathlib import Path
 
 from data_loader.data_files import Column, DataFiles, empty_columns, names_of
 from data_loader.readers import data_file
-from utils.errors import DataError
-from utils.text.compression import extension
+from utils.errors import DataError, suggest
+from utils.text.compression import extension, files_in
 from utils.text.files import MAX_RECORD, natural_order, read_text, subfolders
 from utils.text.records import Record, choose_split, clean, is_empty, name_splits
 from utils.text.source import DataFile
@@ -106,3 +107,13 @@ def is_line_aligned(files: DataFiles, split: str, columns: Sequence[Column]) -> 
         next(files.records(paths[0], columns))
         return False  # they are tables, under a title
     return True
+
+
+def files_in_archive(archive: Path, path: Path) -> list[Path]:
+    """Return those that `path`, a name or a glob inside the archive, stands for."""
+    by_name = {file.relative_to(archive).as_posix(): file for file in files_in(archive)}
+    name = path.relative_to(archive).as_posix()
+    matches = [name] if name in by_name else fnmatch.filter(by_name, name)
+    if not matches:
+        raise DataError(f"{archive} holds no file {name}. {suggest(name, by_name)}")
+    return sorted(map(by_name.__getitem__, matches), key=natural_order)

@@ -19,7 +19,7 @@ def compare(args: argparse.Namespace) -> None:
     runs = find_runs([local_path(name) for name in args.runs])
     folder = local_path(args.output)
     reports = [place / "report.html" for run in runs for place in run.folders()]
-    check_is_none_of(folder / "report.html", reports, "the report of a run or a sweep")
+    check_is_none_of(folder / "report.html", reports)
 
     comparison = Comparison(runs)
     tables = comparison.tables()

@@ -10,13 +10,14 @@ import numpy as np
 from options.statistics.calibration import Calibration
 from options.statistics.compared_runs import ComparedRun
 from options.statistics.curves import MAX_LINES, overlaid_curves
+from options.statistics.example_rows import examples
 from options.statistics.scores import Scores
 from options.statistics.summaries import bootstrap_interval
 from utils.config.paths import differences, value_at
 from utils.errors import format_names
 from utils.files import to_json
 from utils.publish.predictions import with_other_columns
-from utils.publish.sections import Curves, Table, examples, number_text
+from utils.publish.sections import Curves, Table, number_text
 from utils.types import Json, JsonObject
 
 MAX_TABLES = 10  # of disagreements

@@ -1,12 +1,17 @@
 """The rows that test.py scores: which they are, and what each has in a column."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from base import BaseDataLoader
 from base.evaluation import Evaluation
+from base.inference import files_of
+from data_loader.readers import holds_splits
+from data_loader.text_loader import TextLoader
 from utils.config.validation import Signature
 from utils.errors import UserError, suggest
 from utils.files import to_json
@@ -28,7 +33,7 @@ def rows_digest(loader: BaseDataLoader, config: Config, is_validation: bool) -> 
     if not source:  # with no files, its own arguments decide what a loader holds
         common = Signature(BaseDataLoader).hints
         source = [config["data_loader"]["type"], sorted(item for item in args.items() if item[0] not in common)]
-    if not scored and loader.holds_other_splits():
+    if not scored and _holds_other_splits(loader):
         source = [source, is_validation, args.get("split_column"), args.get("split_values")]
     # Other rows of the same file may happen to be as many.
     source = [source, *(args.get(key) or None for key in ("sheet", "skip_rows", "ignore_labels"))]
@@ -84,3 +89,20 @@ def _value_in(row: Json, path: str) -> Json:
     if not inner:
         return _MISSING
     return _value_in(by_folded_name.get(outer.casefold()), inner)
+
+
+def scores_whole_of(loader: BaseDataLoader, files: dict[str, str]) -> bool:
+    """Return whether it scores all of one of `files`, known by its sha256 or, if it has been edited, by its path."""
+    paths = {Path(name).resolve() for name in files}
+    is_among = any(
+        digest in files.values() or Path(name).resolve() in paths for name, digest in files_of(loader).items()
+    )
+    return is_among and not _holds_other_splits(loader)
+
+
+def _holds_other_splits(loader: BaseDataLoader) -> bool:
+    """Return whether its test rows are a part of their file, which has training rows too."""
+    with contextlib.suppress(UserError):
+        if isinstance(loader, TextLoader):
+            return "train" in holds_splits(loader.files.paths("test")[0], **loader.files.options)
+    return False

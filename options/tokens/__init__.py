@@ -1,6 +1,5 @@
-"""Training a tokenizer, and what the recipes that predict tokens share: a loss, metrics, masking and a cache."""
+"""What the recipes that predict tokens share: their loss and metrics, masking, and a cache of tokens on disk."""
 
 from options.tokens.scores import TokenCrossEntropy, masked_accuracy, perplexity
-from options.tokens.training import train_tokenizer
 
-__all__ = ["TokenCrossEntropy", "masked_accuracy", "perplexity", "train_tokenizer"]
+__all__ = ["TokenCrossEntropy", "masked_accuracy", "perplexity"]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from options.tokens.training import Texts
 from utils.files import build_once, cache_folder
 from utils.log import log, progress_bar
-from utils.pretrained import Tokenizer, UntrainedTokenizer, fit_tokenizer, load_tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer, unknown_token_id
 from utils.stored_tokenizer import tokenizer_to_data
 from utils.text.long_texts import BATCH, pieces
+from utils.text.tokenizers import Texts, fit_tokenizer
 from utils.types import Json, JsonObject
 
 VERSION = 1  # raise it when the same key would give other content

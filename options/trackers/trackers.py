@@ -8,7 +8,7 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from utils.config.schema import TrainerSettings
 from utils.config.validation import check_section
 from utils.errors import require, shorten
 from utils.files import to_json
-from utils.isolation import environment_default
 from utils.log import log
 from utils.types import Config, Json, JsonObject
 
@@ -201,7 +200,7 @@ class Trackers:
         self._environment = contextlib.ExitStack()
         for name, options in wanted_trackers(settings).items():
             # Its jitter would draw from Python's generator, which is the step's.
-            self._environment.enter_context(environment_default("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0"))
+            self._environment.enter_context(_environment_default("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0"))
             start = functools.partial(_KINDS[name], options, copy.deepcopy(config), folder, info)
             self.live[name] = _Background(name, start)
             self.live[name].start()
@@ -222,3 +221,16 @@ class Trackers:
                 tracker.join(max(0, started + limit - time.monotonic()))
                 if tracker.is_alive():
                     tracker.drop(f"it has not answered in {limit} s. metrics.jsonl has every value.")
+
+
+@contextlib.contextmanager
+def _environment_default(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for the length of the block, unless the user has set it."""
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)

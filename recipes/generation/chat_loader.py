@@ -25,9 +25,10 @@ from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
 from utils.options import load_option
-from utils.pretrained import Tokenizer, fit_tokenizer
+from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE, has_rows, on_host
 from utils.text.records import NoSuchRows, select
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested, Unfinished
 
 MAX_REPLY = 256  # tokens, unless model.args.generation says otherwise

@@ -22,10 +22,11 @@ from recipes.generation.prompts import PromptFormat
 from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.log import log
-from utils.pretrained import Tokenizer, fit_tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer, unknown_token_id
 from utils.tensors import IGNORE
 from utils.text.long_texts import cut_text
 from utils.text.records import Record, fold
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Unfinished
 
 # An example's text, or several with num_return_sequences. None where it had no prompt.

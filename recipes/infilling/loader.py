@@ -22,8 +22,9 @@ from options.tokens.cache import encode_in_pieces
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
-from utils.pretrained import Tokenizer, fit_tokenizer
+from utils.pretrained import Tokenizer
 from utils.text.long_texts import LONG, batches, cut_text
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Checkpoint, Json, JsonObject, State
 
 BLANK = re.compile(r"(_{3,}|<blank(?:_\d+)?>)")

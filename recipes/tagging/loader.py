@@ -23,10 +23,11 @@ from recipes.tagging.windows import Window, WindowCutter
 from utils.config.validation import Fraction
 from utils.errors import ConfigError
 from utils.options import load_option
-from utils.pretrained import Tokenizer, fit_tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer, unknown_token_id
 from utils.publish.sections import Section
 from utils.tensors import IGNORE, logits_of
 from utils.text.records import clean
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
 
 _Tensors = dict[str, Tensor]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from utils.config.paths import args_of, differences, set_value, value_at
 from utils.config.read import as_json
@@ -11,7 +11,7 @@ from utils.config.sample import leave_sample_data
 from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings
 from utils.config.validation import check_finite, check_section, validate
 from utils.errors import ConfigError, format_names, nearest, suggest
-from utils.types import Config, JsonObject
+from utils.types import Config, Json, JsonObject
 
 _TOP_LEVEL = TopLevel.__annotations__
 _TRAINER = TrainerSettings.__annotations__
@@ -29,7 +29,7 @@ _USUAL_NAMES = {
     "criterion": "loss",
     "extends": "that key in a config file",
 }
-_USUAL_TRAINER_NAMES = {
+_TRAINER_PLACES = _USUAL_NAMES | {
     **dict.fromkeys(["num_epochs", "max_epochs", "num_train_epochs"], "trainer.epochs"),
     **dict.fromkeys(["early_stopping", "patience"], "trainer.early_stop"),
     **dict.fromkeys(["gradient_accumulation_steps", "accumulate_grad_batches"], "trainer.micro_batch_size"),
@@ -55,10 +55,10 @@ def check_config(config: Config) -> Config:
     """Return the config with its values checked and the top-level defaults filled in. `args` wait for their type."""
     for key, value in config.items():
         check_finite(value, key)
-    checked = vars(TopLevel()) | _with_own_keys(config, _TOP_LEVEL | {"extends": None, "arch": None}, "", {})
+    checked = vars(TopLevel()) | _validated(config, _TOP_LEVEL)
     for key, section in SECTIONS.items():
         checked[key] = check_section(checked[key], section, key)
-    checked["trainer"] = _with_own_keys(checked["trainer"], _TRAINER, "trainer.", _USUAL_NAMES | _USUAL_TRAINER_NAMES)
+    checked["trainer"] = _validated(checked["trainer"], _TRAINER, "trainer.")
     TrainerSettings.from_section(checked["trainer"])  # which checks the keys against each other
 
     for key in ("metrics", "test_metrics"):
@@ -71,17 +71,16 @@ def check_config(config: Config) -> Config:
     return checked
 
 
-def _with_own_keys(
-    section: JsonObject, hints: Mapping[str, object], prefix: str, elsewhere: dict[str, str]
-) -> JsonObject:
-    """Check a section in which the user may add keys. `elsewhere` has those that belong in another place."""
-    checked = dict(section)
-    for key, value in section.items():
-        if key in hints:
-            checked[key] = validate(value, hints[key], prefix + key)
-        elif match := _misspelt(key, hints) or (value is not None and elsewhere.get(key)):
+def _validated(section: JsonObject, hints: Mapping[str, object], prefix: str = "") -> JsonObject:
+    """Return a section in which the user may add keys, with ours checked."""
+    return {key: validate(value, hints.get(key, object), prefix + key) for key, value in section.items()}
+
+
+def _check_own_keys(keys: set[str], ours: Collection[str], elsewhere: dict[str, str], prefix: str = "") -> None:
+    """Refuse a key that is one of ours misspelt, or that belongs in another place."""
+    for key in sorted(keys.difference(ours)):
+        if match := _misspelt(key, ours) or elsewhere.get(nearest(key, elsewhere, 0.85) or ""):
             raise ConfigError(f"{prefix}{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
-    return checked
 
 
 def _misspelt(key: str, names: Iterable[str]) -> str | None:
@@ -93,13 +92,6 @@ def _misspelt(key: str, names: Iterable[str]) -> str | None:
 def check_folder_name(name: str, path: str) -> None:
     if not name.strip(". ") or re.search(r"[/\\\0]", name):
         raise ConfigError(f"{path}: {name!r} becomes the name of one folder, so it cannot be empty or a path.")
-
-
-def _check_not_misplaced(key: str, config: Config) -> None:
-    """Refuse a new top-level key, such as epochs or learning_rate, that belongs in a section."""
-    places = {name: f"{section}.args.{name}" for section in SECTIONS for name in args_of(config, section)} | _PLACES
-    if match := nearest(key, places, 0.85):
-        raise ConfigError(f"Nothing reads the top-level key {key}. Did you mean {places[match]}? If not, rename it.")
 
 
 def _trains_part(config: Config) -> bool:
@@ -135,7 +127,7 @@ def check_inference_changes(saved: Config, config: Config, loader_args: Sequence
         raise ConfigError(f"{format_names(fixed)} cannot change: the checkpoint's weights depend on it.")
 
 
-def changed_config(config: Config, changes: Mapping[str, object], saved: Config | None = None) -> Config:
+def changed_config(config: Config, changes: Mapping[str, object], saved: Mapping[str, Json] = {}) -> Config:
     """Return a checked copy of `config`, with `changes`, which map dotted paths to values as --set does.
 
     `saved` is the config of the checkpoint, if there is one. The keys that it has stay welcome.
@@ -143,13 +135,17 @@ def changed_config(config: Config, changes: Mapping[str, object], saved: Config 
     changed = copy.deepcopy(config)
     for path, value in changes.items():
         set_value(changed, path, as_json(value, path))
-    for key in changed.keys() - {*_TOP_LEVEL, *(saved or {})}:
-        _check_not_misplaced(key, changed)
-        if key not in {*config, *changes}:  # as with --set optim.args.lr=1
-            raise ConfigError(f"--set: the config has no top-level key {key}. {suggest(key, _TOP_LEVEL)}")
     if not saved:
         leave_sample_data(changed, config, given_settings({}, changes))
-    return check_config(changed)
+
+    own_keys = changed.keys() - saved.keys()
+    places = {name: f"{section}.args.{name}" for section in SECTIONS for name in args_of(changed, section)} | _PLACES
+    _check_own_keys(own_keys, _TOP_LEVEL, places)
+    for key in own_keys - {*_TOP_LEVEL, *config, *changes}:  # as with --set data.args.batch_size=1
+        raise ConfigError(f"--set: the config has no top-level key {key}. {suggest(key, _TOP_LEVEL)}")
+    changed = check_config(changed)
+    _check_own_keys(changed["trainer"].keys() - saved.get("trainer", {}), _TRAINER, _TRAINER_PLACES, "trainer.")
+    return changed
 
 
 def given_settings(config: Config, changes: Mapping[str, object]) -> Config:

@@ -78,11 +78,8 @@ def find_type(
 
 def check_extra(extra: Sequence[Definition], earlier: Sequence[Definition] = ()) -> list[Definition]:
     """The user's own classes and functions, which a config names as they are named in Python."""
-    if not isinstance(extra, list | tuple):
-        raise ConfigError("extra must be a list of classes and functions, such as extra=[my_loss].")
-    for item in extra:
-        if not callable(item) or not hasattr(item, "__name__"):
-            raise ConfigError(f"extra: {item!r} is not a class or a function. The config gives it its args.")
+    if not isinstance(extra, list | tuple) or not all(callable(item) and hasattr(item, "__name__") for item in extra):
+        raise ConfigError("extra must list classes and functions, as in extra=[my_loss]. The config gives their args.")
     # A notebook's cell that is run again defines its names anew.
     names = {item.__name__ for item in extra}
     return [*(item for item in earlier if item.__name__ not in names), *extra]

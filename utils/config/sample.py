@@ -3,8 +3,7 @@
 import glob
 
 from utils.config.paths import args_of, value_at
-from utils.log import log
-from utils.text.files import local_path, locate, stands_alone
+from utils.text.files import address_of, local_path, locate, stands_alone
 from utils.types import Config, Json, JsonObject
 
 _SAMPLE = "sample://"
@@ -12,28 +11,29 @@ _SAMPLE = "sample://"
 
 def leave_sample_data(config: Config, inherited: Config, own: Config) -> None:
     """Drop the sample's splits and hold out a tenth, as --data does. `config` is `own` merged over `inherited`."""
-    files, inherited_files, own_files = map(_data_files, (config, inherited, own))
+    files, own_files = _data_files(config), _data_files(own)
     data_dir = str(value_at(config, "data_loader.args.data_dir") or ".")
     in_sample = data_dir.startswith(_SAMPLE)
     was_in_sample = str(value_at(inherited, "data_loader.args.data_dir")).startswith(_SAMPLE)
 
-    # A name that is not one of the sample's, and that is here, means the file here.
+    # A name that is here means the file here, unless the config asks for the sample itself.
     for split, patterns in own_files.items():
-        if not in_sample or not all(map(_is_here, _listed(patterns) or [""])):
-            continue
-        if patterns in inherited_files.values():
-            advice = f"For the one in this folder, write ./{patterns}"
-            log.warning("data_loader.data_files.%s: %s is read from %s. %s.", split, patterns, data_dir, advice)
-        else:
+        if (
+            in_sample
+            and not args_of(own, "data_loader").get("data_dir")
+            and all(map(_is_here, _listed(patterns) or [""]))
+        ):
             files[split] = locate(patterns) if isinstance(patterns, str) else list(map(locate, patterns))
 
     def is_of_sample(name: str) -> bool:
         """Return whether it is one of the sample's files, or the name of one that the user's data_dir lacks."""
-        if stands_alone(name):
-            return name.startswith(_SAMPLE)
-        return in_sample or (was_in_sample and "://" not in data_dir and not _is_here(f"{data_dir}/{name}"))
+        address = address_of(data_dir, name)
+        return address.startswith(_SAMPLE) or (
+            was_in_sample and not stands_alone(name) and "://" not in address and not _is_here(address)
+        )
 
-    if not own_files.get("train") or any(map(is_of_sample, _listed(files["train"]))):
+    addresses = [address_of(data_dir, name) for name in _listed(own_files.get("train") and files["train"])]
+    if not addresses or addresses[0].startswith(_SAMPLE):
         return
     for split in ("valid", "test"):
         if split in own_files or not any(map(is_of_sample, _listed(files.get(split)))):

@@ -1,5 +1,6 @@
 """The keys that a config may have, with their types and defaults. docs/config.md explains each."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
@@ -37,7 +38,7 @@ class TrainerSettings:
     save_minutes: NonNegativeFloat | None = 15
     keep_checkpoints: PositiveInt | None = 2
     keep_optimizer: bool = True
-    monitor: Annotated[str, Field(pattern=r"^(auto|off|(min|max) +\S+|)$")] | None = "auto"
+    monitor: str | None = "auto"
     early_stop: NonNegativeInt | None = None
     log_every: NonNegativeInt | None = 20
     save_dir: str = "saved/"
@@ -62,6 +63,8 @@ class TrainerSettings:
             if self.precision not in ("auto", "fp16"):
                 raise ConfigError(f"trainer.fp16 is true, but trainer.precision is {self.precision}. Keep one.")
             object.__setattr__(self, "precision", "fp16")
+        if not re.fullmatch(r"auto|off|(min|max) +\S+", self.monitor or "off"):
+            raise ConfigError('trainer.monitor: write min or max and a name, such as "min val_loss", or else "off".')
         if self.cpu_offload and self.strategy != "fsdp":
             raise ConfigError('trainer.cpu_offload needs trainer.strategy "fsdp".')
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 import torch
-from pydantic import ConfigDict, Field, NonNegativeInt, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import SchemaError
+from pydantic import ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
 from torch import Tensor
 
 from utils.errors import ConfigError, nearest, shorten, suggest
@@ -53,7 +52,7 @@ def validate(value: Json, hint: object, path: str) -> Json:
 def adapter_for(hint: object) -> TypeAdapter:
     try:
         return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
-    except (PydanticUserError, SchemaError):  # an annotation that cannot be checked, such as a Protocol
+    except Exception:  # an annotation that cannot be checked, such as a Protocol
         return TypeAdapter(object)
 
 
@@ -66,14 +65,15 @@ def _explain(error: ValidationError, value: Json, hint: object, path: str) -> Co
     """Turn pydantic's complaints about the innermost wrong value into one sentence."""
     problems = [(_path_inside(value, problem["loc"]), problem) for problem in error.errors()]
     inner, deepest = max(problems, key=lambda pair: len(pair[0]))
-    expected = [problem["msg"].removeprefix("Input should be ") for place, problem in problems if place == inner]
-
-    message = (
-        f"{path}{inner}: expected {' or '.join(dict.fromkeys(expected))}, got {shorten(to_json(deepest['input']))}."
-    )
-    if get_origin(hint) is Literal and (match := nearest(value, map(str, get_args(hint)))):
-        message += f" Did you mean {match!r}?"
-    return ConfigError(message)
+    # Of a union, each member complains. Those that JSON cannot give, such as a tensor, are passed over.
+    wanted = [
+        problem["msg"].removeprefix("Input should be ").replace("Field required", "more items")
+        for place, problem in problems
+        if place == inner and problem["type"] != "needs_python_object"
+    ]
+    expected = " or ".join(dict.fromkeys(wanted)) or "an object that only code can give"
+    advice = suggest(value, map(str, get_args(hint))) if get_origin(hint) is Literal else ""
+    return ConfigError(f"{path}{inner}: expected {expected}, got {shorten(to_json(deepest['input']))}. {advice}")
 
 
 def _path_inside(value: Json, location: Sequence[str | int]) -> str:

@@ -10,7 +10,6 @@ import torch
 from utils.errors import ConfigError
 from utils.hardware.drivers import check_has_kernels, explain_no_cuda
 from utils.hardware.processes import world_size
-from utils.isolation import environment_default
 from utils.log import log, warn_once
 
 
@@ -62,9 +61,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 def best_precision(device: torch.device) -> str:
     if device.type != "cuda":
         return "fp32"
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return "bf16"
-    return "fp16"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def leave_fp16(device: torch.device) -> torch.autocast:
@@ -88,7 +85,7 @@ def kernel_settings(context: torch.autocast, deterministic: bool) -> Iterator[No
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest" if precision_of(context) == "fp32" else "high")  # high is TF32
         if deterministic:
-            stack.enter_context(environment_default("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))  # cuBLAS needs it to repeat
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs it to repeat, and reads it once
             if not torch.are_deterministic_algorithms_enabled():
                 stack.callback(torch.use_deterministic_algorithms, False)
                 torch.use_deterministic_algorithms(True)

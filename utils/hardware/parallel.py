@@ -130,6 +130,4 @@ def _enable_gradient_checkpointing(model: nn.Module) -> None:
 
 def parallel_class(strategy: str) -> type[Parallel]:
     """Return the class that carries out a `trainer.strategy`."""
-    if strategy in ("zero", "fsdp"):
-        return load_option("sharding", "trainer.strategy").parallel_class(strategy)
-    return Parallel
+    return Parallel if strategy in ("auto", "ddp") else load_option("sharding").parallel_class(strategy)

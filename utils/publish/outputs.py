@@ -12,10 +12,11 @@ from typing import IO
 
 from utils.config.paths import args_of
 from utils.errors import UserError
-from utils.files import atomic_write, sha256_of, writing
+from utils.files import atomic_write, sha256_of, write_lines_to, writing
 from utils.log import log
 from utils.run.resume import CheckpointSource
 from utils.run.trust import texts_in
+from utils.text.compression import archive_of
 from utils.text.files import local_path
 from utils.types import Config, JsonObject
 
@@ -40,28 +41,20 @@ def files_of_run(source: CheckpointSource, config: Config) -> list[Path]:
     return files
 
 
-def check_spares_run(output: Path, source: CheckpointSource, config: Config) -> None:
-    """Data files are also known by their content, as their paths are relative to where the run was started."""
-    what = "a file of the run or of its data"
-    check_is_none_of(output, files_of_run(source, config), what)
-    recorded = (source.checkpoint or {}).get("data_files", {})
-    digests = {digest for files in recorded.values() for digest in files.values()}
-    if digests and output.is_file() and sha256_of(output) in digests:
-        raise _would_overwrite(output, what)
+def check_spares_run(output: Path, source: CheckpointSource, config: Config, inputs: Iterable[Path] = ()) -> None:
+    """Refuse to write over a file of the run or of its data, or over one of `inputs`."""
+    recorded = texts_in((source.checkpoint or {}).get("data_files"))
+    # Data files are also known by their content, as their paths are relative to where the run was started.
+    is_copy = output.is_file() and sha256_of(output) in recorded
+    check_is_none_of(output, [output] if is_copy else [*inputs, *files_of_run(source, config)])
 
 
-def _would_overwrite(output: Path, what: str) -> UserError:
-    return UserError(f"Writing {output} would overwrite {what}. Give -o another place.")
-
-
-def check_is_none_of(output: Path, files: Iterable[Path], what: str) -> None:
+def check_is_none_of(output: Path, files: Iterable[Path]) -> None:
     """Under any name: a link, or another spelling of the path."""
-    if not output.is_file():
-        return
-    for file in files:
-        file = next(filter(os.path.isfile, [file, *file.parents]), file)  # a parent is a file if it is an archive
+    for file in files if output.is_file() else ():
+        file = archive_of(file) or file
         if os.path.isfile(file) and output.samefile(file):
-            raise _would_overwrite(output, what)
+            raise UserError(f"Writing {output} would overwrite an input, or a file of the run. Give -o another place.")
 
 
 @contextlib.contextmanager
@@ -81,8 +74,7 @@ def output_file(path: Path) -> Iterator[IO[bytes]]:
 
 def write_output_lines(path: Path, lines: Iterable[str]) -> None:
     with output_file(path) as file:
-        for line in lines:
-            file.write(f"{line}\n".encode(errors="surrogateescape"))
+        write_lines_to(file, lines)
 
 
 def move_other_results_aside(folder: Path, tested: JsonObject) -> None:

@@ -7,15 +7,13 @@ import json
 import os
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from utils.errors import UserError, format_names
-from utils.files import to_json, writing
-from utils.log import log
+from utils.errors import UserError
+from utils.files import to_json, write_lines_to, writing
 from utils.options import load_option
 from utils.publish.outputs import output_file
 from utils.text.compression import PACKED, packing
@@ -76,7 +74,7 @@ def write_predictions(path: Path, predictions: Iterable[JsonObject]) -> int:
 
 
 def _write_json_lines(file: IO[bytes], rows: Iterable[JsonObject]) -> None:
-    file.writelines(f"{to_json(row)}\n".encode(errors="surrogateescape") for row in rows)
+    write_lines_to(file, map(to_json, rows))
 
 
 @dataclass
@@ -116,13 +114,6 @@ def write_delimited(file: IO[bytes], predictions: Iterable[JsonObject], delimite
     text = io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")  # Excel needs the BOM to read UTF-8
     writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, columns))
-    guarded = Counter[str]()
     for row in map(flat, predictions):
         writer.writerow([_cell(row.get(key)) for key in columns])
-        guarded.update(key for key, value in row.items() if isinstance(value, str) and _cell(value) != value)
-    if guarded:
-        log.warning(
-            f"{guarded.total():,} cells of {format_names(guarded)} got an apostrophe before them, so as not to run as "
-            "formulas. To keep them as they are, write .jsonl, .parquet or .xlsx."
-        )
     text.detach()

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from utils.types import JsonObject
-
 
 @dataclass
 class Table:
@@ -44,20 +42,3 @@ def number_text(value: float) -> str:
 
 def is_number_column(table: Table, column: int) -> bool:
     return all(isinstance(row[column], int | float | None) for row in table.rows)
-
-
-def examples(predictions: Sequence[JsonObject], most: int = 50) -> Table:
-    """Rows spread evenly through the data, with those of their fields that fit in a cell."""
-    count = min(most, len(predictions))
-    rows = [predictions[index * len(predictions) // count] for index in range(count)]
-    keys = dict.fromkeys(key for row in rows for key in row)
-    columns = [key for key in keys if all(_fits_a_cell(row.get(key)) for row in rows)]
-    note = f"{count} of {len(predictions):,}. All are in predictions.jsonl."
-    return Table("Examples", columns, [[row.get(key) for key in columns] for row in rows], note)
-
-
-def _fits_a_cell(value: object) -> bool:
-    """A plain value does, and so does a list of them."""
-    if isinstance(value, list):
-        return not any(isinstance(item, dict | list) for item in value)
-    return not isinstance(value, dict)

@@ -4,6 +4,7 @@ import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
+from types import NoneType
 from typing import cast
 
 import numpy as np
@@ -25,26 +26,27 @@ class DamagedCheckpoint(CheckpointError):
     pass
 
 
-def to_serializable(value: object) -> Json:
+def to_serializable(value: Json) -> Json:
     """Return `value` as what `torch.load(weights_only=True)` accepts. Raises TypeError if there is no such form."""
+    kind = type(value)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, float):  # or a kind of float, as a metric may return
         return float(value)
     if isinstance(value, Untrusted):
         return "".join(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufcU":  # numbers and text
-        content = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+    if kind is np.ndarray and value.dtype.kind in "biufcU":  # numbers and text
+        content = torch.tensor(np.frombuffer(value.tobytes(), np.uint8))
         return {"numpy_values": content, "numpy_dtype": value.dtype.str, "numpy_shape": value.shape}
-    if isinstance(value, deque):
-        return {"deque_items": list(map(to_serializable, value)), "deque_maxlen": value.maxlen}
-    if isinstance(value, dict) and type(value) in (dict, OrderedDict, Counter):
-        return type(value)({to_serializable(key): to_serializable(item) for key, item in value.items()})
-    if isinstance(value, list | tuple | set) and type(value) in (list, tuple, set):
-        return type(value)(map(to_serializable, value))
-    if value is None or type(value) in (bool, int, str, bytes) or isinstance(value, Tensor | torch.dtype):
+    if kind is deque:
+        return {"deque_items": to_serializable(list(value)), "deque_maxlen": value.maxlen}
+    if kind in (dict, OrderedDict, Counter):
+        return kind(dict(map(to_serializable, value.items())))
+    if kind in (list, tuple, set):
+        return kind(map(to_serializable, value))
+    if kind in (bool, int, str, bytes, NoneType, torch.dtype) or isinstance(value, Tensor):
         return value
-    raise TypeError(f"a {type(value).__name__}")
+    raise TypeError(f"a {kind.__name__}")
 
 
 def from_serializable(value: Json) -> Json:

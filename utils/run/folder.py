@@ -134,7 +134,7 @@ class RunFolder:
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def checkpoints(self, after: int = -1) -> list[Path]:
-        """Newest first."""
+        """Return them newest first."""
         return [self.checkpoint_path(step) for step in self.steps() if step > after]
 
     def save(self, checkpoint: Checkpoint, is_best: bool, settings: TrainerSettings) -> None:

@@ -21,11 +21,8 @@ class Intervals:
 
     @property
     def out_of_epochs(self) -> bool:
-        if not self.settings.epochs:
-            return False
-        if self.state.epoch == self.settings.epochs:
-            return self.epoch_ended
-        return self.state.epoch > self.settings.epochs
+        epochs_done = self.state.epoch - (not self.epoch_ended)
+        return 0 < (self.settings.epochs or 0) <= epochs_done
 
     @property
     def out_of_steps(self) -> bool:
@@ -64,6 +61,4 @@ class Intervals:
         return self.epoch_ended or done // span > (done - 1) // span
 
     def _completes_epochs(self, period: int | None) -> bool:
-        if not period:
-            return False
-        return self.epoch_ended and self.state.epoch % period == 0
+        return bool(period and self.epoch_ended and self.state.epoch % period == 0)

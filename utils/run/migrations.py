@@ -5,7 +5,7 @@ import re
 from utils.config.paths import args_of, differences
 from utils.types import Checkpoint, Config, State
 
-_SAME_ROWS = re.compile(r"data_dir|sha256.*|encoding|num_workers|top_k|(eval_)?(batch_size|max_tokens)")
+_SAME_ROWS = r"data_dir|sha256.*|encoding|num_workers|top_k|(split_)?seed|(eval_)?(batch_size|max_tokens)"
 
 
 def migrate(checkpoint: Checkpoint) -> Checkpoint:
@@ -49,4 +49,5 @@ def note_changed_settings(checkpoint: Checkpoint, config: Config) -> None:
     """Format 1 draws its held-out rows again, so note each changed setting of the loader that may give other rows."""
     if drawn := (checkpoint.get("held_out") or {}).get("format_1"):
         changed = differences(args_of(checkpoint["config"], "data_loader"), args_of(config, "data_loader"))
-        drawn["changed"] = [name for name in changed if not _SAME_ROWS.fullmatch(name)]
+        harmless = f"{_SAME_ROWS}|validation_split" if drawn["amount"] else _SAME_ROWS  # a known amount stays as it was
+        drawn["changed"] = [name for name in changed if not re.fullmatch(harmless, name)]

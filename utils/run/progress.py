@@ -36,7 +36,8 @@ class Progress:
         self.step += 1
         self.tokens += tokens
         self.seconds += time.monotonic() - self.step_started
-        self.bar.set_description(f"epoch {epoch}, loss {loss:.4f}", refresh=False)
+        self.bar.set_description(f"epoch {epoch}", refresh=False)
+        self.bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
         self.bar.update()
 
     def line(self, epoch: int, values: dict[str, float]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from utils.config.read import read_config
 from utils.config.schema import TrainerSettings
-from utils.errors import CheckpointError
+from utils.errors import CheckpointError, format_names
 from utils.files import atomic_link
 from utils.log import log
 from utils.run.checkpoint import DamagedCheckpoint, can_resume, load_checkpoint, peek
@@ -103,11 +103,8 @@ def _newest_in(folder: RunFolder) -> CheckpointSource:
 
 
 def _no_checkpoint(path: Path) -> CheckpointError:
-    message = f"{path} holds no whole checkpoint."
-    runs = [file.parent for pattern in ("*/*.pth", "*/*/*.pth") for file in path.glob(pattern)]
-    if runs:
-        message += f" Name one run inside it, such as {max(runs)}."
-    return CheckpointError(message)
+    runs = format_names(sorted({file.parent for file in path.glob("*/**/*.pth")}, reverse=True), 3)
+    return CheckpointError(f"{path} holds no whole checkpoint. Runs inside it: {runs or 'none'}.")
 
 
 def _run_dir_of(path: Path, checkpoint: Checkpoint) -> RunFolder | None:

@@ -44,7 +44,7 @@ class LRSchedule:
             raise ConfigError(f"lr_scheduler.args: the cycle ends before the run's {steps} steps. Drop total_steps.")
 
         self.base_lrs = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
-        self._at_start = dict(_fingerprints(scheduler.state_dict() if scheduler else {}))
+        self._at_start = _fingerprints(scheduler.state_dict() if scheduler else {})
 
     def warn_about_settings(self, steps: int) -> None:
         """Warn of a warm-up that never ends."""
@@ -93,17 +93,7 @@ class LRSchedule:
 
     def state_dict(self) -> State:
         state = self.scheduler.state_dict() if self.scheduler else {}
-        return {"base_rates": self.base_lrs, "state": self._without_settings(state, "")}
-
-    def _without_settings(self, state: State, path: str) -> State:
-        """Leave out each array and object that has never changed: it is a setting, which the constructor makes again."""
-        kept = {}
-        for key, value in state.items():
-            if key == "_schedulers":
-                kept[key] = [self._without_settings(part, f"{path}{index}.") for index, part in enumerate(value)]
-            elif not _may_be_setting(value) or _fingerprint(value) != self._at_start.get(path + key):
-                kept[key] = checked_serializable(value, f"lr_scheduler's {key}")
-        return kept
+        return {"base_rates": self.base_lrs, "state": _without_settings(state, self._at_start)}
 
     def load_state_dict(self, saved: State) -> None:
         """Call after loading the optimizer, which brings back the old lrs. A new base lr scales the schedule."""
@@ -134,6 +124,17 @@ class LRSchedule:
             )
 
 
+def _without_settings(state: State, at_start: State) -> State:
+    """Leave out each array and object that has never changed: it is a setting, which the constructor makes again."""
+    kept = {}
+    for key, value in state.items():
+        if key == "_schedulers":
+            kept[key] = list(map(_without_settings, value, at_start[key]))
+        elif not _may_be_setting(value) or _fingerprint(value) != at_start.get(key):
+            kept[key] = checked_serializable(value, f"lr_scheduler's {key}")
+    return kept
+
+
 def _keep_configured(saved: State, fresh: State) -> State:
     """The saved position, with the settings of the scheduler that was just built."""
     state = fresh | saved
@@ -160,8 +161,7 @@ def _fingerprint(value: object) -> bytes:
     return b""
 
 
-def _fingerprints(state: State, path: str = "") -> Iterator[tuple[str, bytes]]:
-    for key, value in state.items():
-        yield path + key, _fingerprint(value)
-    for index, part in enumerate(state.get("_schedulers", [])):
-        yield from _fingerprints(part, f"{path}{index}.")
+def _fingerprints(state: State) -> State:
+    """Return one for each value, and under _schedulers those of each part."""
+    parts = list(map(_fingerprints, state.get("_schedulers", [])))
+    return {key: _fingerprint(value) for key, value in state.items()} | {"_schedulers": parts}

@@ -100,9 +100,7 @@ class RunState:
         return loss_means(*self.losses.pop(reader))
 
     def forget_best(self) -> None:
-        self.best = None
-        self.best_step = None
-        self.best_in_training = None
+        self.best = self.best_step = self.best_in_training = None
         self.bad_validations = 0
 
     def state_dict(self) -> State:

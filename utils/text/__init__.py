@@ -1,1 +1,1 @@
-"""Reading text files and tables, and downloading them."""
+"""Reading text files and tables, downloading them, and training tokenizers."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import math
 import re
@@ -17,6 +18,9 @@ from utils.text.source import DataFile
 from utils.text.tables import Row, Rows, find_header, first_rows, header_place, table_records
 
 csv.field_size_limit(MAX_RECORD)
+
+# A quoted field with any spaces around it, which csv would not take. D is the delimiter, and Q the quote.
+_PADDED_QUOTES = r"(?<![^{D}])(?:(?!{D}) )*+({Q}(?:[^{Q}]++|{Q}{Q})*+)(?:({Q})(?:(?!{D})[ \t\xa0])*)?"
 
 
 class QuoteError(DataError):
@@ -55,28 +59,18 @@ def is_table(file: DataFile) -> bool:
 
 def _rows(file: DataFile, strict: bool = True) -> Rows:
     delimiter, quote = file.delimiter or ",", file.quote or '"'
-    # csv takes spaces before an opening quote only if asked, as it then trims every field, and none after a closing one.
-    before_opening, after_closing = (
-        re.compile(pattern.format(D=re.escape(delimiter), Q=re.escape(quote)))
-        for pattern in (r"(^|{D}) +{Q}", r"(?<=[^{D}{Q}])({Q}(?:{Q}{Q})*)(?:(?!{D})[ \t\xa0])+(?={D}|\r|$)")
-    )
+    pattern = _PADDED_QUOTES.format(D=re.escape(delimiter), Q=re.escape(quote))
+    unpadded = functools.partial(re.compile(pattern).sub, r"\1\2")
 
     lines = file.lines()
     for number, line in lines:
         if file.quoting == "none" or quote not in line:
             yield number, line.rstrip("\r\n").split(delimiter) if line.strip() else []
             continue
-        is_padded = bool(before_opening.search(line) or line.count(quote) % 2)
-        from_here = (after_closing.sub(r"\1", text) for _, text in itertools.chain([(number, line)], lines))
+        # csv asks for a further line only from inside a quoted field.
+        from_here = itertools.chain([unpadded(line)], (unpadded(quote + text)[1:] for _, text in lines))
         try:
-            yield (
-                number,
-                next(
-                    csv.reader(
-                        from_here, delimiter=delimiter, quotechar=quote, skipinitialspace=is_padded, strict=strict
-                    )
-                ),
-            )
+            yield number, next(csv.reader(from_here, delimiter=delimiter, quotechar=quote, strict=strict))
         except csv.Error as error:
             raise QuoteError(
                 f"{file.path}, line {number}: a quote is never closed, or text follows a closing quote ({error}). "

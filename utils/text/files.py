@@ -43,6 +43,10 @@ def stands_alone(name: str) -> bool:
     return "://" in name or local_path(name).is_absolute()
 
 
+def address_of(data_dir: str | None, pattern: str) -> str:
+    return f"{data_dir.rstrip('/')}/{pattern}" if data_dir and not stands_alone(pattern) else pattern
+
+
 def _encoding_of(path: Path, asked: str | None) -> str:
     """The `encoding` setting covers all of a run's files, so it is for those of them that are not Unicode."""
     with open_binary(path) as file:
@@ -80,7 +84,7 @@ def read_lines(
                 raise DataError(f"{path}, line {number}: one record is over the limit of {limit:,} characters.")
             if _NOT_TEXT.search(line):
                 raise DataError(
-                    f"{path}, line {number}: not valid {encoding.removesuffix('-sig').upper()} text, or NUL bytes. "
+                    f"{path}, line {number} or soon after: not valid {encoding.removesuffix('-sig').upper()} text, or NUL bytes. "
                     "Save the file as UTF-8, or set data_loader.args.encoding (cp1252, cp949...)."
                 )
             yield number, line

@@ -77,11 +77,11 @@ def _is_records(value: Json) -> bool:
 
 
 def _record(value: Json, place: Record, header: Sequence[str] | None) -> Record:
-    """A row is an object, a list of values for the names in `header`, or a bare string, which is its text."""
+    """A row is an object, a list of values, named by `header` or else by their places, or a bare string, which is its text."""
     if isinstance(value, str):
         value = {"text": value}
-    if isinstance(value, list) and len(value) == len(header or ()):
-        value = dict(zip(header or (), value, strict=True))
+    if isinstance(value, list) and len(value) == len(header or value):
+        value = dict(zip(header or range(len(value)), value, strict=True))
     if not isinstance(value, dict):
         raise DataError(
             f'{place.place}: expected a JSON object such as {{"text": ...}}, found {shorten(repr(value))}. '

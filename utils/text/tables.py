@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from utils.errors import DataError, format_names, shorten
-from utils.log import warn_once
 from utils.text.missing_column import SAMPLE_ROWS, MissingColumn, preview
 from utils.text.records import Record, clean, fold
 from utils.text.source import DataFile
@@ -68,14 +67,13 @@ def find_header(file: DataFile, sample: list[Row], unit: str) -> Row:
             raise DataError(f"{where}: two columns are called {shorten(name)!r}. Rename one.")
 
     # Sorting a sheet moves its header down among the rows, and those above it must not be lost as a title.
-    if full := [names for names in rows[:place] if len(names) == len(header.names) > 1 and all(names)]:
-        problem = f"{where}: {len(full)} full rows stand above the header:\n{preview(full)}\n"
-        cells = Counter(cell for names in rows for cell in enumerate(names))
-        if any(cells[cell] > 1 for names in full for cell in enumerate(names)):  # as a label comes again
-            raise DataError(
-                f"{problem}Move it to the top, or leave them out with --set data_loader.args.skip_rows={header.line - 1}"
-            )
-        warn_once(f"{problem}They are taken for a title, and not read.")
+    # A title that holds a separator is a full row too, so one that stands alone and apart is taken for a title.
+    full = [row for row in sample[:place] if len(row.names) == len(header.names) > 1 and all(row.names)]
+    if full[1:] or (full and full[0].line == header.line - 1):
+        raise DataError(
+            f"{where}: full rows stand above the header:\n{preview(rows[:place])}\nIf they are data, move the header to the top. "
+            f"If they are a title, add --set data_loader.args.skip_rows={header.line - 1}"
+        )
     return header
 
 
@@ -84,7 +82,7 @@ def table_records(file: DataFile, header: Row, rows: Rows, unit: str) -> Iterato
     names = header.names
     raw_names = _distinct(names)
     # An empty last column hides a stray separator. It shows as one row having an empty field more than the others.
-    may_hide_separator = unit == "line" and fold(names[-1]) not in map(fold, file.columns)
+    may_hide_separator = fold(names[-1]) not in map(fold, file.columns)
     suspect = 0
     has_seen_header_width = False
 
@@ -94,10 +92,11 @@ def table_records(file: DataFile, header: Row, rows: Rows, unit: str) -> Iterato
         if number <= header.line or not (values or is_blank_value):
             continue
 
-        if len(fields) > header.width and len(values) >= len(names) + (not may_hide_separator):
+        overflows = len(values) > len(names)
+        if overflows or (may_hide_separator and len(fields) > header.width and len(values) == len(names)):
             suspect = suspect or number
         has_seen_header_width |= len(fields) == header.width
-        if suspect and (has_seen_header_width or len(values) > len(names)):
+        if suspect and (has_seen_header_width or overflows) and unit == "line":  # a worksheet has no separators
             raise DataError(
                 f"{file.path}, {unit} {suspect}: too many fields, for the {len(names)} columns {format_names(names)}. "
                 "Put quotes around a text that holds the separator, or name the extra column. If that is a title and "
@@ -105,8 +104,6 @@ def table_records(file: DataFile, header: Row, rows: Rows, unit: str) -> Iterato
                 "If ' is the quote character, add --set \"data_loader.args.quote='\""
             )
 
-        if len(values) > len(names):
-            warn_once(f"{file.path}: some rows have values in columns with no name, which are not read.")
         if values != names or len(names) == 1:  # files that are joined end to end repeat their header
             by_name = {name: value for name, value in itertools.zip_longest(names, values, fillvalue="") if name}
             raw = dict(zip(raw_names, itertools.chain(fields, itertools.repeat("")), strict=False))

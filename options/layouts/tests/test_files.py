@@ -62,7 +62,11 @@ def test_with_no_header_the_error_shows_the_rows_and_the_setting_that_reads_them
     path = write(name, HEADLESS[name])
     settings, message = advised(path, text_column="text", label_column="label")
     assert ROWS[0][0] in message
-    assert read(path, header=settings["columns"]) == CLEAN
+    if "json" in name:  # whose values are known by their places
+        rows = read(path, [settings["text_column"], settings["label_column"]])
+        assert [list(row.values()) for row in rows] == ROWS
+    else:
+        assert read(path, header=settings["columns"]) == CLEAN
 
 
 def test_other_names_get_the_likely_settings(write):

@@ -14,7 +14,8 @@ from support import finish, wait_for
 from options.tokens import cache as token_cache
 from options.tokens.cache import cached_rows, cached_tokenizer, tokenize_stream
 from options.tokens.masking import Masker
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 RNG = random.Random(0)
 WORDS = ["".join(RNG.choices("abcdefgé한", k=RNG.randint(1, 9))) for _ in range(300)]

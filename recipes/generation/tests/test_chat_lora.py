@@ -161,7 +161,7 @@ def test_an_untrusted_checkpoint_s_settings_cannot_outgrow_the_base(project, cha
         ("trained_part", "lora", {"r": 10**8}, "model.args.lora.r: expected"),
         ("trained_part", "tokens", [10**8], "no such token"),
         ("base_weights", "checksums", {}, "does not fit the model"),
-        ("base_weights", "name", 3, "not a checkpoint of this project"),
+        ("base_weights", "name", 3, "base_weights.name: expected"),
     ]:
         model = checkpoint["model"] | {key: checkpoint["model"][key] | {field: value}}
         torch.save(checkpoint | {"model": model}, path := project.root / "odd.pth")

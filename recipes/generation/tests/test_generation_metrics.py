@@ -14,7 +14,8 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from recipes.generation import metrics
 from recipes.generation.tests.tiny import tiny, write_pairs
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 CORPORA = importlib.import_module("nltk.corpus")  # the attribute nltk.corpus is a lazy proxy for it
 TEXTS = ["The cat sat on the mat .", "a dog, barking at 3 o'clock", "", "big fish swim in an old tank"]

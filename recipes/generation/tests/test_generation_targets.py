@@ -17,7 +17,8 @@ from recipes.generation.loader import GenerationLoader
 from recipes.generation.tests.tiny import tiny
 from utils.errors import ConfigError
 from utils.log import start_logging
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer, load_tokenizer
+from utils.pretrained import UntrainedTokenizer, load_tokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 PAIRS = [("the old bridge", "le vieux pont"), ("a bridge", "un pont"), ("the harbour at night", "le port la nuit")]
 SEQ2SEQ = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")}

@@ -6,7 +6,8 @@ import transformers
 from support import ROOT, topic_rows
 
 from utils.config.read import merge, read_config
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 SMALL = {"num_attention_heads": 2, "hidden_size": 32}
 ARCHITECTURES = {

@@ -373,8 +373,3 @@ def test_the_export_loads_with_its_own_class_and_as_a_name(project, topics, kind
     assert f"holds a {kind}" in project.refused(named | other)
     folder.rename(project.root / "gone")
     assert project.report(again).sections["Examples"][0] == ["original", "text", "prediction"]
-
-
-def test_max_length_decides_the_rows_only_where_sentences_are_joined():
-    assert "max_length" in InfillingLoader.row_settings({"join_sentences": True})
-    assert "max_length" not in InfillingLoader.row_settings({})

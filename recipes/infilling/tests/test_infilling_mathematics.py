@@ -18,7 +18,8 @@ from recipes.infilling import decoding, models
 from recipes.infilling.loader import InfillingLoader
 from recipes.infilling.scores import InfillingLoss, InfillingPerplexity
 from recipes.infilling.tests.tiny import KINDS
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 NAMES = {1: "[UNK]", 3: "[SEP]", 5: "a", 6: "b"}  # not 0, 2 and 4: [PAD], [CLS] and [MASK]
 SENTENCES = [(5,), (6, 1), (5, 5, 5), (3, 5, 6), (5, 6, 6, 1), (6, 5, 1, 5, 3)]

@@ -114,7 +114,7 @@ def test_a_log_that_cannot_train_is_refused(project):
     misnamed = write_csv(folder / "snippet.csv", LOG, [*HEADER[:3], "snippet", *HEADER[4:]])
     assert "line 1: there is no column 'abstract'" in project.refused(config, "--data", misnamed)
     (folder / "cut.csv.gz").write_bytes(gzip.compress((folder / "train.csv").read_bytes())[:-30])
-    assert "cut.csv.gz, line " in project.refused(config, "--data", folder / "cut.csv.gz")
+    assert "cut.csv.gz is cut off" in project.refused(config, "--data", folder / "cut.csv.gz")
 
 
 def test_an_estimator_s_file_has_its_name_and_may_have_gaps(tmp_path):
@@ -219,7 +219,7 @@ def test_a_bad_baidu_line_is_named(tmp_path, line, message):
 def test_a_cut_off_or_headless_baidu_file_is_named(tmp_path):
     part = write_baidu(tmp_path) / "part-00001.gz"
     part.write_bytes(part.read_bytes()[:-500])
-    with pytest.raises(DataError, match=r"part-00001\.gz, line \d+: the file is cut off"):
+    with pytest.raises(DataError, match=r"part-00001\.gz is cut off"):
         load(tmp_path / "part-*", BaiduULTRLoader)
     write_part(part, [baidu_line(1, [3], [4], 1)])
     with pytest.raises(DataError, match=r"part-00001\.gz, line 1: a result comes before any query"):

@@ -16,8 +16,9 @@ from recipes.tagging.scores import TagCrossEntropy, entity_f1, entity_precision,
 from recipes.tagging.tests.test_tagging_files import loader_of
 from recipes.tagging.tests.tiny import write_lists
 from recipes.tagging.windows import WindowCutter
-from utils.pretrained import UntrainedTokenizer, fit_tokenizer, load_tokenizer
+from utils.pretrained import UntrainedTokenizer, load_tokenizer
 from utils.tensors import IGNORE
+from utils.text.tokenizers import fit_tokenizer
 
 STRICT = {"bio": strict.IOB2, "iob1": strict.IOB1, "bioes": strict.IOBES, "bilou": strict.BILOU}
 ENTITIES = [Entity(0, 1, "a"), Entity(1, 4, "a"), Entity(4, 6, "b-c"), Entity(7, 8, "a")]

@@ -1,7 +1,6 @@
 """Training a tokenizer on the training text. The same text always gives the same vocabulary."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,9 +9,9 @@ from pydantic import Field, PositiveInt
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
-from options.tokens.pieces import training_pieces
-from utils.config.validation import Signature
+from utils.config.validation import check_section
 from utils.log import log, show_bars
+from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer, UntrainedTokenizer
 
 SPECIAL = {
@@ -35,11 +34,15 @@ class _Settings:
     lowercase: bool = False
 
 
-def train_tokenizer(tokenizer: UntrainedTokenizer, texts: Texts) -> Tokenizer:
-    arguments = Signature(_Settings).check(tokenizer.args, "tokenizer.args")
-    settings = _Settings(**arguments)
+def fit_tokenizer(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
+    """Return `tokenizer` itself, unless the config asked to train one."""
+    if not isinstance(tokenizer, UntrainedTokenizer):
+        return tokenizer
+
+    settings = _Settings(**check_section(tokenizer.args, _Settings, "tokenizer.args"))
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "word": _train_word_level}[tokenizer.kind]
-    backend = train(settings, lambda: training_pieces(texts()))
+    in_pieces = load_option("fast_paths").training_pieces if has_option("fast_paths") else iter
+    backend = train(settings, lambda: in_pieces(texts()))
     log.info("Trained a %s tokenizer with %d tokens.", tokenizer.kind, backend.get_vocab_size())
     return _wrap(backend)
 
@@ -78,14 +81,7 @@ def _train_wordpiece(settings: _Settings, texts: Texts) -> Backend:
     learner = _wordpiece_backend(None, settings)
     # The trainer numbers ##x pieces in hash order and breaks ties by number, so its vocabulary would differ from
     # run to run. Giving them first, as special tokens, fixes their numbers.
-    pieces = _continuation_pieces(learner, texts)
-    trainer = trainers.WordPieceTrainer(
-        vocab_size=settings.vocab_size,
-        min_frequency=settings.min_frequency,
-        special_tokens=[*SPECIAL.values(), *pieces],
-        show_progress=show_bars(),
-    )
-    learner.train_from_iterator(texts(), trainer)
+    _trained(learner, trainers.WordPieceTrainer, settings, texts, *_continuation_pieces(learner, texts))
     # In a new backend, those pieces are ordinary tokens again.
     return _wordpiece_backend(learner.get_vocab(), settings)
 
@@ -111,25 +107,26 @@ def _train_bpe(settings: _Settings, texts: Texts) -> Backend:
     """Byte-level, as in GPT-2. Every byte is in the vocabulary, so no text is unknown."""
     backend = _backend(models.BPE(), settings, pre_tokenizers.ByteLevel(add_prefix_space=False))
     backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=settings.vocab_size,
-        min_frequency=settings.min_frequency,
-        special_tokens=list(SPECIAL.values()),
-        initial_alphabet=sorted(pre_tokenizers.ByteLevel.alphabet()),
-        show_progress=show_bars(),
-    )
-    backend.train_from_iterator(texts(), trainer)
-    return backend
+    return _trained(backend, trainers.BpeTrainer, settings, texts, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
 
 
 def _train_word_level(settings: _Settings, texts: Texts) -> Backend:
     """A token for each of the most frequent words. Ties go in alphabetical order."""
-    counts = Counter(word for text in texts() for word in (text.lower() if settings.lowercase else text).split())
-    frequent = [word for word, count in counts.items() if count >= settings.min_frequency]
-    frequent.sort(key=lambda word: (-counts[word], word))
+    backend = _backend(models.WordLevel(unk_token="[UNK]"), settings, pre_tokenizers.WhitespaceSplit())
+    backend.add_special_tokens(list(SPECIAL.values()))  # so that one in the text is not counted as a word
+    return _trained(backend, trainers.WordLevelTrainer, settings, texts)
 
-    tokens = list(SPECIAL.values())
-    tokens += [word for word in frequent if word not in SPECIAL.values()]
-    vocabulary = {token: index for index, token in enumerate(tokens[: settings.vocab_size])}
-    model = models.WordLevel(vocabulary, unk_token="[UNK]")
-    return _backend(model, settings, pre_tokenizers.WhitespaceSplit())
+
+def _trained(
+    backend: Backend, kind: type[trainers.Trainer], settings: _Settings, texts: Texts, *first: str, **options: object
+) -> Backend:
+    """`first` are tokens that follow the special ones."""
+    trainer = kind(
+        vocab_size=settings.vocab_size,
+        min_frequency=settings.min_frequency,
+        special_tokens=[*SPECIAL.values(), *first],
+        show_progress=show_bars(),
+        **options,
+    )
+    backend.train_from_iterator(texts(), trainer)
+    return backend
