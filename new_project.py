@@ -369,7 +369,8 @@ def update(args: argparse.Namespace) -> None:
     conflicts = repository.merge(commit)
     if conflicts or repository.ask("rev-parse", "--verify", "--quiet", "MERGE_HEAD"):
         sys.exit(
-            f"The merge is not finished. Your edits and the template's conflict in: {', '.join(conflicts) or 'no file'}.\n"
+            "The merge is not finished. Your edits and the template's conflict in: "
+            f"{', '.join(conflicts) or 'no file'}.\n"
             "To finish, edit those files, and run: git add -A && git commit. To undo, run: git merge --abort"
         )
     print(f"Updated {folder}, with {', '.join(['the core', *sorted(wanted)])}. CHANGELOG.md says what has changed.")

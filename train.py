@@ -40,6 +40,7 @@ from base.base_data_loader import as_loader
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.lookup import Definition
+from utils.config.paths import value_at
 from utils.errors import ConfigError, run_script
 from utils.hardware.devices import prepare_device
 from utils.hardware.tuning import tune_process
@@ -64,8 +65,10 @@ def build_trainer(config: ConfigParser) -> Trainer:
         log.info("%s", data_loader.show_example())
     valid_data_loader = data_loader.split_validation()
 
+    # A new run reads its test files now, so that a fault in them does not wait for the end of training.
     test_data_loader = None
-    if config.settings.test_period or config.debug:
+    has_test_files = value_at(config.config, "data_loader.data_files.test")
+    if config.settings.test_period or config.debug or (has_test_files and not config.checkpoint):
         test_data_loader = config.init_test_loader(module_data)
     if config.settings.test_period and test_data_loader is None:
         raise ConfigError("trainer.test_period needs test data: add data_loader.data_files.test.")

@@ -146,15 +146,11 @@ class BaseTrainer:
             raise ConfigError(f"{type(self).__name__}.{name} would never be called. Use {not_called[name]} instead.")
 
     def _count_steps(self) -> int:
-        loader = self.data_loader
-        if steps := len(loader):
+        if steps := len(self.data_loader):
             return steps
-        if loader.n_samples:
-            raise ConfigError(
-                "data_loader.args.drop_last leaves nothing: "
-                f"the {loader.n_samples} training examples do not fill one batch of {loader.batch_size}."
-            )
-        raise DataError("There are no training examples.")
+        raise DataError(
+            "There are no training examples, or data_loader.args.drop_last leaves none: they fill no batch."
+        )
 
     def _fit_to_hardware(self) -> None:
         limits = self.state.micro_limits or self.settings.micro_limits_on(self.device.type)

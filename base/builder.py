@@ -309,7 +309,7 @@ class Builder:
         return model
 
     def construct(self, binding: Binding, args: tuple[object, ...]) -> nn.Module:
-        """Call the model's constructor, which a checkpoint's settings cannot make take far more memory than its weights."""
+        """Call the model's constructor. A checkpoint's settings cannot make it take far more than the weights do."""
         with contextlib.ExitStack() as limits:
             if any(map(binding.takes, self.stored.get("model", {}))) or (self.checkpoint and self.untrusted):
                 limits.enter_context(AllocationLimit(self.stored))

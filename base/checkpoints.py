@@ -27,13 +27,12 @@ def warn_about_changed_data(loader: BaseDataLoader, checkpoint: Checkpoint | Non
     for split, before in (checkpoint or {}).get("data_files", {}).items():
         now = loader.fingerprints().get(split, {})
         if list(now.values()) != list(before.values()):
-            changed = [name for name, digest in now.items() if digest not in before.values()]
-            paths = map(Path, changed or before)  # with no new content, a file is gone or the order is another
-            log.warning(f"The {split} data changed since the checkpoint: {format_names(paths)}. {consequence}")
+            names = format_names(map(Path, now or before))
+            log.warning(f"The {split} data changed since the checkpoint: {names}. {consequence}")
 
 
 class Checkpoints:
-    """Saves `stateful` in the run folder, together with all that rebuilds the model and the loader from that file alone."""
+    """Saves `stateful` in the run folder, with all that rebuilds the model and the loader from that file alone."""
 
     def __init__(
         self, config: Experiment, stateful: StatefulParts, state: RunState, model: nn.Module, loader: BaseDataLoader

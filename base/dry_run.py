@@ -118,7 +118,8 @@ def _check_added_terms(
         for name, total in whole.items():
             if total == again.get(name) and not math.isclose(total, split.get(name, 0), rel_tol=1e-4, abs_tol=1e-5):
                 raise ConfigError(
-                    f"compute_loss: the term {name} is not a mean over rows, so it changes when a batch is split, as in "
+                    f"compute_loss: the term {name} is not a mean over rows, so it changes when a batch is split, "
+                    "as in "
                     "validation. Move it into the config's loss, and give that the attribute whole_batch = True."
                 )
 

@@ -15,7 +15,7 @@ from base.base_model import BaseModel
 from base.batching import MicroBatch
 from base.contracts import Losses, Metric, StreamingMetric, WholeSetMetric, metric_name
 from base.step.losses import LossFunction, counts_of_terms, term_sums
-from utils.errors import ConfigError, DataError, Interrupted
+from utils.errors import DataError, Interrupted
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
 from utils.log import progress_bar
 from utils.run.logs import as_numbers
@@ -151,14 +151,8 @@ class Evaluator:
     def output(self, method: str, data: Nested, outputs: dict[str, Nested]) -> Nested:
         if method == "predict" and getattr(type(self.model), method, BaseModel.predict) is BaseModel.predict:
             method = "forward"
-        if method in outputs:
-            return outputs[method]
-        if method == "forward":
-            outputs[method] = call(self.model, data)
-        elif function := getattr(self.model, method, None):
-            outputs[method] = function(data)
-        else:
-            raise ConfigError(f"metrics: one needs the method {method}, which {type(self.model).__name__} lacks.")
+        if method not in outputs:  # the trial before step 1 names a metric whose method the model lacks
+            outputs[method] = call(self.model, data) if method == "forward" else getattr(self.model, method)(data)
         return outputs[method]
 
     def combine(self, results: list[BatchResult]) -> Evaluation:

@@ -51,7 +51,7 @@ class Experiment(Builder):
         training: bool = True,
         extra: Sequence[Definition] = (),
     ) -> None:
-        """`modification` maps dotted paths to values. Without `training`, `resume` is the checkpoint to score or run."""
+        """`modification` maps dotted paths to values. Without `training`, `resume` is only read."""
         if resume and (run_id or init or debug):
             raise UserError("--run-id, --init and --debug are for a new run, so they cannot go with -r (resume).")
         super().__init__({}, extra, training)
@@ -218,9 +218,7 @@ class Experiment(Builder):
 
     def _announce(self) -> None:
         if self.checkpoint:
-            where = "a new folder, as its own is gone"
-            if self.source.run_dir:
-                where = "its folder" if self.source.in_place else "a new folder, as its own holds later work"
+            where = "its folder" if self.source.in_place else "a new folder, as its own is gone or holds later work"
             log.info(f"Found {self.resume}: run {self['name']}, step {self.checkpoint['step']}. Continuing in {where}.")
         elif self.source.in_place:
             log.info("This run has no checkpoint yet, so it starts from step 0.")

@@ -78,9 +78,7 @@ class Rows:
     columns: Sequence[str] = ()  # those that the keys were made from
 
     def identities(self) -> np.ndarray:
-        if self.keys is None:
-            return np.arange(self.count)
-        return self.keys
+        return np.arange(self.count) if self.keys is None else self.keys
 
     def digest(self) -> str:
         return hashlib.sha256(self.identities().astype("<i8").tobytes()).hexdigest()
@@ -150,7 +148,8 @@ def remembered(checkpoint: Checkpoint, file_digests: Sequence[str] | None) -> St
 
     if changed := record["format_1"].get("changed"):
         raise ConfigError(
-            f"data_loader: {format_names(changed)} changed, and this checkpoint is too old to say which rows it held out. "
+            f"data_loader: {format_names(changed)} changed, "
+            "and this checkpoint is too old to say which rows it held out. "
             f"Resume once with the earlier settings, which records them. Or: {WAY_OUT}"
         )
     before = list(checkpoint.get("data_files", {}).get("train", {}).values())

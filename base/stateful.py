@@ -65,7 +65,7 @@ class StatefulParts(dict[str, Part]):
                 raise ConfigError(f'{problem}. Set trainer.strategy to "ddp" or "zero".')
 
     def versions(self) -> list[object]:
-        """Return a value that changes when one of the user's parts does. It reads no tensor, so every step can call it."""
+        """Return a value that changes when one of the user's parts does. It reads no tensor, so it is quick."""
         return [_version(self._state_of(self[name])) for name in self._users() if not isinstance(self[name], Optimizer)]
 
     def _state_of(self, part: Part) -> Mapping[str, object]:

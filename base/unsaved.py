@@ -35,7 +35,8 @@ class UnsavedStateCheck:
             if summary != self.at_start.get(name, ""):
                 self.ignored.add(name)
                 log.warning(
-                    f"The trainer's {name} changes in training but is in no checkpoint, so a resume would lose it. Keep it in self.stateful."
+                    f"The trainer's {name} changes in training but is in no checkpoint, so a resume would lose it. "
+                    "Keep it in self.stateful."
                 )
 
     def _summaries(self) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """The files of each split: finding them, and reading the columns that a loader asks for."""
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -16,7 +15,6 @@ from utils.errors import DataError, MissingSplit, format_names
 from utils.files import sha256_of
 from utils.log import log
 from utils.options import has_option, load_option
-from utils.text.files import address_of
 from utils.text.missing_column import MissingColumn
 from utils.text.records import NoSuchRows
 from utils.types import Checkpoint, Json, JsonObject
@@ -84,21 +82,14 @@ class DataFiles:
         """--data drops skip_rows, which was about other files. For the run's own it still holds."""
         if skip_rows := args_of(checkpoint.get("config", {}), "data_loader").get("skip_rows"):
             digests = [digest for files in checkpoint.get("data_files", {}).values() for digest in files.values()]
-            self.skip_rows_by_digest = dict.fromkeys(digests, validate(skip_rows, NonNegativeInt, "skip_rows"))
+            self.skip_rows_by_digest = dict.fromkeys(digests, int(validate(skip_rows, NonNegativeInt, "skip_rows")))
 
-    def warn_about_settings(self, other_files: Sequence[str]) -> None:
-        """Warn of a checksum under a misspelt name, and of a missing test file, which would show only after training."""
+    def check_checksum_names(self, other_files: Sequence[str]) -> None:
+        """A checksum under a misspelt name would check nothing."""
         names = [*other_files, *names_of(self.patterns.values())]
         for key in self.sha256 or {}:
             if not any("*" in name or f"/{name}".endswith(f"/{key}") for name in names):
                 log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
-
-        for pattern in names_of([self.patterns.get("test", [])]):
-            try:
-                if not re.match("https?://|hf://", address_of(self.data_dir, pattern)):
-                    find_files(self.data_dir, pattern)
-            except (DataError, OSError) as error:
-                log.warning("data_loader.data_files.test: %s Training does not need it, but test.py will.", error)
 
     def name_columns(self, **settings: Column | None) -> None:
         self.column_settings = {key: name for key, name in settings.items() if isinstance(name, str)}

@@ -193,7 +193,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         if len(counts) < 2:
             where = f"{records[0].path}: " if records else ""
             raise DataError(
-                f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), so there is nothing to learn."
+                f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), "
+                "so there is nothing to learn."
             )
         return labels.sort_labels(counts)
 
@@ -321,7 +322,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def _records_from_texts(self, texts: Sequence[str]) -> Sequence[Record]:
         if self.extra_inputs:
             raise DataError(
-                f"This model reads {format_names(map(repr, self.extra_inputs))} as well as the text, so a text alone is not "
+                f"This model reads {format_names(map(repr, self.extra_inputs))} as well as the text, "
+                "so a text alone is not "
                 f"enough. Give a file (--data FILE) with the columns {format_names(names_of(self.input_columns()))}."
             )
         width = len(self.text_columns)

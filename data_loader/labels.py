@@ -145,4 +145,5 @@ class LabelLayout:
     def advice_on(self, label: str) -> str:
         if not re.fullmatch(r"-1|-100|-|\?|unlabell?ed|unsup", label.lower()):
             return ""
-        return f"If it means that a row has no label, add --set {shell.quote('data_loader.args.ignore_labels=' + json.dumps([label]))}"
+        setting = shell.quote(f'data_loader.args.ignore_labels=["{label}"]')
+        return f"If it means that a row has no label, add --set {setting}"

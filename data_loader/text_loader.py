@@ -92,7 +92,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         if training or ("train" in patterns and "test" not in patterns):
             self.files.add_inner_splits()
         if training:
-            self.files.warn_about_settings(self.other_files)
+            self.files.check_checksum_names(self.other_files)
         elif data_files:
             self.files.paths("test")  # raises if there is none
 
@@ -160,14 +160,12 @@ class TextLoader(BaseDataLoader[Input, Output]):
     # Reading and batching
 
     def read_splits(self, read: Callable[[str], list[_Item]]) -> dict[str, list[_Item]]:
-        """Those in use, and for `warn_about_overlap` also the one that is not, unless it is absent or faulty."""
+        """Return those in use. In testing, `warn_about_overlap` gets the training rows too, if they can be read."""
         found = {split: read(split) for split in self.splits}
-        if not found:
-            return {"test": []}
-        unused = "train" if "test" in found else "test"
-        with contextlib.suppress(UserError):
-            found[unused] = read(unused)
-        return found
+        if "test" in found:
+            with contextlib.suppress(UserError):
+                found["train"] = read("train")
+        return found or {"test": []}
 
     def start(self, datasets: Mapping[str, Dataset], collate_fn: Callable[..., object] | None) -> None:
         """Finish construction, given a data set for each of `self.splits`."""
@@ -285,7 +283,7 @@ def text_keys(texts: Iterable[str]) -> np.ndarray:
 
 
 def pad(rows: Sequence[_Numbers], value: float, left: bool = False, width: int = 0) -> Tensor:
-    """Return rows as one tensor [rows, the longest or `width`]. It is float32 if they hold floats, and otherwise int64."""
+    """Return rows as one tensor [rows, the longest or `width`]. It is int64, or float32 if they hold floats."""
     has_floats = any(np.asarray(row).dtype.kind == "f" for row in rows if len(row))  # as NumPy takes [] for floats
     width = max(width, *map(len, rows))
     padded = np.full((len(rows), width), value, dtype=np.float32 if has_floats else np.int64)

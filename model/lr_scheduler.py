@@ -74,11 +74,11 @@ class Triangular(_Curve):
     def __init__(
         self, optimizer: Optimizer, steps_up: PositiveInt, steps_down: PositiveInt, floor: Fraction = 0.0
     ) -> None:
-        self.steps_up = steps_up
+        self.warmup = steps_up
         self.steps_down = steps_down
         self.floor = floor
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
-        height = min(step / self.steps_up, 1 - (step - self.steps_up) / self.steps_down)
+        height = min(step / self.warmup, 1 - (step - self.warmup) / self.steps_down)
         return self.floor + (1 - self.floor) * max(height, 0.0)

@@ -126,7 +126,7 @@ def sha256_of(path: Path) -> str:
         files = [child for child in sorted(path.rglob("*")) if child.is_file()]
         return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
     with open_binary(path, unpack=False) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def is_free(path: Path) -> bool:

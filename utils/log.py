@@ -92,11 +92,6 @@ def filtered(keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
         log.removeFilter(keep)
 
 
-def silenced() -> contextlib.AbstractContextManager[None]:
-    """For work whose messages would only mislead."""
-    return filtered(lambda record: False)
-
-
 def in_notebook() -> bool:
     return hasattr(sys.stderr, "pub_thread")  # only a Jupyter kernel's stream has one
 

@@ -15,7 +15,8 @@ def load_option(name: str, needed_by: str = "This") -> ModuleType:
     """Import options/NAME, or raise an error that gives the command which adds it."""
     if not has_option(name):
         raise UserError(
-            f"{needed_by} needs options/{name}, which this project lacks. Add it with: firelighter update --with {name}\n"
+            f"{needed_by} needs options/{name}, which this project lacks. Add it with: "
+            f"firelighter update --with {name}\n"
             f"(or, from the template's folder: python new_project.py DIR --update --with {name})"
         )
     return importlib.import_module(f"options.{name}")

@@ -143,7 +143,7 @@ def _row_counts(value: object) -> list[int]:
     """Return the number of rows in each column. A single number has -1."""
     columns: list[Json] = []
     _map_columns(columns.append, value)
-    return [len(column) if isinstance(column, Sized) and getattr(column, "ndim", 1) else -1 for column in columns]
+    return [len(column) if isinstance(column, Sized) and getattr(column, "ndim", 1) != 0 else -1 for column in columns]
 
 
 def count_rows(value: Nested) -> int:

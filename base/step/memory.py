@@ -39,7 +39,7 @@ def halved_limits(loader: BaseDataLoader) -> Limits | None:
 
 
 def halve_eval_batches(loader: BaseDataLoader) -> bool:
-    """Halve them where the config sets their size, as otherwise they follow the micro-batches. False if none changed."""
+    """Halve the sizes that the config sets, and return whether there were any. Others follow the micro-batches."""
     before = loader.eval_batch_size, loader.eval_max_tokens
     loader.eval_batch_size, loader.eval_max_tokens = map(_half, before)
     return before != (loader.eval_batch_size, loader.eval_max_tokens)

@@ -93,7 +93,8 @@ class TrainedParameters:
             return
         if added := self.model.state_dict().keys() - self._first_names:
             raise ConfigError(
-                f"{format_names(sorted(added), 3)} joined the model after the trainer was built, so its checkpoints would "
+                f"{format_names(sorted(added), 3)} joined the model after the trainer was built, "
+                "so its checkpoints would "
                 "not load. Make layers in the model's constructor, or keep them apart in trainer.stateful."
             )
         self._frozen = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]

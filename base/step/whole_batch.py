@@ -77,7 +77,7 @@ class GradCache:
 def cache_gradients(
     cache: GradCache, loss: LossCall, parameters: Sequence[Tensor], loader: BaseDataLoader, epoch: int
 ) -> LossCall:
-    """Return the loss for the second pass. Each call gives the whole batch's value, with the gradient of its own rows."""
+    """Return the loss for the second pass. Each call gives the whole batch's value, and its own rows' gradient."""
     parameters = [parameter for parameter in parameters if parameter.requires_grad]  # which the loss may read itself
     by_call = []
     for pieces in cache.gather():

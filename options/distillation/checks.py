@@ -11,9 +11,10 @@ from base.batching import longest_first
 from base.builder import describe
 from options.distillation.divergences import predicted_count, predicted_logits
 from options.distillation.hooks import is_for_encoder_decoder
+from options.distillation.quiet import silenced
 from options.distillation.teacher import LABEL_ARGUMENTS, Teacher
 from utils.errors import ConfigError, format_names, is_out_of_memory, one_line
-from utils.log import log, silenced
+from utils.log import log
 from utils.seeding import preserve_generators
 from utils.tensors import call, tensors_in
 from utils.types import State

@@ -22,12 +22,13 @@ from options.distillation.checks import (
 )
 from options.distillation.divergences import divergence, predicted_count, predicted_logits
 from options.distillation.hooks import Generator, MayOmitLogits, problem_type
+from options.distillation.quiet import silenced
 from options.distillation.rows import TaughtLoader, training_rows, unlabelled_rows
 from options.distillation.settings import check_settings
 from options.distillation.teacher import load_teacher
 from utils.config.lookup import Modules
 from utils.errors import ConfigError
-from utils.log import log, silenced
+from utils.log import log
 from utils.seeding import derive_seed, preserve_generators
 from utils.tensors import call, logits_of, to_device
 from utils.types import Nested

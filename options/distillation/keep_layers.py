@@ -12,10 +12,11 @@ from base.base_model import model_hook
 from base.builder import Builder, describe
 from base.weights import frozen_names, load_weights, match_structure
 from model.transformer import TransformerModel
+from options.distillation.quiet import silenced
 from utils.config.binding import Binding
 from utils.config.validation import validate
 from utils.errors import ConfigError, format_names, suggest
-from utils.log import log, silenced
+from utils.log import log
 from utils.pretrained import PretrainedModel
 from utils.types import Json, JsonObject
 

@@ -11,9 +11,10 @@ from base.batching import MicroBatch, Unlabelled
 from base.builder import Builder
 from base.contracts import Dataset
 from base.experiment import Experiment
+from options.distillation.quiet import silenced
 from utils.config.lookup import Modules
 from utils.errors import ConfigError, DataError, UserError
-from utils.log import log, silenced
+from utils.log import log
 from utils.types import Built, JsonObject
 
 DEBUG_ROWS = 64  # of each kind, that --debug has the teacher work on

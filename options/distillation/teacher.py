@@ -14,11 +14,12 @@ from base.builder import Builder, describe
 from base.experiment import Experiment
 from base.weights import load_weights
 from options.distillation.hooks import problem_type
+from options.distillation.quiet import silenced
 from options.distillation.settings import TeacherSection
 from utils.config.lookup import Modules
 from utils.errors import CheckpointError, ConfigError, UserError
 from utils.isolation import isolated
-from utils.log import log, silenced
+from utils.log import log
 from utils.options import has_option
 from utils.pretrained import from_hub
 from utils.run.folder import BEST, LATEST

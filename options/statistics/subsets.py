@@ -9,7 +9,7 @@ from utils.seeding import generator
 
 
 def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
-    """Return `size` of them, or that fraction. They are the start of one order, so a smaller set lies within a larger."""
+    """Return `size` of them, or that fraction. A smaller set lies within a larger."""
     count = max(1, round(size * len(indices))) if is_fraction(size) else int(size)
     if count > len(indices) or count == 1:
         log.warning("data_loader.args.train_size asks for %d of %d examples. For all, write 1.0.", count, len(indices))

@@ -20,7 +20,7 @@ class Binding:
     """A class or function with its checked arguments. It is made early, so that mistakes show before slow work."""
 
     def __init__(self, spec: JsonObject, path: str, target: Definition, reserved: Collection[str] = ()) -> None:
-        """`spec` is the config's entry at `path`. Arguments in `reserved` are kept aside, unless the target names them."""
+        """`spec` is the config's entry at `path`. Arguments in `reserved` are kept aside, unless it takes them."""
         self.spec = copy.deepcopy(spec)  # so that a constructor which changes its arguments does not change the config
         self.path = path
         self.target = target

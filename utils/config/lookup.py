@@ -49,7 +49,7 @@ def folder_definitions(name: str = "") -> Iterator[tuple[str, Definition]]:
 def find_type(
     name: str, modules: Modules, path: str, fits: Callable[[Definition], bool], extra: Sequence[Definition] = ()
 ) -> Definition:
-    """Return the one definition called `name` that `fits`: from the first of `modules` that has it, or from a folder."""
+    """Return the one definition called `name` that `fits`: from the first of `modules` with it, or a folder."""
     if isinstance(modules, ModuleType):
         modules = [modules]
 

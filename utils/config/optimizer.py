@@ -76,7 +76,7 @@ class GroupRules:
         for module in model.modules():
             if isinstance(module, _NORMS):
                 vectors.update(module.parameters())
-        special = {}
+        special: dict[Tensor, JsonObject] = {}
         if isinstance(self.optimizer_class, SortsParameters):
             special = self.optimizer_class.group_settings(model, vectors)
 

@@ -22,9 +22,7 @@ def args_of(config: Config, key: str) -> JsonObject:
 
 def real_key(key: str) -> str:
     """`arch` is another name for `model`."""
-    if key == "arch":
-        return "model"
-    return key
+    return "model" if key == "arch" else key
 
 
 def set_value(config: Config, path: str, value: Json) -> None:

@@ -39,7 +39,8 @@ class SchedulerBuilder:
             )
         if "schedulers" in binding.args:
             parts = [self.build(part, args, {}, by_step) for part in self._parts(binding)]
-            args, kwargs = (), {**kwargs, "optimizer": args[0], "schedulers": parts}
+            kwargs = {**kwargs, "optimizer": args[0], "schedulers": parts}
+            args = ()
 
         defaults = dict(self.defaults)
         if "epochs" not in binding.args and self.loader is not None:  # OneCycleLR takes one or the other

@@ -49,7 +49,7 @@ def validate(value: Json, hint: object, path: str) -> Json:
 
 
 @functools.cache
-def adapter_for(hint: object) -> TypeAdapter:
+def adapter_for(hint: Json) -> TypeAdapter:
     try:
         return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
     except Exception:  # an annotation that cannot be checked, such as a Protocol

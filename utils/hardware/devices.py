@@ -72,9 +72,7 @@ def leave_fp16(device: torch.device) -> torch.autocast:
 def precision_of(context: torch.autocast) -> str:
     if not context._enabled:
         return "fp32"
-    if context.fast_dtype == torch.float16:
-        return "fp16"
-    return "bf16"
+    return "fp16" if context.fast_dtype == torch.float16 else "bf16"
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ def _as_code(value: object) -> str:
 def _scores(
     checkpoint: Checkpoint, config: Config, tested: Path, calibration: Calibration | None
 ) -> list[tuple[str, str, float]]:
-    """Return (data, name, value) for only those scores that were measured on these very weights, with these settings."""
+    """Return (data, name, value) for the scores that were measured on these very weights, with these settings."""
     exported = what_was_tested(checkpoint, config, calibration)
     scores = []
     is_current = checkpoint.get("scores_step") == checkpoint["step"]  # a save between validations holds older scores

@@ -42,7 +42,8 @@ class Monitor:
         wrong_ends = ("loss", "perplexity") if self.mode == "max" else ("accuracy", "f1", "precision", "recall", "auc")
         if name.endswith(wrong_ends):
             log.warning(
-                f"trainer.monitor will keep the {self.mode} of {name} as the best. Did you mean the other of min and max?"
+                f"trainer.monitor will keep the {self.mode} of {name} as the best. "
+                "Did you mean the other of min and max?"
             )
 
     def score_for(self, mode: str | None) -> str | None:

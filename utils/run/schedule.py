@@ -48,7 +48,7 @@ class LRSchedule:
 
     def warn_about_settings(self, steps: int) -> None:
         """Warn of a warm-up that never ends."""
-        warmup = getattr(self.scheduler, "warmup", None) or getattr(self.scheduler, "steps_up", None)
+        warmup = getattr(self.scheduler, "warmup", None)
         if self.interval == "step" and isinstance(warmup, int) and warmup > steps:
             log.warning(
                 f"lr_scheduler: the warm-up of {warmup} steps outlasts the run's {steps}, so lr is never reached."

@@ -26,10 +26,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def locate(file: str) -> str:
-    """A file named on the command line, in a form that does not depend on `data_dir`."""
-    if "://" in file:
-        return file
-    return str(local_path(file).absolute())
+    """Return a file named on the command line, in a form that does not depend on `data_dir`."""
+    return file if "://" in file else str(local_path(file).absolute())
 
 
 def natural_order(path: Path) -> list[str]:
@@ -84,7 +82,8 @@ def read_lines(
                 raise DataError(f"{path}, line {number}: one record is over the limit of {limit:,} characters.")
             if _NOT_TEXT.search(line):
                 raise DataError(
-                    f"{path}, line {number} or soon after: not valid {encoding.removesuffix('-sig').upper()} text, or NUL bytes. "
+                    f"{path}, line {number} or soon after: not valid {encoding.removesuffix('-sig').upper()} text, "
+                    "or NUL bytes. "
                     "Save the file as UTF-8, or set data_loader.args.encoding (cp1252, cp949...)."
                 )
             yield number, line

@@ -77,7 +77,7 @@ def _is_records(value: Json) -> bool:
 
 
 def _record(value: Json, place: Record, header: Sequence[str] | None) -> Record:
-    """A row is an object, a list of values, named by `header` or else by their places, or a bare string, which is its text."""
+    """A row is an object, a list of values (named by `header`, or by their places), or a bare text."""
     if isinstance(value, str):
         value = {"text": value}
     if isinstance(value, list) and len(value) == len(header or value):
@@ -85,6 +85,6 @@ def _record(value: Json, place: Record, header: Sequence[str] | None) -> Record:
     if not isinstance(value, dict):
         raise DataError(
             f'{place.place}: expected a JSON object such as {{"text": ...}}, found {shorten(repr(value))}. '
-            """If rows are lists, name each of their values in order, as in --set 'data_loader.args.columns=["text","label"]'"""
+            """Name each value of a list, as in --set 'data_loader.args.columns=["text","label"]'"""
         )
     return cleaned(place.with_values(value))

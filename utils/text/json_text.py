@@ -14,7 +14,7 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files joined end to end have byte-ord
 
 
 def parse_json(text: str | bytes) -> Json:
-    """Return the value of a JSON text. A repeated key, and nesting past the limit, raise ValueError as broken JSON does."""
+    """Return the value of a JSON text. A repeated key, or nesting past the limit, raises ValueError."""
     with _limiting_depth():
         return _check_depth(json.loads(text, object_pairs_hook=_without_repeats, strict=False))
 

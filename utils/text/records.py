@@ -117,7 +117,8 @@ def matching_key(name: str, record: Mapping[str, Json]) -> str | None:
     matches = [name] if name in record else [key for key in record if fold(key) == fold(name)]
     if len(matches) > 1:
         raise DataError(
-            f"{getattr(record, 'place', 'A nested object')}: the columns {matches} could each be {name!r}. Name one exactly."
+            f"{getattr(record, 'place', 'A nested object')}: the columns {matches} could each be {name!r}. "
+            "Name one exactly."
         )
     return matches[0] if matches else None
 

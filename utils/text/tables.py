@@ -50,7 +50,8 @@ def find_header(file: DataFile, sample: list[Row], unit: str) -> Row:
         if header_place([header], file.columns) is None or max(row.width for row in sample) < header.width:
             raise DataError(
                 f"{file.path}, {unit} {sample[0].line}: "
-                f"data_loader.args.columns must name each field of a row, and list {format_names(file.columns)}. The first rows are:\n{preview(rows)}"
+                f"data_loader.args.columns must name each field of a row, and list {format_names(file.columns)}. "
+                f"The first rows are:\n{preview(rows)}"
             )
         return header
 
@@ -71,7 +72,8 @@ def find_header(file: DataFile, sample: list[Row], unit: str) -> Row:
     full = [row for row in sample[:place] if len(row.names) == len(header.names) > 1 and all(row.names)]
     if full[1:] or (full and full[0].line == header.line - 1):
         raise DataError(
-            f"{where}: full rows stand above the header:\n{preview(rows[:place])}\nIf they are data, move the header to the top. "
+            f"{where}: full rows stand above the header:\n{preview(rows[:place])}\nIf they are data, "
+            "move the header to the top. "
             f"If they are a title, add --set data_loader.args.skip_rows={header.line - 1}"
         )
     return header

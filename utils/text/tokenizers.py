@@ -118,7 +118,12 @@ def _train_word_level(settings: _Settings, texts: Texts) -> Backend:
 
 
 def _trained(
-    backend: Backend, kind: type[trainers.Trainer], settings: _Settings, texts: Texts, *first: str, **options: object
+    backend: Backend,
+    kind: Callable[..., trainers.Trainer],
+    settings: _Settings,
+    texts: Texts,
+    *first: str,
+    **options: object,
 ) -> Backend:
     """`first` are tokens that follow the special ones."""
     trainer = kind(
