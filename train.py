@@ -36,6 +36,7 @@ import torch
 import data_loader as module_data
 import export
 import model as module_model
+from base import BaseTrainer
 from base.base_data_loader import as_loader
 from parse_config import ConfigParser
 from trainer import Trainer
@@ -79,7 +80,7 @@ def build_trainer(config: ConfigParser) -> Trainer:
 
     model = config.init_obj("model", module_model)
     optimizer = config.init_obj("optimizer", optimizers, model)
-    train_data_loader = trainer_class.prepare_loader(config, data_loader, device)
+    train_data_loader = config.trainer_class(BaseTrainer).prepare_loader(config, data_loader, device)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
 
     trainer = trainer_class(

@@ -65,7 +65,7 @@ class BaseTrainer:
 
     @classmethod
     def prepare_loader(cls, config: Experiment, loader: Iterable[Batch], device: torch.device) -> Iterable[Batch]:
-        """Return the loader to train on. train.py calls this before it builds the scheduler, which counts its steps."""
+        """For a subclass that trainer.type names: return the loader to train on, before the scheduler counts it."""
         return loader
 
     def __init__(
