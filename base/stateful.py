@@ -64,9 +64,14 @@ class StatefulParts(dict[str, Part]):
                 problem = f'stateful["{name}"] holds sharded tensors, which cannot be saved'
                 raise ConfigError(f'{problem}. Set trainer.strategy to "ddp" or "zero".')
 
-    def versions(self) -> list[object]:
-        """Return a value that changes when one of the user's parts does. It reads no tensor, so it is quick."""
-        return [_version(self._state_of(self[name])) for name in self._users() if not isinstance(self[name], Optimizer)]
+    def snapshot(self) -> dict[str, State]:
+        """Return the state of the user's parts, for `put_back`. All but its tensors are copies, so it is quick."""
+        names = [name for name in self._users() if not isinstance(self[name], Optimizer)]
+        return {name: checked_serializable(self._state_of(self[name]), name) for name in names}
+
+    def put_back(self, snapshot: dict[str, State]) -> None:
+        for name, state in snapshot.items():
+            self._load(name, self[name], state)
 
     def _state_of(self, part: Part) -> Mapping[str, object]:
         # These two may be spread over the processes.
@@ -116,18 +121,6 @@ class StatefulParts(dict[str, Part]):
                 f"The checkpoint's {name} does not fit this trainer's: {one_line(error)}\n"
                 "Undo the change to the code, or start a new run from these weights with --init."
             ) from error
-
-
-def _version(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value._version
-    if isinstance(value, np.ndarray):
-        return hash(value.tobytes())
-    if isinstance(value, Mapping):
-        value = list(value.items())
-    if isinstance(value, list | tuple | deque):
-        return list(map(_version, value))
-    return repr(value)  # as text, so that NaN equals NaN
 
 
 def _restored(current: object, saved: Json, device: torch.device) -> Json:

@@ -11,7 +11,7 @@ from support import toy_config
 
 import train
 from trainer import Trainer
-from utils.errors import DataError, RunError
+from utils.errors import DataError, Interrupted
 
 
 def sigterm():
@@ -43,7 +43,7 @@ def stopped_and_resumed(project, monkeypatch):
 
         monkeypatch.setattr(train, "Trainer", Mine)
         config = toy_config(trainer={"save_dir": str(project.saved)}, **changes)
-        with contextlib.suppress(ZeroDivisionError, RunError):
+        with contextlib.suppress(ZeroDivisionError, Interrupted):
             train.train(config, run_id="a", extra=extra)
         train.train(config, run_id="a", extra=extra)
         assert trainers[-1].state.step == 15

@@ -6,6 +6,8 @@ from torch.optim import Optimizer
 from base.stateful import StatefulParts
 from base.step.parameters import TrainedParameters
 from utils.hardware.gradients import is_sharded
+from utils.tensors import tensors_in
+from utils.types import State
 
 
 class BufferBackup:
@@ -26,7 +28,7 @@ class BufferBackup:
 
 
 class Rollback:
-    """Until its update, a step changes only gradients and buffers, so the last whole step can be had back."""
+    """Until its update, a step changes only what is cheap to keep, so the last whole step can be had back."""
 
     def __init__(self, parameters: TrainedParameters, stateful: StatefulParts) -> None:
         self.parameters = parameters
@@ -34,6 +36,7 @@ class Rollback:
         self.buffers = BufferBackup(parameters.model)
         self._is_changing = False
         self._at_start: object = None  # of the step under way
+        self._snapshot: dict[str, State] = {}
         self._passes_at_start = 0
         self._checksum: str | None = None
         self._watched: list[Optimizer] = []
@@ -49,6 +52,7 @@ class Rollback:
                 optimizer.register_step_pre_hook(lambda *_: self.begin_change())
                 self._watched.append(optimizer)
         self.buffers.save()
+        self._snapshot = self.stateful.snapshot()
         self._at_start = self._versions()
         self._passes_at_start = self.parameters.backward_passes
         self._is_changing = False
@@ -75,7 +79,7 @@ class Rollback:
 
     def _versions(self) -> object:
         """torch counts the times that a tensor is changed in place."""
-        return [parameter._version for parameter in self.parameters.model.parameters()], self.stateful.versions()
+        return [tensor._version for tensor in [*self.parameters.model.parameters(), *tensors_in(self._snapshot)]]
 
     def undo(self) -> bool:
         """Go back to the last whole step. False if something has changed that cannot be put back."""
@@ -86,6 +90,7 @@ class Rollback:
             if self.parameters.backward_passes > self._passes_at_start + 1 or self._versions() != self._at_start:
                 return False
             self.buffers.restore()
+            self.stateful.put_back(self._snapshot)
         self._at_start = None
         self.parameters.model.zero_grad()
         for optimizer in self.parameters.optimizers:
