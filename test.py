@@ -10,10 +10,10 @@ import torch
 
 import data_loader as module_data
 import model as module_model
-from base.base_data_loader import BaseDataLoader
+from base.base_data_loader import BaseDataLoader, files_of, held_out_part
 from base.base_model import model_hook
 from base.dry_run import try_scoring
-from base.inference import Inference, files_of, predictions_with_columns, validation_loader
+from base.inference import Inference, all_predictions, seen_keys, validation_loader
 from base.step.losses import LossFunction
 from parse_config import ConfigParser
 from utils.errors import UserError, run_script
@@ -69,7 +69,8 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
         statistics = load_option("statistics", "--by, --fit or --resamples").Statistics(args)
 
     device, _ = prepare_device(config["n_gpu"])
-    loader, data_name = choose_data(config, args.data)
+    whole, data_name = choose_data(config, args.data)
+    loader = held_out_part(whole, seen_keys(config, module_data), "test")
     folder = local_path(args.output or config.test_dir)
     for name in TEST_RESULTS:
         check_spares_run(folder / name, config.source, config.config, map(local_path, files_of(loader)))
@@ -79,6 +80,8 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     inference = Inference(config, module_model, device, calibrated=not args.fit)
     if config.checkpoint:
         log.info("Testing %s (step %d).", config.resume, config.checkpoint["step"])
+    elif problem := model_hook(inference.model, "head_problem"):
+        raise UserError(f"{problem}, so it cannot be scored without training. Give data with the labels that it has.")
 
     with inference.evaluator(loader) as evaluator:
         evaluator = replace(evaluator, loss_fn=loss_fn, metrics=metrics)
@@ -87,6 +90,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
             result = statistics.evaluate(inference, evaluator, module_data, is_validation=data_name == VALIDATION)
         else:
             result = evaluator.run()
+        predictions = all_predictions(result, evaluator, whole)
     if not is_main():
         return
 
@@ -97,7 +101,7 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
         move_other_results_aside(folder, json.loads(to_json(tested)))
     write_output_lines(folder / "tested.json", [to_json(tested, indent=2)])
     write_output_lines(folder / "metrics.json", [to_json(result.scores, indent=2)])
-    write_output_lines(folder / "predictions.jsonl", map(to_json, predictions_with_columns(result, loader)))
+    write_output_lines(folder / "predictions.jsonl", map(to_json, predictions))
 
     sections = [*model_hook(inference.model, "report")(), *loader.report(result.predictions)]
     intervals = None

@@ -14,9 +14,11 @@ from base import batching
 from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
 from base.holding_out import SPLIT_SEED, Fold, Rows, RunHistory, Split, fold_of, split_rows
+from base.seen_rows import NO_KEYS, is_seen
 from utils.config.validation import StepsOrFraction, validate
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
+from utils.log import log
 from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer
 from utils.publish.sections import Section
@@ -44,6 +46,8 @@ class BaseDataLoader(Generic[Input, Output]):
     run_history: RunHistory | None = None
     held_out_record: State | None = None  # which rows are held out, for the checkpoint
     fold: Fold | None = None  # the one to hold out, in cross-validation
+    score_trained_rows = False
+    rows_left_out = 0  # of the scores, as the weights have seen them
     inputs_before = 0  # when a file is predicted in parts, how many inputs the earlier ones had
 
     def __init__(
@@ -65,6 +69,7 @@ class BaseDataLoader(Generic[Input, Output]):
         folds: PositiveInt | None = None,
         fold: NonNegativeInt | None = None,
         train_size: StepsOrFraction | None = None,
+        score_trained_rows: bool = False,
         run_history: RunHistory | None = None,
     ) -> None:
         # A subclass with no annotations passes its arguments on unchecked.
@@ -96,6 +101,7 @@ class BaseDataLoader(Generic[Input, Output]):
         self.validation_split = validation_split or 0.0
         self.split_seed = split_seed
         self.train_size = train_size
+        self.score_trained_rows = score_trained_rows
         self.fold = fold_of(folds, fold)
         self.run_history = run_history
         self._choose_rows()
@@ -111,6 +117,7 @@ class BaseDataLoader(Generic[Input, Output]):
         self.sampler = range(len(self.dataset))
         if (self.validation_split or self.fold) and self.n_samples:
             rows = Rows(self.n_samples, self._array("strata"), self._array("text_keys"), self._array("group_keys"))
+            rows.row_keys = self.row_keys()
             split = self.split_training_rows(rows, self.validation_split)
             self.sampler = split.kept
             self.held_out = split.held_out
@@ -122,7 +129,10 @@ class BaseDataLoader(Generic[Input, Output]):
         """Choose the rows to hold out, and note them in `held_out_record`."""
         if files := self.fingerprints().get("train"):
             rows.file_digests = list(files.values())
-        split = split_rows(rows, amount, self.split_seed, self.history, self.fold)
+        history = copy.copy(self.history)
+        if self.score_trained_rows:
+            history.seen = NO_KEYS
+        split = split_rows(rows, amount, self.split_seed, history, self.fold)
         self.held_out_record = split.record
         return split
 
@@ -142,6 +152,27 @@ class BaseDataLoader(Generic[Input, Output]):
                 f"{type(self).__name__} has held out other rows than this run did. "
                 "Have its constructor take **options, and pass them on to its parent's."
             )
+
+    def row_keys(self) -> np.ndarray | None:
+        """Return [examples, keys], by which the rows of the data set are known."""
+        keys = self._array("text_keys")
+        return getattr(self.dataset, "row_keys", None if keys is None else keys[:, None])
+
+    def trained_keys(self) -> np.ndarray:
+        """Return the keys of the rows that this loader trains on. Override it where an example is not a row."""
+        keys = self.row_keys()
+        return NO_KEYS if keys is None else keys[self.sampler]
+
+    def without_seen(self, seen: np.ndarray) -> Self:
+        """Return this loader for scoring, less the rows that have a key in `seen`. Override it with `trained_keys`."""
+        keys = self.row_keys()
+        if keys is None or self.score_trained_rows:
+            return self
+        indices = np.asarray(self.sampler)
+        loader = copy.copy(self)
+        loader.sampler = indices[~is_seen(keys[indices], seen)]
+        loader.rows_left_out = self.n_samples - loader.n_samples
+        return loader
 
     def _check_settings(self) -> None:
         if not self.batch_size and not self.max_tokens:
@@ -386,3 +417,20 @@ def as_loader(loader: Iterable[Batch], seed: int) -> BaseDataLoader:
     if isinstance(loader, BaseDataLoader):
         return loader
     return load_option("plain_loaders", "A loader that is not a BaseDataLoader").PlainLoader(loader, seed)
+
+
+def held_out_part(loader: BaseDataLoader, seen: np.ndarray, name: str) -> BaseDataLoader:
+    """Return a loader without the rows that the weights have seen, or raise if it is left with none."""
+    loader = loader.without_seen(seen)
+    advice = "To score them anyway, add --set data_loader.args.score_trained_rows=true"
+    if not len(loader):
+        cause = f" that the weights have not been trained on. {advice}" if loader.rows_left_out else "."
+        raise DataError(f"The {name} data has no examples{cause}")
+    if loader.rows_left_out:
+        log.info(f"{loader.rows_left_out:,} {name} rows are not scored, as the weights are trained on them. {advice}")
+    return loader
+
+
+def files_of(loader: BaseDataLoader) -> dict[str, str]:
+    """Return the sha256 of each file that it reads."""
+    return {name: digest for files in loader.fingerprints().values() for name, digest in files.items()}

@@ -24,6 +24,7 @@ class BaseModel(nn.Module):
     skips_padding = False  # true if padding costs it nothing, so that batches are not cut to save any
     mixes_rows = False  # true if its loss depends on which rows share a pass, so that batches are not cut either
     old_names: Sequence[str] = ()  # the labels that its head was trained on, where `adapt_weights` needs them
+    head_problem = ""  # why the trained head of its base does not suit the labels, if it does not
     tokenizer: Tokenizer | None = None  # if it has one, and its loader does not
     trained_part: TrainedPart | None = None  # set by options/lora
 

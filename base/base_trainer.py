@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from base.base_data_loader import BaseDataLoader, as_loader
+from base.base_data_loader import BaseDataLoader, as_loader, held_out_part
 from base.base_model import model_hook
 from base.checkpoints import Checkpoints
 from base.contracts import Batch, Loss, Metric, metric_name
@@ -57,7 +57,6 @@ _NOT_CALLED = {
 
 
 class BaseTrainer:
-    eval_loaders: Mapping[str, BaseDataLoader] = {}  # under "val" and "test"
     test_metrics: Sequence[Metric] = ()  # test.py's own, which are only tried out here
     writer: RunLog  # once training has started
     progress: Progress
@@ -108,6 +107,7 @@ class BaseTrainer:
         self.intervals = Intervals(self.settings, self.state, self.steps_per_epoch)
         self.schedule = LRSchedule(lr_scheduler, optimizer, config["lr_scheduler"], self.total_steps)
         self.stop = StopRequest()
+        self.eval_loaders: dict[str, BaseDataLoader] = {}  # under "val" and "test"
 
         gpus = gpus_in_use(config["n_gpu"], self.device)
         if isinstance(model, nn.DataParallel):
@@ -159,23 +159,24 @@ class BaseTrainer:
 
     def set_eval_loaders(self, **loaders: Iterable[Batch] | None) -> None:
         """Take `val` and `test`, either of which may be None, and fit all loaders to the hardware."""
-        self.eval_loaders = {
-            split: as_loader(loader, self.config["seed"]).for_evaluation()
-            for split, loader in loaders.items()
-            if loader is not None
-        }
+        self.eval_loaders = {}
+        for split, given in loaders.items():
+            if given is None:
+                continue
+            loader = as_loader(given, self.config["seed"]).for_evaluation()
+            if loader.is_held_out and self.data_loader.held_out is not None:  # `follow` may have chosen others
+                loader.sampler = self.data_loader.held_out
+            self.eval_loaders[split] = held_out_part(
+                loader, self.checkpoints.seen, "validation" if split == "val" else split
+            )
+            self.checkpoints.note_files(loader)
         self._fit_to_hardware()
-        for split, loader in self.eval_loaders.items():
-            if not len(loader):
-                raise DataError(f"The {'validation' if split == 'val' else split} data has no examples.")
 
         self.score_names = ["loss"]
         validation = self.eval_loaders.get("val")
         if validation is None:
             return
         self.score_names += ["val_loss", *(f"val_{metric_name(metric)}" for metric in self.metric_ftns)]
-        if validation.is_held_out and self.data_loader.held_out is not None:  # `follow` may have chosen others
-            validation.sampler = self.data_loader.held_out
         self.checkpoints.description["validation_size"] = validation.n_samples
 
         at_start = self.settings.eval_at_start

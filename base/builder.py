@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -28,7 +29,7 @@ from utils.config.schema import TrainerSettings
 from utils.errors import ConfigError, format_names
 from utils.log import log
 from utils.options import has_option, load_option
-from utils.pretrained import Tokenizer, UntrainedTokenizer, is_encoder_decoder, tokenizer_from_config
+from utils.pretrained import Tokenizer, UntrainedTokenizer, model_config, optional_model_config, tokenizer_from_config
 from utils.run.migrations import note_changed_settings
 from utils.seeding import derive_seed, seed_everything
 from utils.stored_tokenizer import tokenizer_from_data
@@ -66,6 +67,7 @@ class Builder:
         self.checkpoint: Checkpoint | None = None  # the one that is being resumed or tested
         self.init_checkpoint: Checkpoint | None = None  # the one that --init starts from
         self.untrusted: set[str] = set()  # the texts that come from an untrusted checkpoint alone
+        self.untrusted_data: set[str] = set()  # those in its data_loader section, or in that of a copied run folder
 
         # What has been built, as far as later objects depend on it.
         self.loader: BaseDataLoader | None = None
@@ -91,6 +93,13 @@ class Builder:
     def stored(self) -> Checkpoint:
         """The checkpoint that gives the architecture and the tokenizer in place of the config. Empty if none does."""
         return self.checkpoint or self.init_checkpoint or {}
+
+    def history(self) -> RunHistory:
+        """Return what the weights that the run starts from, and its teacher, have done with data."""
+        history = RunHistory(self.checkpoint, self.init_checkpoint)
+        if self.training and self.settings.teacher:
+            history.seen = np.union1d(history.seen, load_option("distillation").seen_by_teacher(self))
+        return history
 
     # Looking up types
 
@@ -200,7 +209,6 @@ class Builder:
         """Build a loader to predict with. One that describes itself is rebuilt without any data files."""
         binding = self.bind("data_loader", module)
         files = {} if self.stored.get("data_loader") else binding.spec.get("data_files")
-        binding.args, files = mark_untrusted([binding.args, files], self.untrusted, UntrustedPath)
         return self._build_for_inference(binding, files)
 
     # What constructors get without being told
@@ -211,9 +219,9 @@ class Builder:
             "tokenizer": self._tokenizer,
             "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "fast_paths": lambda: self.settings.fast_paths and has_option("fast_paths"),
-            "encoder_decoder": lambda: is_encoder_decoder(self._model_args),
-            # For a loader that seldom needs to know, and whose model may not be one of transformers'.
-            "is_encoder_decoder": lambda: functools.partial(is_encoder_decoder, self._model_args),
+            "encoder_decoder": lambda: getattr(model_config(self._model_args), "is_encoder_decoder", None),
+            # A function, as few loaders need it and it may have to be fetched.
+            "model_config": lambda: functools.partial(optional_model_config, self._model_args),
         }
         description = describe(self.loader) or (self.checkpoint or {}).get("data_loader", {})
         description = mark_untrusted(description, self.untrusted)
@@ -253,7 +261,9 @@ class Builder:
     def _build_loader(
         self, binding: Binding, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> Iterable[Batch]:
-        files = binding.spec.get("data_files")
+        binding.args, files = mark_untrusted(
+            [binding.args, binding.spec.get("data_files")], self.untrusted_data, UntrustedPath
+        )
         if files and not binding.takes("data_files"):
             raise ConfigError(
                 f"{binding.spec['type']} has no data_files argument, so it can use neither --data nor "
@@ -264,7 +274,7 @@ class Builder:
             fixed = getattr(binding.target, "fixed_by_weights", ())  # a plain DataLoader has none
             check_inference_changes(self.checkpoint["config"], self.config, fixed)
             note_changed_settings(self.checkpoint, self.config)
-        history = RunHistory(self.checkpoint, self.init_checkpoint)
+        history = self.history()
 
         seed_everything(self["seed"])
         given = {

@@ -5,9 +5,11 @@ import math
 import time
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import nn
 
-from base.base_data_loader import BaseDataLoader
+from base.base_data_loader import BaseDataLoader, files_of
 from base.base_model import model_hook
 from base.builder import describe
 from base.experiment import Experiment
@@ -46,6 +48,7 @@ class Checkpoints:
 
         consequence = "The run goes on with it as it is now, and will not match an unbroken one. --init starts afresh."
         warn_about_changed_data(loader, config.checkpoint, consequence)
+        self.seen = np.union1d(config.history().seen, loader.trained_keys())  # see base/seen_rows.py
         self.description: Checkpoint = {
             "config": copy.deepcopy(config.config),
             "run": {"id": self.run.info.get("id"), "folder": str(self.run.path.resolve())},
@@ -55,14 +58,23 @@ class Checkpoints:
             "tokenizer": tokenizer_to_data(loader.tokenizer or model_hook(model, "tokenizer")),
             "data_files": loader.fingerprints(),
             "held_out": loader.held_out_record,
+            "seen": torch.tensor(self.seen),
+            "known_files": list(config.history().known_files),
+            "untrusted_data": sorted(config.untrusted_data),
             "frozen": frozen_names(model),
             "scores_step": (config.checkpoint or {}).get("scores_step"),
         }
+
+        self.note_files(loader)
 
         self.known_steps = self.run.steps()  # of the checkpoints in the folder, which nothing else may change
         self.is_saving = False
         self.saved_at = time.monotonic()
         self._saved = state.step, state.validated
+
+    def note_files(self, loader: BaseDataLoader) -> None:
+        """Record their sha256, by which a copy of this run may read them again."""
+        self.description["known_files"] = sorted({*self.description["known_files"], *files_of(loader).values()})
 
     def prepare_folder(self, source: CheckpointSource, finished: bool) -> None:
         """Make the folder agree with the checkpoint that the run continues from."""

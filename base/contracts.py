@@ -41,6 +41,8 @@ class Dataset(Protocol):
     - `strata`, class numbers, for a stratified validation_split;
     - `text_keys` and `group_keys`, made by `text_key` in base/holding_out.py. Rows that share either stay on one side
       of that split, and a resumed run finds its held-out rows by their `text_keys` wherever they have moved.
+    - `row_keys` [examples, 2], made by that function in base/seen_rows.py. An example that shares one with a row that
+      the weights have seen is not scored. Without it, `text_keys` serve.
     """
 
     def __len__(self) -> int: ...

@@ -14,6 +14,7 @@ from base.base_data_loader import BaseDataLoader
 from base.base_model import BaseModel
 from base.batching import MicroBatch
 from base.contracts import Losses, Metric, StreamingMetric, WholeSetMetric, metric_name
+from base.seen_rows import LEFT_OUT
 from base.step.losses import LossFunction, counts_of_terms, term_sums
 from utils.errors import DataError, Interrupted
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
@@ -174,6 +175,8 @@ class Evaluator:
                 scores[name] = float(metric.score(statistics[name]))
             else:
                 scores[name] = float(self.score_whole_set(metric, *whole_sets[method_of(metric)]))
+        if self.loader.rows_left_out:
+            scores[LEFT_OUT] = self.loader.rows_left_out
         return Evaluation(scores, *_predictions(results, sorted(indices), input_order))
 
     def score_whole_set(self, metric: WholeSetMetric, output: Nested, target: Nested) -> SupportsFloat:

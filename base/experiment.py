@@ -10,6 +10,7 @@ from typing import Self
 from torch.optim import Optimizer
 
 from base.builder import Builder
+from utils.addresses import without_secrets
 from utils.config.check import (
     changed_config,
     check_config,
@@ -28,7 +29,7 @@ from utils.log import LEVELS, handler, log, start_logging
 from utils.options import load_option
 from utils.run.folder import RunFolder, child_folder
 from utils.run.resume import CheckpointSource, find_for_inference, find_for_training
-from utils.run.trust import untrusted_texts, without_outward_settings
+from utils.run.trust import texts_in, untrusted_texts, without_outward_settings
 from utils.seeding import seed_everything
 from utils.text.files import local_path, locate
 from utils.types import Built, Config
@@ -65,7 +66,7 @@ class Experiment(Builder):
 
         own = with_parent(as_json(config or {}, "config"))
         changes = dict(modification or {})
-        self.given = given_settings(own, changes)  # by the user, and not by a checkpoint
+        self.given = without_secrets(given_settings(own, changes))  # by the user, and not by a checkpoint
         saved = self._find_resumed()
         self.config = changed_config(merge(saved, own), changes | (_DEBUG if debug else {}), saved)
         self._load(saved)
@@ -79,7 +80,7 @@ class Experiment(Builder):
         if self.resume_from:
             find = find_for_training if self.training else find_for_inference
             self.source = find(local_path(self.resume_from))
-        if self.training and self.source.path and not self.source.is_trusted:
+        if self.training and self.source.path and not self.source.is_own:
             return without_outward_settings(self.source.saved_config(), self.source.path, self.given)
         return self.source.saved_config()
 
@@ -117,6 +118,9 @@ class Experiment(Builder):
         self.untrusted = set()
         if not source.is_trusted:
             self.untrusted = untrusted_texts(self.stored, self.given, includes_config=bool(self.checkpoint))
+        if self.checkpoint:  # a run that is resumed from such a checkpoint passes the doubt on to its own
+            section = None if source.is_own else self.checkpoint["config"].get("data_loader")
+            self.untrusted_data = texts_in([section, self.checkpoint.get("untrusted_data")]) - texts_in(self.given)
 
     def _find_same_run(self, run_id: str) -> None:
         """Continue the run that --run-id names, if it exists. It must be the same experiment."""
@@ -127,7 +131,7 @@ class Experiment(Builder):
         self.source = find_for_training(folder)
 
         info = RunFolder(folder).info
-        changed = differences(self.source.saved_config(), self.config)
+        changed = differences(check_config(self.source.saved_config()), self.config)
         changed += [
             f"--{key}" for key, value in {"init": self.init, "debug": self.debug}.items() if info.get(key) != value
         ]

@@ -13,21 +13,18 @@ import numpy as np
 import torch
 
 from base.batching import hold_out, interleave_classes
+from base.seen_rows import NO_KEYS, is_seen
+from base.seen_rows import text_key as text_key  # for loaders
 from utils.errors import CheckpointError, ConfigError, DataError, format_names
 from utils.log import log
 from utils.options import load_option
+from utils.run.trust import texts_in
 from utils.seeding import generator
 from utils.types import Checkpoint, State
 
 SPLIT_SEED = 42
 KEEPS_PARENT_SPLIT = "--init: the same rows are held out as in that run, which has trained on the others."
 WAY_OUT = "Name a validation file in data_loader.data_files.valid, or give test.py a file with --data."
-
-
-def text_key(*texts: str) -> int:
-    """A signed 64-bit hash, the same on every machine."""
-    encoded = "\0".join(texts).encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "little", signed=True)
 
 
 class RunHistory:
@@ -40,12 +37,10 @@ class RunHistory:
     def __init__(self, checkpoint: Checkpoint | None = None, init_checkpoint: Checkpoint | None = None) -> None:
         self.checkpoint = _about_data(checkpoint or {})
         self.init_checkpoint = _about_data(init_checkpoint or {})
-
-    def warn_if_init_trained_on(self, file_digests: Sequence[str]) -> None:
-        if set(file_digests) & set(self.init_checkpoint.get("data_files", {}).get("train", {}).values()):
-            log.warning(
-                "--init: the checkpoint may have trained on the rows that are now held out, which flatters them."
-            )
+        # The keys of the rows that the weights have seen: see base/seen_rows.py.
+        self.seen: np.ndarray = np.asarray((checkpoint or init_checkpoint or {}).get("seen", NO_KEYS))
+        # The sha256 of each file that the run has read.
+        self.known_files = texts_in([self.checkpoint.get("data_files"), (checkpoint or {}).get("known_files")])
 
 
 def _about_data(checkpoint: Checkpoint) -> Checkpoint:
@@ -76,6 +71,7 @@ class Rows:
     groups: np.ndarray | None = None  # the text_key of each one's group
     file_digests: Sequence[str] | None = None  # the sha256 of the training files, where there are any
     columns: Sequence[str] = ()  # those that the keys were made from
+    row_keys: np.ndarray | None = None  # [rows, 2], of the text and of the tokens: see base/seen_rows.py
 
     def identities(self) -> np.ndarray:
         return np.arange(self.count) if self.keys is None else self.keys
@@ -121,10 +117,9 @@ def _new_split(rows: Rows, amount: float, split_seed: int, history: RunHistory, 
         log.info(KEEPS_PARENT_SPLIT)
         return _split_as_recorded(rows, record)
 
-    history.warn_if_init_trained_on(rows.file_digests or [])
     if fold:
         return _split_of(rows, fold.rows(_clusters(rows), rows.classes, split_seed))
-    return _split_of(rows, _draw(rows, amount, generator(split_seed, "split")))
+    return _split_of(rows, _draw(rows, amount, generator(split_seed, "split"), history.seen))
 
 
 def _split_as_recorded(rows: Rows, record: State) -> Split:
@@ -210,12 +205,13 @@ def _find_again(rows: Rows, record: State) -> Split:
     return Split(np.flatnonzero(is_kept), np.flatnonzero(is_held_out), record)
 
 
-def _draw(rows: Rows, amount: float, rng: np.random.Generator) -> np.ndarray:
-    """Rows with the same text or the same group go together, so the amount is met as nearly as that allows."""
+def _draw(rows: Rows, amount: float, rng: np.random.Generator, seen: np.ndarray) -> np.ndarray:
+    """Copies and groups go together, and no `seen` row goes at all, so the amount is met as nearly as that allows."""
     clusters = _clusters(rows)
     sizes = np.bincount(clusters)
     _, single_rows = hold_out(rows.count, amount, rng, rows.classes)
-    if len(sizes) == rows.count:
+    seen_clusters = NO_KEYS if rows.row_keys is None else clusters[is_seen(rows.row_keys, seen)]
+    if len(sizes) == rows.count and not len(seen_clusters):
         return single_rows
 
     order = rng.permutation(len(sizes))
@@ -224,10 +220,14 @@ def _draw(rows: Rows, amount: float, rng: np.random.Generator) -> np.ndarray:
         _, first_rows = np.unique(clusters, return_index=True)
         order = interleave_classes(order, rows.classes[first_rows], rng)  # by the class of each one's first row
         candidates = _spare_clusters(order, clusters, rows.classes)
+    candidates = candidates[~np.isin(candidates, seen_clusters)]
     if not len(candidates):
         raise ConfigError(
-            "data_loader.args.validation_split: rows with one text, or of one group_column, stay on one side, and then "
-            f"none can be held out without a class losing all its training rows. {WAY_OUT}"
+            "data_loader.args.validation_split: no row can be held out. "
+            "Copies of a text and the rows of one group_column "
+            "stay on one side, each class keeps a training row, "
+            "and rows that --init or a teacher has trained on do not "
+            f"count, unless score_trained_rows is true. {WAY_OUT}"
         )
 
     chosen = []
@@ -253,6 +253,9 @@ def _spare_clusters(order: np.ndarray, clusters: np.ndarray, classes: np.ndarray
 def _clusters(rows: Rows) -> np.ndarray:
     """Return a number for each row, from 0, that it shares with those linked to it by texts and groups."""
     labels = rows.identities()
+    if rows.row_keys is not None:  # texts that give the same tokens count as the first of them
+        _, first, inverse = np.unique(rows.row_keys[:, -1], return_index=True, return_inverse=True)
+        labels = labels[first[inverse]]
     if rows.groups is not None:
         # Union-find over the groups: a text that occurs in two of them joins them.
         parent: dict[int, int] = {}

@@ -1,8 +1,11 @@
 """A checkpoint's model, made ready for test.py, predict.py and export.py."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,7 +16,9 @@ from base.experiment import Experiment
 from base.precision import scoring_autocast
 from base.weights import load_weights
 from utils.config.lookup import Modules
+from utils.errors import UserError
 from utils.hardware.devices import kernel_settings
+from utils.log import filtered, log
 from utils.options import load_option
 from utils.publish.predictions import with_other_columns
 from utils.types import Calibration, JsonObject
@@ -57,13 +62,29 @@ def validation_loader(config: Experiment, loaders: Modules) -> BaseDataLoader | 
     return loader
 
 
-def predictions_with_columns(result: Evaluation, loader: BaseDataLoader) -> list[JsonObject]:
-    """Return the predictions, each with the other columns of its row."""
-    if not result.examples:
-        return result.predictions
-    return list(map(with_other_columns, result.predictions, map(loader.other_columns, result.examples)))
+def seen_keys(config: Experiment, loaders: Modules) -> np.ndarray:
+    """Return the keys of the rows that the checkpoint has seen. One from before it kept them is asked its training data."""
+    if config.checkpoint and "seen" not in config.checkpoint:
+        with contextlib.suppress(UserError), filtered(lambda record: False):
+            return as_loader(copy.copy(config).init_obj("data_loader", loaders), config["seed"]).trained_keys()
+        log.warning(
+            "This checkpoint does not say what it trained on, and its training data cannot be read to find out."
+        )
+    return config.history().seen
 
 
-def files_of(loader: BaseDataLoader) -> dict[str, str]:
-    """Return the sha256 of each file that it reads."""
-    return {name: digest for files in loader.fingerprints().values() for name, digest in files.items()}
+def all_predictions(result: Evaluation, evaluator: Evaluator, whole: BaseDataLoader) -> list[JsonObject]:
+    """Return those of `result` and those for the rows of `whole` that were not scored, with their other columns."""
+    results = [result]
+    left_out = np.setdiff1d(whole.sampler, evaluator.loader.sampler)
+    if len(left_out) and whole.dataset is evaluator.loader.dataset:
+        loader = whole.for_evaluation(whole.dataset, left_out)
+        loader.micro_limits = evaluator.loader.micro_limits
+        results.append(replace(evaluator, loader=loader, loss_fn=None, metrics=()).run())
+        results[1].predictions = [row | {"trained_on": True} for row in results[1].predictions]
+
+    rows = [row for each in results for row in each.predictions]
+    examples = [index for each in results for index in each.examples]
+    if not examples:  # an example made of several input rows numbers them
+        return sorted(rows, key=lambda row: row.get("row", 0))
+    return [with_other_columns(rows[place], whole.other_columns(examples[place])) for place in np.argsort(examples)]

@@ -1,7 +1,7 @@
 """The files of each split: finding them, and reading the columns that a loader asks for."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -51,6 +51,7 @@ class DataFiles:
         self.column_settings: dict[str, str] = {}  # such as {"text_column": "text"}, for advice if one is missing
         self.keeps_columns = False  # whether rows keep all their columns, for predictions
         self.skip_rows_by_digest: dict[str, int] = {}  # for single files, where `options` has none
+        self.known_files: Collection[str] = ()  # the sha256 of those that an untrusted checkpoint may name
         self._found: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, str]] = {}
 
@@ -60,7 +61,9 @@ class DataFiles:
             raise MissingSplit(f"data_loader.data_files.{split} is missing from the config.")
         if split not in self._found:
             class_folders = self.options.get("format") == "folders"
-            self._found[split] = find_files(self.data_dir, self.patterns[split], self.sha256, class_folders)
+            self._found[split] = find_files(
+                self.data_dir, self.patterns[split], self.sha256, class_folders, self.known_files
+            )
         return self._found[split]
 
     def digests(self, split: str) -> dict[str, str]:

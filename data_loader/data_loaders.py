@@ -1,9 +1,9 @@
 """Texts or text pairs with one label, several labels, or a number."""
 
-import contextlib
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self, cast
 
 import numpy as np
@@ -13,12 +13,13 @@ from torch.utils.data import default_collate
 
 from base.batching import MicroBatch
 from base.holding_out import text_key
+from base.seen_rows import row_keys
 from data_loader import labels
 from data_loader.data_files import Column, names_of
 from data_loader.labels import LabelLayout
 from data_loader.readers import Record
-from data_loader.text_loader import TextLoader, pad, text_of
-from utils.errors import ConfigError, DataError, UserError, format_names, shorten, suggest
+from data_loader.text_loader import TextLoader, note_truncated, pad, text_of
+from utils.errors import ConfigError, DataError, format_names, shorten, suggest
 from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer, frame_of
 from utils.publish.sections import Section
@@ -55,6 +56,7 @@ class TextDataset:
         self.sampling_weights: np.ndarray | None = None
         self.text_keys: np.ndarray | None = None
         self.group_keys: np.ndarray | None = None
+        self.row_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -87,7 +89,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         text_column: Column = "text",
         pair_column: Column | None = None,
         label_column: Column = "label",
-        max_length: PositiveInt = 128,
+        max_length: PositiveInt | None = None,
         balanced: bool = False,
         label_names: list[Json] | None = None,
         label_counts: list[NonNegativeInt] | None = None,
@@ -96,7 +98,6 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         ignore_labels: list[str | float | bool] | None = None,
         label_names_file: str | None = None,
         top_k: PositiveInt | None = None,
-        is_encoder_decoder: Callable[[], bool | None] | None = None,
         **options: Json,
     ) -> None:
         self.other_files = [label_names_file] if label_names_file else []
@@ -113,17 +114,15 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         self.shown_columns = [*self.text_columns, label_column]
         self.files.name_columns(text_column=text_column, pair_column=pair_column, label_column=label_column)
         self.top_k = top_k
-        self.is_encoder_decoder = is_encoder_decoder
         self.extra_inputs = extra_inputs or []
         self.extra_targets = extra_targets or []
-        self.max_length = max_length
         self._check_columns()
 
         # The labels and a new tokenizer are learnt from the training rows, or failing that from the test rows.
         rows = self.read_splits(self._read)
         source = rows.get("train") or rows.get("test") or []
         self.label_names = self.layout.names or self._find_labels(source)
-        self._set_tokenizer(tokenizer, source)
+        self._set_tokenizer(tokenizer, source, max_length)
 
         datasets = {split: self._labelled_dataset(rows[split], split) for split in self.splits}
         train = datasets.get("train")
@@ -146,8 +145,6 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
             found = Counter(self._labels_of(record)[0] for record in source)
             self.label_counts = [found[name] for name in self.label_names]
-        if has_option("statistics"):
-            load_option("statistics").warn_about_shared_texts(self, rows)
 
     # Columns.
 
@@ -215,9 +212,10 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     # From rows to examples.
 
-    def _set_tokenizer(self, tokenizer: Tokenizer, records: Sequence[Record]) -> None:
+    def _set_tokenizer(self, tokenizer: Tokenizer, records: Sequence[Record], max_length: int | None) -> None:
         """One that is still untrained is trained on `records`."""
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (text for row in records for text in self._texts(row)))
+        self.max_length = max_length or self.model_limit()
         # Left padding would shift the positions, so only XLNet gets it: it reads its class token from the very end.
         _, closing_ids = frame_of(self.tokenizer)
         self.pads_left = closing_ids[-1:] == [self.tokenizer.cls_token_id]
@@ -242,9 +240,7 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     @functools.cached_property
     def _reads_at_end(self) -> bool:
         """BART and T5 read a text at its end token, and refuse a batch in which one text has another inside it."""
-        with contextlib.suppress(UserError):
-            return bool(self.is_encoder_decoder and self.is_encoder_decoder())
-        return False
+        return getattr(self.model_config(), "is_encoder_decoder", False)
 
     def _tokenize_as_text(self, texts: Sequence[str], max_length: int) -> _Arrays:
         options = {"split_special_tokens": True, "return_special_tokens_mask": True, "return_attention_mask": False}
@@ -263,13 +259,28 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             for example, value in zip(inputs, _numeric_column(records, name), strict=True):
                 example[name] = value
         dataset = TextDataset(records, inputs, targets)
-        if has_option("statistics"):
-            load_option("statistics").warn_about_texts(self, dataset, source)
+
+        # A text that fills max_length was truncated only if it grows when it is given room for one more token.
+        full = list(itertools.compress(records, dataset.lengths == self.max_length))
+        longer = sum(len(row["input_ids"]) > self.max_length for row in self._tokenize(full, self.max_length + 1))
+        note_truncated(source, longer, len(records), "max_length", self.max_length)
         return dataset
 
     def _labelled_dataset(self, records: Sequence[Record], split: str) -> TextDataset:
         dataset = self._dataset(records, self._targets(records), split)
         dataset.extra_targets = {name: _numeric_column(records, name) for name in self.extra_targets}
+
+        texts = list(map(self._texts, records))
+        self.check_tokens(split, itertools.chain(*texts), (example["input_ids"] for example in dataset.inputs))
+        # With other inputs beside it, the same text is another row.
+        others = [[str(record[name]) for name in self.extra_inputs] for record in records]
+        dataset.row_keys = row_keys(
+            (text_key(*text, *other) for text, other in zip(texts, others, strict=True)),
+            (
+                [*example["input_ids"], *"".join(other).encode()]
+                for example, other in zip(dataset.inputs, others, strict=True)
+            ),
+        )
         return dataset
 
     # From examples to a batch.

@@ -5,37 +5,49 @@ import importlib
 import itertools
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from data_loader.readers import EXTENSIONS
 from utils.config.lookup import definitions, folder_definitions
 from utils.errors import DataError, format_names, suggest
-from utils.files import build_once, cache_folder
+from utils.files import build_once, cache_folder, sha256_of
 from utils.log import log, warn_once
 from utils.options import load_option
 from utils.text import downloads
 from utils.text.compression import archive_of, extension
-from utils.text.files import address_of, is_datasets_folder, local_path, natural_order, subfolders
-from utils.untrusted import check_may_read_data
+from utils.text.files import address_of, is_datasets_folder, local_path, natural_order, stands_alone, subfolders
+from utils.untrusted import UntrustedPath, untrusted_data_error
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
 
 
 def find_files(
-    data_dir: str | None, patterns: str | list[str], sha256: dict[str, str] | None = None, class_folders: bool = False
+    data_dir: str | None,
+    patterns: str | list[str],
+    sha256: dict[str, str] | None = None,
+    class_folders: bool = False,
+    known: Collection[str] = (),
 ) -> list[Path]:
     """`sha256` maps a name, as written in `patterns` or the file's own, to the checksum that it must have.
 
     A folder stands for its data files. With none, or with `class_folders`, it counts as one file itself.
+    `known` holds the sha256 of each file that the run has read before.
     """
     if isinstance(patterns, str):
         patterns = [patterns]
     checksums = {name: digest.lower() for name, digest in (sha256 or {}).items()}
-    check_may_read_data(data_dir)
     files = []
     for pattern in patterns:
-        check_may_read_data(pattern)
-        for file in _resolve(data_dir, pattern, checksums, class_folders):
+        # An untrusted checkpoint gets only the files whose very content it has seen, which tell it nothing new.
+        place = data_dir if data_dir and not stands_alone(pattern) and ".." not in pattern else pattern
+        is_untrusted = isinstance(place, UntrustedPath) and not place.startswith("sample://")
+        if is_untrusted and "://" in place:
+            raise untrusted_data_error(address_of(data_dir, pattern))
+
+        for file in _resolve(data_dir, pattern, checksums, class_folders, known):
+            if is_untrusted and sha256_of(file) not in known:
+                raise untrusted_data_error(file)
             # A file given by its absolute path, as --data does, is not the config's file of the same name.
             by_name = None if local_path(pattern).is_absolute() else checksums.get(file.name)
             downloads.check_sha256(file, checksums.get(pattern) or by_name, file)
@@ -45,16 +57,18 @@ def find_files(
     return files
 
 
-def _resolve(data_dir: str | None, pattern: str, checksums: dict[str, str], class_folders: bool = False) -> list[Path]:
+def _resolve(
+    data_dir: str | None, pattern: str, checksums: dict[str, str], class_folders: bool, known: Collection[str]
+) -> list[Path]:
     """The files that one pattern stands for, fetched or built first if need be."""
     address = address_of(data_dir, pattern)
     if "://" in address and (match := _IN_ARCHIVE.fullmatch(address)):
-        archive = _resolve(None, match["archive"], checksums)[0]
+        archive = _resolve(None, match["archive"], checksums, False, known)[0]
         return _local_files(archive, match["member"])
     if address.startswith(("https://", "http://")):
-        file_name = address.rpartition("/")[2]
+        file_name = address.partition("?")[0].rpartition("/")[2]
         checksum = checksums.get(pattern) or checksums.get(file_name)
-        return [downloads.from_web(address, checksum)]
+        return [downloads.from_web(address, checksum, known)]
     if address.startswith("hf://"):
         return load_option("hub", address).fetch_data_files(address)
     if address.startswith("sample://"):

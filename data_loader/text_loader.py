@@ -1,9 +1,8 @@
 """What the loaders of text share: the settings for reading files, holding rows out, and padding."""
 
-import contextlib
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, Self, TypeVar, cast
 
 import numpy as np
@@ -22,10 +21,14 @@ from data_loader.data_files import (
 from data_loader.readers import Format, Record, is_empty
 from data_loader.sources import find_files
 from utils.config.validation import validate
-from utils.errors import ConfigError, DataError, UserError, shorten
+from utils.errors import ConfigError, DataError, shorten
+from utils.files import to_json
 from utils.log import log
+from utils.pretrained import PretrainedConfig, unknown_token_id
 from utils.text.records import fold
 from utils.types import Json, JsonObject
+
+_NO_LIMIT = 10**9  # a tokenizer with no limit gives a larger one
 
 _Item = TypeVar("_Item")
 _Numbers = Sequence[float] | np.ndarray | Tensor  # one row to pad
@@ -64,6 +67,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         split_column: str | None = None,
         split_values: dict[str, list[str | int]] | None = None,
         keeps_columns: bool = False,
+        model_config: Callable[[], PretrainedConfig | None] = lambda: None,
         **options: Json,
     ) -> None:
         self.files = DataFiles(
@@ -84,6 +88,9 @@ class TextLoader(BaseDataLoader[Input, Output]):
         )
         self.run_history = options.get("run_history")
         self.split_seed = options.get("split_seed", SPLIT_SEED)
+        self.score_trained_rows = options.get("score_trained_rows", False)
+        self.model_config = model_config
+        self.files.known_files = self.history.known_files
         self.files.keeps_columns = keeps_columns
         if keeps_columns:
             self.files.follow(self.history.checkpoint)
@@ -160,18 +167,44 @@ class TextLoader(BaseDataLoader[Input, Output]):
     # Reading and batching
 
     def read_splits(self, read: Callable[[str], list[_Item]]) -> dict[str, list[_Item]]:
-        """Return those in use. In testing, `warn_about_overlap` gets the training rows too, if they can be read."""
-        found = {split: read(split) for split in self.splits}
-        if "test" in found:
-            with contextlib.suppress(UserError):
-                found["train"] = read("train")
-        return found or {"test": []}
+        """Return what `read` gives for each split in use. A loader that is built to predict gets an empty test split."""
+        return {split: read(split) for split in self.splits} or {"test": []}
+
+    def model_limit(self) -> int:
+        """Return the most tokens that the model was made to read, for a length that the config does not set."""
+        config = self.model_config()
+        positions = config and getattr(config.get_text_config(), "max_position_embeddings", None)
+        limits = [limit for limit in (positions, self.tokenizer.model_max_length) if 0 < (limit or 0) < _NO_LIMIT]
+        return min(limits, default=512)
+
+    def check_tokens(self, split: str, texts: Iterable[str], token_ids: Iterable[Sequence[int] | np.ndarray]) -> None:
+        """Refuse to begin training on texts that a pretrained tokenizer cannot read. A sample of them will do."""
+        if split != "train" or self.history.checkpoint or not getattr(self.model_config(), "name_or_path", ""):
+            return
+        ids = np.concatenate(list(token_ids))
+        unknown = np.sum(ids == unknown_token_id(self.tokenizer))
+        words = max(sum(len(text.split()) for text in texts), len(ids) / 4)  # as some languages have no spaces
+        if unknown > words / 5:
+            raise DataError(
+                f"The tokenizer cannot read {min(unknown / words, 1):.0%} of the training words. "
+                "Set model.args.name to a "
+                "model for this language, such as FacebookAI/xlm-roberta-base or google/mt5-small for many languages, "
+                "or "
+                "list what it lacks in tokenizer.args.add_tokens."
+            )
 
     def start(self, datasets: Mapping[str, Dataset], collate_fn: Callable[..., object] | None) -> None:
         """Finish construction, given a data set for each of `self.splits`."""
         dataset = datasets[self.splits[0]] if self.splits else EmptyDataset()
         self.valid_dataset = datasets.get("valid")
         super().__init__(dataset, collate_fn=collate_fn, **self.options)
+
+    def row_keys(self) -> np.ndarray | None:
+        """A plain list with no keys is known by its examples."""
+        keys = super().row_keys()
+        if keys is None and type(self.dataset) is list:
+            return text_keys(map(to_json, self.dataset))[:, None]
+        return keys
 
     def split_validation(self) -> Self | None:
         if self.valid_dataset is None:
@@ -293,25 +326,7 @@ def pad(rows: Sequence[_Numbers], value: float, left: bool = False, width: int =
     return torch.from_numpy(padded)
 
 
-def warn_about_tokens(source: str, rows: int, cut: int, tokens: int, unknown: int, limit: str) -> None:
-    """Of `rows` texts, `cut` are too long for the setting `limit`. Of `tokens`, the tokenizer lacks `unknown`."""
-    if cut:
-        log.warning("%s: %d of %d texts are cut by data_loader.args.%s.", source, cut, rows, limit)
-    if unknown > 0.1 * tokens:
-        log.warning(
-            f"{source}: {unknown:,} of {tokens:,} tokens ({unknown / tokens:.0%}) are unknown to the tokenizer. "
-            "Is it one for this language?"
-        )
-
-
-def warn_about_overlap(splits: Mapping[str, Sequence[tuple[Hashable, str]]]) -> None:
-    """Warn of held-out texts that also occur in train. Each split is a list of (text, its place)."""
-    training_texts = {text for text, _ in splits.get("train", [])}
-    for split in ("valid", "test"):
-        rows = splits.get(split, [])
-        shared = [place for text, place in rows if text in training_texts]
-        if shared:
-            log.warning(
-                f"{len(shared)} of {len(rows)} {split} texts also occur in train, which flatters the "
-                f"scores. The first is at {shared[0]}."
-            )
+def note_truncated(source: str, count: int, total: int, setting: str, limit: int) -> None:
+    """Say that `count` of `total` texts are longer than a limit, which is the config's or else the model's."""
+    if count:
+        log.info(f"{source}: {count} of {total} texts are truncated to {limit} tokens (data_loader.args.{setting}).")

@@ -276,7 +276,7 @@ def test_drop_last_leaves_out_a_random_remainder_in_training_only(project):
     assert len({int(loader.lengths[index]) for (index,) in dropped}) > 1  # and not always the shortest
     assert sum(map(len, loader.split_validation().plan(0))) == 101
     assert last(project.train(config).folder)["step"] == 8
-    assert "drop_last leaves nothing" in project.refused(config, "--bs", 26)
+    assert "drop_last leaves none" in project.refused(config, "--bs", 26)
     assert "max_tokens" in project.refused(config, "--set", "data_loader.args.max_tokens=50")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from utils.errors import ConfigError, RunError, nearest, shorten, suggest
+from utils.errors import ConfigError, RunError, UserError, nearest, shorten, suggest
 from utils.isolation import quiet_transformers
 from utils.text.files import local_path
 from utils.types import Json, JsonObject
@@ -93,18 +93,29 @@ def model_folder(name: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
 
 
-def is_encoder_decoder(model_args: JsonObject) -> bool | None:
-    """From the model's own config: a checkpoint's, the named model's, or the architecture's."""
+def model_config(model_args: JsonObject) -> PretrainedConfig | None:
+    """Return the model's own config: a checkpoint's, the named model's, or the architecture's. None if it has none."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    if stored := model_args.get("stored_config"):
-        return isinstance(stored, dict) and bool(stored.get("is_encoder_decoder"))
-    if name := model_args.get("name"):
-        with from_hub(name, "model.args.name") as source:
-            return AutoConfig.from_pretrained(**source).is_encoder_decoder
-    architecture = model_args.get("architecture") or {}
-    if architecture.get("model_type") in CONFIG_MAPPING:
-        return CONFIG_MAPPING[architecture["model_type"]]().is_encoder_decoder
+    fields = model_args.get("stored_config") or model_args.get("architecture") or {}
+    if model_args.get("name") and not model_args.get("stored_config"):
+        with from_hub(model_args["name"], "model.args.name") as source:
+            config = AutoConfig.from_pretrained(**source)
+    elif isinstance(fields, dict) and str(fields.get("model_type")) in CONFIG_MAPPING:
+        config = CONFIG_MAPPING[fields["model_type"]]()
+    else:
+        return None
+    # Only what loaders ask about is taken over, as the model has yet to check the rest.
+    for key in ("is_encoder_decoder", "max_position_embeddings", "n_positions"):
+        if isinstance(fields.get(key), int):
+            setattr(config, key, fields[key])
+    return config
+
+
+def optional_model_config(model_args: JsonObject) -> PretrainedConfig | None:
+    """The same, for a model whose `name` may not be one of transformers'."""
+    with contextlib.suppress(UserError):
+        return model_config(model_args)
     return None
 
 

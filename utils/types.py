@@ -58,6 +58,9 @@ class Checkpoint(TypedDict, total=False):
     run: dict[str, str | None]
     held_out: State | None
     validation_size: NonNegativeInt | None
+    seen: Json
+    known_files: list[str]
+    untrusted_data: list[str]
     frozen: list[str] | None
     loss: State
     stateful: dict[str, State]

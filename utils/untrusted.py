@@ -38,9 +38,15 @@ def check_may_load(name: str, key: str) -> None:
 
 
 def check_may_read_data(name: object) -> None:
-    """Call before opening or fetching a data file."""
+    """Call before opening or fetching a data file by a name from the config."""
     if isinstance(name, UntrustedPath):
-        raise CheckpointError(
-            f"The checkpoint asks for the data {shorten(name)!r}, which lies outside it. "
-            "If you trust it and its loader needs that, give data_loader.data_files again with --set."
-        )
+        raise untrusted_data_error(name)
+
+
+def untrusted_data_error(name: object) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint asks for the data {shorten(str(name), 200)!r}, and it is not where its run was trained, so it "
+        "may be anyone's. If you trust it, name the data yourself: with --data, "
+        "or with --set data_loader.args.data_dir "
+        "or data_loader.data_files."
+    )

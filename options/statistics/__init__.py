@@ -3,7 +3,7 @@
 from options.statistics.batches import split_by_rows
 from options.statistics.charts import draw_chart
 from options.statistics.compare import main as compare_runs
-from options.statistics.data_checks import warn_about_odd_labels, warn_about_shared_texts, warn_about_texts
+from options.statistics.data_checks import warn_about_odd_labels
 from options.statistics.example_rows import examples
 from options.statistics.fitting import apply_calibration
 from options.statistics.label_report import classifier_report
@@ -25,6 +25,4 @@ __all__ = [
     "split_by_rows",
     "training_subset",
     "warn_about_odd_labels",
-    "warn_about_shared_texts",
-    "warn_about_texts",
 ]

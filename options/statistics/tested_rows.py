@@ -3,13 +3,11 @@
 import contextlib
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from base import BaseDataLoader
 from base.evaluation import Evaluation
-from base.inference import files_of
 from data_loader.readers import holds_splits
 from data_loader.text_loader import TextLoader
 from utils.config.validation import Signature
@@ -89,15 +87,6 @@ def _value_in(row: Json, path: str) -> Json:
     if not inner:
         return _MISSING
     return _value_in(by_folded_name.get(outer.casefold()), inner)
-
-
-def scores_whole_of(loader: BaseDataLoader, files: dict[str, str]) -> bool:
-    """Return whether it scores all of one of `files`, known by its sha256 or, if it has been edited, by its path."""
-    paths = {Path(name).resolve() for name in files}
-    is_among = any(
-        digest in files.values() or Path(name).resolve() in paths for name, digest in files_of(loader).items()
-    )
-    return is_among and not _holds_other_splits(loader)
 
 
 def _holds_other_splits(loader: BaseDataLoader) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from base.evaluation import Evaluation, Evaluator
-from base.inference import Inference, files_of, validation_loader
+from base.inference import Inference, validation_loader
 from options.statistics.bootstrap import RESAMPLES, bootstrap, scores_by_value
 from options.statistics.calibration import Calibration, save_calibration
 from options.statistics.curves import training_curves
@@ -14,12 +14,11 @@ from options.statistics.fitting import calibration_path, fit_and_calibrate
 from options.statistics.rescoring import Rescorer
 from options.statistics.scores import Scores
 from options.statistics.terminal import as_text
-from options.statistics.tested_rows import check_columns, column_values, rows_digest, scores_whole_of
+from options.statistics.tested_rows import check_columns, column_values, rows_digest
 from utils.config.lookup import Modules
 from utils.errors import UserError
 from utils.hardware.processes import is_main, run_on_rank_zero
 from utils.log import log
-from utils.publish.model_card import file_names
 from utils.publish.sections import Section
 from utils.run.resume import CheckpointSource
 
@@ -44,8 +43,6 @@ class Statistics:
     def evaluate(self, inference: Inference, evaluator: Evaluator, loaders: Modules, is_validation: bool) -> Evaluation:
         """Fit what --fit asks for, score the data, and work out the intervals and the scores by column."""
         config, loader = inference.config, evaluator.loader
-        if not is_validation and scores_whole_of(loader, config.stored.get("data_files", {}).get("train", {})):
-            log.warning("This run was trained on %s, so these scores flatter it.", file_names(files_of(loader)))
         if self.by:
             sample = replace(evaluator, loss_fn=None, metrics=(), max_batches=1).run()
             check_columns(self.by, loader, sample, config.config)

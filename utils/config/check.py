@@ -5,6 +5,7 @@ import copy
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from utils.addresses import without_secrets
 from utils.config.paths import args_of, differences, set_value, value_at
 from utils.config.read import as_json
 from utils.config.sample import leave_sample_data
@@ -46,7 +47,8 @@ _PLACES = _USUAL_NAMES | {key: f"trainer.{key}" for key in _TRAINER}
 _CHANGEABLE_ON_RESUME = re.compile(
     r"trainer\.(?!monitor$|type$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
     r"|n_gpu|optimizer\.args\.lr|test_metrics|data_loader\.data_files.*"
-    r"|data_loader\.args\.(data_dir|sha256.*|encoding|num_workers|eval_batch_size|eval_max_tokens)"
+    r"|data_loader\.args\.(data_dir|sha256.*|encoding|num_workers|eval_batch_size|eval_max_tokens|score_trained_rows"
+    r"|format|delimiter|quoting|quote|skip_rows|skip_empty)"  # which only say how to read the rows
 )
 _FIXED_BY_WEIGHTS = r"model\.(type|args\.(name|architecture.*|keep_layers.*))|tokenizer.*"
 
@@ -56,6 +58,7 @@ def check_config(config: Config) -> Config:
     for key, value in config.items():
         check_finite(value, key)
     checked = vars(TopLevel()) | _validated(config, _TOP_LEVEL)
+    checked["data_loader"] = without_secrets(checked["data_loader"])
     for key, section in SECTIONS.items():
         checked[key] = check_section(checked[key], section, key)
     checked["trainer"] = _validated(checked["trainer"], _TRAINER, "trainer.")

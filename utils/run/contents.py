@@ -121,6 +121,7 @@ class _States(TypedDict, total=False):
     """What is inside those parts of a checkpoint that are read before their owners get them."""
 
     held_out: _HeldOut | None
+    seen: _Numbers
     loss: _Loss
     parameters: _Parameters
     optimizer: _Optimizer

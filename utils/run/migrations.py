@@ -5,7 +5,9 @@ import re
 from utils.config.paths import args_of, differences
 from utils.types import Checkpoint, Config, State
 
-_SAME_ROWS = r"data_dir|sha256.*|encoding|num_workers|top_k|(split_)?seed|(eval_)?(batch_size|max_tokens)"
+_SAME_ROWS = (
+    r"data_dir|sha256.*|encoding|num_workers|top_k|score_trained_rows|(split_)?seed|(eval_)?(batch_size|max_tokens)"
+)
 
 
 def migrate(checkpoint: Checkpoint) -> Checkpoint:

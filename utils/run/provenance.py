@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from utils import shell
+from utils.addresses import without_secrets
 from utils.types import JsonObject
 
 
@@ -33,4 +34,4 @@ def _code() -> JsonObject:
 
 
 def provenance() -> JsonObject:
-    return {"command": shell.join(sys.argv), **_code()}
+    return {"command": shell.join(without_secrets(sys.argv)), **_code()}

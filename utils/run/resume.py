@@ -34,6 +34,13 @@ class CheckpointSource:
         run_id = self.checkpoint.get("run", {}).get("id")
         return bool(run_id and self.run_dir and self.run_dir.info.get("id") == run_id)
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it is trusted, and its folder is where the run was trained. A copied folder may be anyone's."""
+        if not self.checkpoint or not self.run_dir:
+            return self.is_trusted
+        return self.is_trusted and self.checkpoint["run"].get("folder") == str(self.run_dir.path.resolve())
+
     def saved_config(self) -> Config:
         if self.checkpoint:
             return self.checkpoint["config"]

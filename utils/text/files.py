@@ -42,7 +42,10 @@ def stands_alone(name: str) -> bool:
 
 
 def address_of(data_dir: str | None, pattern: str) -> str:
-    return f"{data_dir.rstrip('/')}/{pattern}" if data_dir and not stands_alone(pattern) else pattern
+    """Return where a name in `data_files` points. The query of a folder's address goes after the name."""
+    if not data_dir or stands_alone(pattern):
+        return pattern
+    return re.sub(r"/*(\?hidden=\w+)?$", lambda end: f"/{pattern}{end[1] or ''}", data_dir, count=1)
 
 
 def _encoding_of(path: Path, asked: str | None) -> str:

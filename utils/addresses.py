@@ -1,0 +1,42 @@
+"""Keeping the secret parts of a web address, a password or a signed query, out of all that a run writes."""
+
+import hashlib
+import re
+
+from utils.errors import DataError
+from utils.types import Json
+
+_WITH_SECRET = re.compile(r"""(https?://)([^\s/@"']*@)?([^\s?"']*)(\?[^\s"']*)?""")
+_MARK = "?hidden="
+
+_whole_addresses: dict[str, str] = {}  # by their public form, for as long as this process lasts
+
+
+def without_secrets(value: Json) -> Json:
+    """Return JSON data, or one text, in which such parts of each address have given way to a hash of them."""
+    if isinstance(value, dict):
+        return {without_secrets(key): without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    return _WITH_SECRET.sub(_public_form, value) if isinstance(value, str) else value
+
+
+def _public_form(match: re.Match[str]) -> str:
+    scheme, login, place, query = match.groups("")
+    if not login + query or query.startswith(_MARK):
+        return match[0]
+    mark = _MARK + hashlib.sha256((login + query).encode(errors="replace")).hexdigest()[:8]
+    _whole_addresses[mark] = f"{scheme}{login}{{}}{query}"
+    return scheme + place + mark
+
+
+def with_secrets(address: str) -> str:
+    """Return the address to fetch."""
+    place, found, digest = address.partition(_MARK)
+    if not found:
+        return address
+    if found + digest not in _whole_addresses:
+        raise DataError(
+            f"The secret part of {place} is never saved. Give the whole address again, with --data or --set."
+        )
+    return _whole_addresses[found + digest].replace("{}", place.partition("://")[2], 1)
