@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from data_loader.text_loader import warn_about_tokens
+from data_loader.text_loader import note_truncated
 from options.tokens.cache import TokenRows
 from options.tokens.masking import Masker
 from recipes.ranking.logs import Result
@@ -35,7 +35,7 @@ class Summary:
     unknown: int = 0  # tokens
 
     def warn(self, source: str, max_length: int) -> None:
-        warn_about_tokens(source, self.rows, self.cut, self.tokens, self.unknown, f"max_length ({max_length})")
+        note_truncated(source, self.cut, self.rows, "max_length", max_length)
 
 
 def encode_lists(

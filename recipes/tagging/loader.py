@@ -12,7 +12,7 @@ from base.batching import MicroBatch
 from base.holding_out import Rows
 from data_loader.readers import Format, Record
 from data_loader.sources import find_files
-from data_loader.text_loader import TextLoader, text_keys, warn_about_overlap, warn_about_tokens
+from data_loader.text_loader import TextLoader, text_keys
 from recipes.tagging import predictions, report, usage
 from recipes.tagging.layouts import check_column_settings
 from recipes.tagging.reading import CONLL_FORMATS, SentenceReader
@@ -23,7 +23,7 @@ from recipes.tagging.windows import Window, WindowCutter
 from utils.config.validation import Fraction
 from utils.errors import ConfigError
 from utils.options import load_option
-from utils.pretrained import Tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer
 from utils.publish.sections import Section
 from utils.tensors import IGNORE, logits_of
 from utils.text.records import clean
@@ -108,7 +108,6 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         if amount := self.take_validation_split():
             sentences["train"], sentences["valid"] = self._hold_out(sentences["train"], amount)
             splits.append("valid")
-        warn_about_overlap({split: [(row.key, row.record.place) for row in rows] for split, rows in sentences.items()})
 
         datasets = {}
         for split in splits:
@@ -140,15 +139,7 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
     def _dataset(self, sentences: Sequence[Sentence], labels: list[list[int]], source: str) -> TaggingDataset:
         """`source` is what warnings call these rows."""
         examples = [self.cutter.cut(row.words, numbers) for row, numbers in zip(sentences, labels, strict=True)]
-        dataset = TaggingDataset(examples, sentences)
-
-        unknown_id = unknown_token_id(self.tokenizer)
-        unknown = 0
-        for sentence, windows in zip(sentences, examples, strict=True):
-            if len(sentence):
-                unknown += sum(int(np.sum(window.input_ids == unknown_id)) for window in windows)
-        warn_about_tokens(source, len(dataset), 0, int(dataset.lengths.sum()), unknown, "max_length")
-        return dataset
+        return TaggingDataset(examples, sentences)
 
     def _training_dataset(self, texts: TaggingDataset, no_entity_weight: float) -> TaggingDataset:
         windows = [window for example in texts.examples for window in example if (window.labels != IGNORE).any()]
