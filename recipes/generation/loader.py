@@ -13,7 +13,7 @@ from base.base_model import model_hook
 from base.batching import MicroBatch
 from base.holding_out import Rows, text_key
 from data_loader.data_files import Column, names_of
-from data_loader.text_loader import TextLoader, pad, text_keys, warn_about_overlap, warn_about_tokens
+from data_loader.text_loader import TextLoader, note_truncated, pad, text_keys
 from options.tokens.special import special_tokens
 from recipes.generation.coverage import Coverage
 from recipes.generation.languages import set_languages
@@ -22,7 +22,7 @@ from recipes.generation.prompts import PromptFormat
 from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.log import log
-from utils.pretrained import Tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE
 from utils.text.long_texts import cut_text
 from utils.text.records import Record, fold
@@ -150,11 +150,6 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
         if amount := self.take_validation_split():
             pairs["train"], pairs["valid"] = self._hold_out_pairs(pairs["train"], amount)
             self.splits.append("valid")
-
-        texts = {}
-        for split, split_pairs in pairs.items():
-            texts[split] = [(pair.text or pair.references[0], pair.place) for pair in split_pairs]
-        warn_about_overlap(texts)
         return pairs
 
     def _hold_out_pairs(self, pairs: list[Pair], amount: float) -> tuple[list[Pair], list[Pair]]:
@@ -214,10 +209,8 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
                 examples.append(example)
 
         examples.lengths = np.array([len(example.context) + len(example.target) for example in examples])
-        contexts = [example.context for example in examples]
-        targets = [example.target for example in examples]
-        self._warn_about_tokens(source, contexts, len(pairs), cut_inputs, "max_input_length")
-        self._warn_about_tokens(source, targets, len(examples), cut_targets, "max_target_length")
+        note_truncated(source, cut_inputs, len(pairs), "max_input_length", self.format.max_input)
+        note_truncated(source, cut_targets, len(examples), "max_target_length", self.format.max_target)
         if with_stops:
             log.warning(
                 f"{source}: {len(with_stops)} targets spell out an end or pad token, the first at {with_stops[0]}. "
@@ -233,12 +226,6 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
             return ids, False
         room = self.format.max_input - len(document_start)
         return document_start + ids[-room:], True
-
-    def _warn_about_tokens(self, source: str, rows: list[list[int]], texts: int, cut: int, setting: str) -> None:
-        unknown_id = unknown_token_id(self.tokenizer)
-        unknown = sum(row.count(unknown_id) for row in rows)
-        tokens = sum(map(len, rows))
-        warn_about_tokens(source, texts, cut, tokens, unknown, setting)
 
     def evaluation_order(self, indices: np.ndarray) -> np.ndarray:
         """Those to generate from come together, longest prompt first, to make full batches of them."""

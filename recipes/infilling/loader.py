@@ -17,7 +17,7 @@ from base.batching import MicroBatch
 from base.holding_out import WAY_OUT, Rows, text_key
 from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
-from data_loader.text_loader import TextLoader, pad, text_keys, text_of, warn_about_overlap, warn_about_tokens
+from data_loader.text_loader import TextLoader, note_truncated, pad, text_keys, text_of
 from options.tokens.cache import encode_in_pieces
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
@@ -180,8 +180,6 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         if self.drop_overlap and "train" in self.splits:
             records["train"] = self._without_overlap(records["train"])
         texts = {split: [self._sentence(record) for record in records[split]] for split in records}
-        if not self.drop_overlap:
-            _warn_about_shared_texts(texts)
         groups = self.group_keys(records.get("train", []))
         return {split: texts[split] for split in self.splits}, groups
 
@@ -300,20 +298,13 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
             rows.append([token for word in _words(text) for token in word_tokens[word]])
 
         if self.join_sentences:
-            self._warn_about_tokens(split, rows, truncated=0)
             rows = self._pack(rows)
         else:
             room = self.max_length - len(self.ending)
             truncated = sum(len(row) > room for row in rows)
-            self._warn_about_tokens(split, rows, truncated)
+            note_truncated(split, truncated, len(rows), "max_length", self.max_length)
             rows = [row[:room] + self.ending for row in rows]
         return InfillingDataset(rows, self.blank_share)
-
-    def _warn_about_tokens(self, split: str, rows: list[Sentence], truncated: int) -> None:
-        unknown_id = self.tokenizer.unk_token_id
-        unknown = sum(token.id == unknown_id for row in rows for token in row)
-        tokens = sum(map(len, rows))
-        warn_about_tokens(split, len(rows), truncated, tokens, unknown, f"max_length ({self.max_length})")
 
     def _pack(self, rows: list[Sentence]) -> list[Sentence]:
         """Join the sentences end to end, and cut the result into rows of `max_length`."""
@@ -457,14 +448,6 @@ def _first_words(text: str, count: int) -> str:
     if len(text) <= LONG:
         return text
     return " ".join(itertools.islice(_words(text), count))
-
-
-def _warn_about_shared_texts(texts: dict[str, list[str]]) -> None:
-    """Line numbers are not kept, so the warning quotes the text as its place."""
-    with_places = {}
-    for split, rows in texts.items():
-        with_places[split] = [(text, repr(shorten(text))) for text in rows]
-    warn_about_overlap(with_places)
 
 
 def _eos_id(tokenizer: Tokenizer) -> int | None:
