@@ -16,7 +16,7 @@ from base.batching import MicroBatch
 from base.holding_out import KEEPS_PARENT_SPLIT, WAY_OUT, remembered, text_key
 from data_loader.readers import Record, read_records
 from data_loader.sample_data import docstrings, split_of
-from data_loader.text_loader import TextLoader, group_of, text_of, warn_about_tokens
+from data_loader.text_loader import TextLoader, group_of, note_truncated, text_of
 from options.tokens.cache import TokenRows, cached_keys, cached_rows, cached_tokenizer, count_shared, tokenize_stream
 from options.tokens.masking import Masker, warn_about_no_masking
 from recipes.masked_lm.split import DocumentSplit
@@ -169,7 +169,6 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         if shares_a_file and "threshold" in record and record.get("columns") == columns:
             log.info(KEEPS_PARENT_SPLIT)
             return record
-        self.history.warn_if_init_trained_on(list(now.values()))
         return None
 
     def _hashes(self, columns: list[str], seed: int) -> Iterator[int]:
@@ -279,9 +278,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
 
         corpus = MaskedCorpus(rows, self.frame, self.max_length, self.pack, self.masker)
         corpus.keeps_end = self.tokenizer.truncation_side == "left"
-        tokens = len(rows.tokens) - len(rows)  # without the separators
-        setting = f"max_length ({self.max_length})"
-        warn_about_tokens(split, len(rows), corpus.cut, tokens, rows.info["unknown"], setting)
+        note_truncated(split, corpus.cut, len(rows), "max_length", self.max_length)
         return corpus
 
     def for_unlabelled(self) -> Self:
