@@ -15,7 +15,7 @@ from base.batching import MicroBatch
 from base.holding_out import Rows, text_key
 from data_loader.readers import Record
 from data_loader.sources import find_files
-from data_loader.text_loader import TextLoader, group_of, pad, text_keys, warn_about_overlap
+from data_loader.text_loader import TextLoader, group_of, pad, text_keys
 from options.tokens.special import special_tokens
 from recipes.generation.chat_format import ChatFormat
 from recipes.generation.conversations import Columns, Conversation, as_messages, conversation_of
@@ -111,8 +111,6 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
             conversations["valid"] = [everything[index] for index in split.held_out]
             self.splits.append("valid")
 
-        keys = {split: [(_opening_key(each), each.place) for each in found] for split, found in conversations.items()}
-        warn_about_overlap(keys)
         return conversations
 
     def _read(self, split: str) -> list[Conversation]:
