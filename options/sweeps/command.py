@@ -13,7 +13,7 @@ import data_loader as module_data
 import model as module_model
 from base.dry_run import dry_run
 from base.experiment import Experiment
-from base.inference import Inference, predictions_with_columns, validation_loader
+from base.inference import Inference, all_predictions, validation_loader
 from options.statistics.terminal import as_text
 from options.statistics.tested_rows import rows_digest
 from options.sweeps.folder import HELD_OUT, Result, SweepFolder
@@ -121,7 +121,7 @@ def validation_predictions(config: Experiment) -> list[JsonObject]:
     loader = validation_loader(config, module_data)
     assert loader is not None
     with Inference(config, module_model, device, calibrated=False).evaluator(loader) as evaluator:
-        return predictions_with_columns(evaluator.run(), loader)
+        return all_predictions(evaluator.run(), evaluator, loader)
 
 
 def write_held_out_predictions(run: Run, checkpoint: Path) -> None:
