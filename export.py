@@ -30,6 +30,7 @@ def write_export(config: ConfigParser, output: Path, name: str, adapter: bool = 
     inference = Inference(config, module_model, torch.device("cpu"))
     model = inference.model
 
+    model_hook(model, "prepare_export")()
     with new_folder(output) as folder:
         metadata = model_hook(model, "card_metadata")()
         if adapter:
@@ -37,7 +38,7 @@ def write_export(config: ConfigParser, output: Path, name: str, adapter: bool = 
             metadata["library_name"] = "peft"
         else:
             model_hook(model, "export")(folder, config.model_arguments)
-            code = loader.usage(model)
+            code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
             loader.tokenizer.save_pretrained(folder)
 

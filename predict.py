@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from parse_config import ConfigParser
 from utils.config.command_line import Option, with_options
 from utils.config.lookup import Definition
 from utils.errors import DataError, UserError, run_script, shorten
-from utils.files import to_json
+from utils.files import to_json, write_json
 from utils.hardware.devices import prepare_device
 from utils.hardware.processes import is_main
 from utils.hardware.tuning import tune_process
@@ -27,7 +28,7 @@ from utils.publish.outputs import check_spares_run
 from utils.publish.predictions import check_can_write, with_other_columns, write_predictions
 from utils.text.files import local_path, locate
 from utils.text.pipes import as_file, is_piped
-from utils.types import JsonObject
+from utils.types import Json, JsonObject
 
 # Flags that are short for --set TARGET=VALUE.
 OPTIONS = [
@@ -46,8 +47,12 @@ class Predictor:
         self.model = self.inference.model
         self.tokenizer = self.loader.tokenizer or model_hook(self.model, "tokenizer")
 
-    def predict(self, texts: str | Sequence[str]) -> list[JsonObject]:
-        """The rows that predict.py gives for these texts."""
+    def predict(self, texts: Json) -> list[JsonObject]:
+        """Return the rows that predict.py gives for these texts, or for a DataFrame or a dict of columns."""
+        if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+            with tempfile.TemporaryDirectory() as folder:
+                write_json(file := Path(folder, "table.json"), {name: list(texts[name]) for name in texts})
+                return self.predict_file(file)
         if isinstance(texts, str):
             texts = [texts]
         inputs = list(texts)

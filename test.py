@@ -47,7 +47,7 @@ def choose_data(config: ConfigParser, file: str | None) -> tuple[BaseDataLoader,
     loader = validation_loader(config, module_data)
     if loader is None:
         raise UserError("The config has no test or validation data. Give a labelled file with --data.")
-    log.warning("The config has no test data, so these are scores on the validation data.")
+    log.info("The config has no test data, so these are scores on the validation data.")
     return loader, VALIDATION
 
 

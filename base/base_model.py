@@ -23,6 +23,7 @@ class BaseModel(nn.Module):
     training_only: tuple[str, ...] = ()  # submodules that predictions do not use, and that do not count as new
     skips_padding = False  # true if padding costs it nothing, so that batches are not cut to save any
     mixes_rows = False  # true if its loss depends on which rows share a pass, so that batches are not cut either
+    export_needs_its_class = False  # true if the loader's `usage`, the code for its card, could not load it
     old_names: Sequence[str] = ()  # the labels that its head was trained on, where `adapt_weights` needs them
     head_problem = ""  # why the trained head of its base does not suit the labels, if it does not
     tokenizer: Tokenizer | None = None  # if it has one, and its loader does not
@@ -47,14 +48,19 @@ class BaseModel(nn.Module):
         """For the head of the exported model's card."""
         return {}
 
+    def prepare_export(self) -> None:
+        """Called before the weights, or an adapter, are exported."""
+
     def export(self, folder: Path, arguments: JsonObject) -> None:
         """Write what `from_pretrained` reads. `arguments` are those that this model was built with."""
         save_model(self, str(folder / "model.safetensors"))
-        description = {
+        description: JsonObject = {
             "class": type(self).__name__,
-            "args": {name: value for name, value in arguments.items() if name != "tokenizer"},
+            "args": {name: value for name, value in arguments.items() if name not in ("tokenizer", "pretrained_base")},
             "takes_tokenizer": "tokenizer" in arguments,
         }
+        if "stored_config" in arguments:  # which is all that it needs, and the name may be a local path
+            description["args"] |= dict.fromkeys(arguments.keys() & {"name"})
         write_json(folder / "config.json", description)
 
     @classmethod

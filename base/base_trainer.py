@@ -217,8 +217,10 @@ class BaseTrainer:
 
         self.monitor = Monitor(self.settings.monitor, self.score_names)
         self.monitor.score_for(self.schedule.plateau_mode)  # which refuses a mode that it cannot serve
-        if self.score_names:
-            self.monitor.warn_about_settings(self.settings.early_stop or 0)
+        if not self.config.checkpoint:
+            self.monitor.check_direction()
+        if self.settings.early_stop and self.score_names and not self.monitor.name:
+            log.info("trainer.early_stop has no effect, as nothing is monitored.")
         if not self.config.debug:
             self.schedule.warn_about_settings(self.total_steps)
         self.stateful.check(self.optimizers)

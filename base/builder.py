@@ -159,7 +159,9 @@ class Builder:
                 binding, args, kwargs
             )
         if len(args) == 1 and (is_optimizer or key == "optimizer"):
-            optimizer, rules = build_optimizer(binding, args[0], self.loss, kwargs, self._defaults())
+            optimizer, rules = build_optimizer(
+                binding, args[0], self.loss, kwargs, self._defaults(), self.history().has_old_rules
+            )
             self.group_rules[optimizer] = rules
             return optimizer
         return binding.build(args, kwargs, self._defaults())
@@ -349,5 +351,5 @@ class Builder:
         loader_names = self._defaults().get("label_names")
         if isinstance(names, list) and loader_names and (ordered := in_loader_order(names, loader_names())) != names:
             remedy = "To choose the order, set data_loader.args.label_names"
-            log.warning("model.args.label_names is used in the loader's order: %s. %s.", format_names(ordered), remedy)
+            log.info("model.args.label_names is used in the loader's order: %s. %s.", format_names(ordered), remedy)
             self.model_arguments["label_names"] = ordered

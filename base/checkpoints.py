@@ -15,7 +15,7 @@ from base.builder import describe
 from base.experiment import Experiment
 from base.stateful import StatefulParts
 from base.weights import frozen_names
-from utils.errors import Diverged, format_names
+from utils.errors import ConfigError, Diverged, UserError, format_names
 from utils.hardware.processes import run_on_rank_zero
 from utils.log import log
 from utils.run.logs import RunLog
@@ -25,12 +25,14 @@ from utils.stored_tokenizer import tokenizer_to_data
 from utils.types import Checkpoint
 
 
-def warn_about_changed_data(loader: BaseDataLoader, checkpoint: Checkpoint | None, consequence: str) -> None:
-    for split, before in (checkpoint or {}).get("data_files", {}).items():
+def changed_files(loader: BaseDataLoader, checkpoint: Checkpoint) -> str:
+    """Return the names of the files of each split whose content is not what the checkpoint's run read."""
+    names: list[str] = []
+    for split, before in checkpoint.get("data_files", {}).items():
         now = loader.fingerprints().get(split, {})
         if list(now.values()) != list(before.values()):
-            names = format_names(map(Path, now or before))
-            log.warning(f"The {split} data changed since the checkpoint: {names}. {consequence}")
+            names += now or before
+    return format_names(map(Path, names))
 
 
 class Checkpoints:
@@ -46,9 +48,8 @@ class Checkpoints:
         self.state = state
         self.model = model
 
-        consequence = "The run goes on with it as it is now, and will not match an unbroken one. --init starts afresh."
-        warn_about_changed_data(loader, config.checkpoint, consequence)
-        self.seen = np.union1d(config.history().seen, loader.trained_keys())  # see base/seen_rows.py
+        history = config.history()
+        self.seen = np.union1d(history.seen, loader.trained_keys())  # see base/seen_rows.py
         self.description: Checkpoint = {
             "config": copy.deepcopy(config.config),
             "run": {"id": self.run.info.get("id"), "folder": str(self.run.path.resolve())},
@@ -58,19 +59,35 @@ class Checkpoints:
             "tokenizer": tokenizer_to_data(loader.tokenizer or model_hook(model, "tokenizer")),
             "data_files": loader.fingerprints(),
             "held_out": loader.held_out_record,
+            "rules_version": 1 if history.has_old_rules else 2,
+            "training_size": loader.n_samples,
             "seen": torch.tensor(self.seen),
-            "known_files": list(config.history().known_files),
+            "known_files": list(history.known_files),
             "untrusted_data": sorted(config.untrusted_data),
             "frozen": frozen_names(model),
             "scores_step": (config.checkpoint or {}).get("scores_step"),
         }
 
         self.note_files(loader)
+        if config.checkpoint:
+            self._check_same_data(config.checkpoint, loader, is_same_command=bool(config.run_id))
 
         self.known_steps = self.run.steps()  # of the checkpoints in the folder, which nothing else may change
         self.is_saving = False
         self.saved_at = time.monotonic()
         self._saved = state.step, state.validated
+
+    def _check_same_data(self, earlier: Checkpoint, loader: BaseDataLoader, is_same_command: bool) -> None:
+        changed = changed_files(loader, earlier)
+        if changed and is_same_command:
+            raise UserError(
+                f"The data has changed since this run read it: {changed}. Choose another --run-id, "
+                f"or go on with the data as it now is: python train.py -r {self.run.path}"
+            )
+        if changed:
+            log.warning(f"The data has changed since the checkpoint: {changed}. The run goes on with it as it now is.")
+        elif loader.fingerprints() and earlier.get("training_size", loader.n_samples) != loader.n_samples:
+            raise ConfigError("data_loader.args: the same files now give other rows. Start a new run with --init.")
 
     def note_files(self, loader: BaseDataLoader) -> None:
         """Record their sha256, by which a copy of this run may read them again."""

@@ -29,10 +29,10 @@ from utils.log import LEVELS, handler, log, start_logging
 from utils.options import load_option
 from utils.run.folder import RunFolder, child_folder
 from utils.run.resume import CheckpointSource, find_for_inference, find_for_training
-from utils.run.trust import texts_in, untrusted_texts, without_outward_settings
+from utils.run.trust import texts_in, unrecorded_test_files, untrusted_texts, without_outward_settings
 from utils.seeding import seed_everything
 from utils.text.files import local_path, locate
-from utils.types import Built, Config
+from utils.types import Built, Config, Json
 
 _DEBUG = {"trainer.max_steps": 4, "trainer.eval_every": 2, "trainer.log_every": 1, "trainer.early_stop": None}
 
@@ -94,6 +94,8 @@ class Experiment(Builder):
             check_inference_changes(saved, self.config)
 
         if self.training:
+            if value_at(self.config, "data_loader.data_files.unlabelled") and not (self.settings.teacher or saved):
+                raise ConfigError("Nothing reads data_loader.data_files.unlabelled, as there is no trainer.teacher.")
             for setting, name in self.settings.options().items():
                 load_option(name, setting).check_settings(self.settings)
             if self.run_id and not self.resume_from and not self._run:
@@ -115,12 +117,28 @@ class Experiment(Builder):
         if self.init and not self.checkpoint:
             source = find_for_inference(Path(self.init))
             self.init_checkpoint = source.checkpoint
+        self._check_same_init()
         self.untrusted = set()
         if not source.is_trusted:
             self.untrusted = untrusted_texts(self.stored, self.given, includes_config=bool(self.checkpoint))
         if self.checkpoint:  # a run that is resumed from such a checkpoint passes the doubt on to its own
             section = None if source.is_own else self.checkpoint["config"].get("data_loader")
             self.untrusted_data = texts_in([section, self.checkpoint.get("untrusted_data")]) - texts_in(self.given)
+            if section and source.is_trusted and "known_files" not in self.checkpoint:
+                self.checkpoint["known_files"] = unrecorded_test_files(self.checkpoint)
+
+    def _check_same_init(self) -> None:
+        """A link such as saved/best.pth may by now stand for other weights than the run began with, or for its own."""
+        info = self.source.run_dir.info if self.source.run_dir else {}
+        init = self.init_checkpoint
+        if self.run_id and self.checkpoint and self.init and Path(self.init).exists():
+            init = find_for_inference(Path(self.init)).checkpoint
+        self._init_weights: Json = init and [init.get("run", {}).get("id"), init["step"]]
+        is_other = self._init_weights and info.get("init_weights", self._init_weights) != self._init_weights
+        if is_other and self._init_weights[0] != info["id"]:
+            raise UserError(
+                f"--init: {self.init} holds other weights than this run began with. Choose another --run-id."
+            )
 
     def _find_same_run(self, run_id: str) -> None:
         """Continue the run that --run-id names, if it exists. It must be the same experiment."""
@@ -212,9 +230,8 @@ class Experiment(Builder):
         made = []
 
         def create() -> Path:
-            made.append(
-                RunFolder.create(self._runs_folder(), self.run_id, self.config, init=self.init, debug=self.debug)
-            )
+            info = {"init": self.init, "init_weights": self._init_weights, "debug": self.debug}
+            made.append(RunFolder.create(self._runs_folder(), self.run_id, self.config, **info))
             return made[0].path
 
         path = run_on_rank_zero(create)
@@ -230,8 +247,6 @@ class Experiment(Builder):
             log.info("Changed since the checkpoint: %s.", format_names(self.changes))
         if own_keys := [key for key in self["trainer"] if key not in TrainerSettings.__annotations__]:
             log.info("These trainer settings have an effect only if your code reads them: %s.", format_names(own_keys))
-        if value_at(self.config, "data_loader.data_files.unlabelled") and not self.settings.teacher:
-            log.warning("data_loader.data_files.unlabelled is not used, as there is no trainer.teacher.")
         log.info("Run folder: %s", self.save_dir)
 
     def release_checkpoints(self) -> None:

@@ -39,6 +39,8 @@ class RunHistory:
         self.init_checkpoint = _about_data(init_checkpoint or {})
         # The keys of the rows that the weights have seen: see base/seen_rows.py.
         self.seen: np.ndarray = np.asarray((checkpoint or init_checkpoint or {}).get("seen", NO_KEYS))
+        # A run keeps to the rules that it began under, where newer ones would change what it trains on.
+        self.has_old_rules = bool(checkpoint and checkpoint.get("rules_version", 1) < 2)
         # The sha256 of each file that the run has read.
         self.known_files = texts_in([self.checkpoint.get("data_files"), (checkpoint or {}).get("known_files")])
 
@@ -100,10 +102,8 @@ def split_rows(rows: Rows, amount: float, split_seed: int, history: RunHistory, 
     else:
         split = _split_as_recorded(rows, record)
 
-    if rows.groups is not None:
-        divided = np.intersect1d(rows.groups[split.kept], rows.groups[split.held_out])
-        if len(divided):
-            log.warning("%d groups have rows on both sides, as the run keeps the split that it had.", len(divided))
+    if rows.groups is not None:  # a group may have gained a row that is trained on
+        split.held_out = split.held_out[~np.isin(rows.groups[split.held_out], rows.groups[split.kept])]
     return split
 
 
@@ -195,9 +195,9 @@ def _find_again(rows: Rows, record: State) -> Split:
     if not is_held_out.any() or not is_kept.any():
         raise DataError(f"The training data has lost the rows that this run held out, or all the others. {WAY_OUT}")
     if rows.keys is None:
-        log.warning(
-            "The number of training examples has changed. The same positions are held out as before, "
-            "which keeps trained examples out of validation only if the new ones were added at the end."
+        raise DataError(
+            "The number of training examples has changed, and they are known only by position, so the held-out ones "
+            "cannot be found again. Give the data set text_keys for a new run, or put the earlier data back."
         )
     # The keys stay, so a held-out row that is gone for now is still never trained on. The indices go: a row among
     # them whose text was on both sides is trained on from here.

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from base.base_data_loader import BaseDataLoader, as_loader
-from base.checkpoints import warn_about_changed_data
+from base.checkpoints import changed_files
 from base.evaluation import Evaluation, Evaluator
 from base.experiment import Experiment
 from base.precision import scoring_autocast
@@ -58,12 +58,13 @@ def validation_loader(config: Experiment, loaders: Modules) -> BaseDataLoader | 
     if loader is None:
         return None
     loader = as_loader(loader, config["seed"]).for_evaluation()
-    warn_about_changed_data(loader, config.checkpoint, "Only rows that the run held out are scored.")
+    if changed := changed_files(loader, config.checkpoint or {}):
+        log.info(f"The data has changed since the checkpoint: {changed}. Only rows that the run held out are scored.")
     return loader
 
 
 def seen_keys(config: Experiment, loaders: Modules) -> np.ndarray:
-    """Return the keys of the rows that the checkpoint has seen. One from before it kept them is asked its training data."""
+    """Return the keys of the rows that the checkpoint has seen. An older one lacks them, so its data is read."""
     if config.checkpoint and "seen" not in config.checkpoint:
         with contextlib.suppress(UserError), filtered(lambda record: False):
             return as_loader(copy.copy(config).init_obj("data_loader", loaders), config["seed"]).trained_keys()

@@ -1,7 +1,7 @@
 """Knowing the rows that a model's weights have seen, so that none of them is scored as held out.
 
 A row is known by hashes: one of its text, and one of the token ids that the model gets, which copies share if the
-tokenizer cannot tell them apart. A checkpoint keeps those of every row that it, its ancestors or its teachers trained on.
+tokenizer cannot tell them apart. A checkpoint keeps them for every row that its weights or teachers have seen.
 """
 
 import hashlib

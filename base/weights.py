@@ -134,4 +134,4 @@ def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     log.info("--init: %d of the model's %d tensors come from the checkpoint.", len(fitting), len(wanted))
     for title, names in {"Newly initialised": wanted, "Not used from the checkpoint": stored}.items():
         if left_out := [name for name in names if name not in fitting]:
-            log.warning("%s: %s.", title, format_names(left_out, 20))
+            log.info("%s: %s.", title, format_names(left_out, 20))

@@ -1,6 +1,7 @@
 """The files of each split: finding them, and reading the columns that a loader asks for."""
 
 import contextlib
+import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -8,13 +9,14 @@ from typing import TypeAlias
 from pydantic import NonNegativeInt
 
 from data_loader.readers import Record, holds_splits, is_empty, read_records
-from data_loader.sources import find_files
+from data_loader.sources import by_split, find_files
 from utils.config.paths import args_of
 from utils.config.validation import validate
-from utils.errors import DataError, MissingSplit, format_names
+from utils.errors import ConfigError, DataError, MissingSplit, format_names, suggest
 from utils.files import sha256_of
 from utils.log import log
 from utils.options import has_option, load_option
+from utils.text.files import address_of
 from utils.text.missing_column import MissingColumn
 from utils.text.records import NoSuchRows
 from utils.types import Checkpoint, Json, JsonObject
@@ -52,6 +54,7 @@ class DataFiles:
         self.keeps_columns = False  # whether rows keep all their columns, for predictions
         self.skip_rows_by_digest: dict[str, int] = {}  # for single files, where `options` has none
         self.known_files: Collection[str] = ()  # the sha256 of those that an untrusted checkpoint may name
+        self.has_old_rules = False  # under which files and columns that are named after splits were not noticed
         self._found: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, str]] = {}
 
@@ -64,7 +67,12 @@ class DataFiles:
             self._found[split] = find_files(
                 self.data_dir, self.patterns[split], self.sha256, class_folders, self.known_files
             )
-        return self._found[split]
+        return self._by_split(split).get(split, self._found[split])
+
+    def _by_split(self, split: str) -> dict[str, list[Path]]:
+        """A list of files is taken as it is, as the user has named each."""
+        is_named = self.has_old_rules or not isinstance(self.patterns[split], str)
+        return {} if is_named else by_split(self._found[split])
 
     def digests(self, split: str) -> dict[str, str]:
         """The sha256 of each file."""
@@ -73,8 +81,13 @@ class DataFiles:
         return self._digests[split]
 
     def add_inner_splits(self) -> None:
-        """A training file that holds the other splits too stands for those that the config does not name."""
+        """A training file or folder that holds the other splits too stands for those that the config does not name."""
         files = self.paths("train")
+        named = self._by_split("train")
+        if named and "train" not in named:
+            raise DataError(f"{self.patterns['train']} has validation and test files, and none for training.")
+        for split in named:
+            self.patterns.setdefault(split, self.patterns["train"])
         if not self.options.get("split_column"):  # whose shards may each hold only some of the splits
             files = files[:1]
         for file in files:
@@ -90,9 +103,11 @@ class DataFiles:
     def check_checksum_names(self, other_files: Sequence[str]) -> None:
         """A checksum under a misspelt name would check nothing."""
         names = [*other_files, *names_of(self.patterns.values())]
+        addresses = [address_of(self.data_dir, name) for name in names]
         for key in self.sha256 or {}:
-            if not any("*" in name or f"/{name}".endswith(f"/{key}") for name in names):
-                log.warning("data_loader.args.sha256: %s is not a name in data_files, so it may check nothing.", key)
+            # A glob or a folder may stand for any name.
+            if not any(key in address or "*" in address or os.path.isdir(address) for address in addresses):
+                raise ConfigError(f"data_loader.args.sha256: {key} is not a name in data_files. {suggest(key, names)}")
 
     def name_columns(self, **settings: Column | None) -> None:
         self.column_settings = {key: name for key, name in settings.items() if isinstance(name, str)}
@@ -117,7 +132,7 @@ class DataFiles:
         if self.skip_rows_by_digest and not options["skip_rows"]:
             options["skip_rows"] = self.skip_rows_by_digest.get(sha256_of(path), 0)
         try:
-            yield from read_records(path, columns=names_of(columns), **options)
+            yield from read_records(path, columns=names_of(columns), may_mix_splits=self.has_old_rules, **options)
         except MissingColumn as error:
             if has_option("layouts"):
                 raise load_option("layouts").with_advice(error, self.column_settings) from None
@@ -152,7 +167,7 @@ class DataFiles:
         if last is None:
             raise DataError(f"{first_skipped}: every row of this file has an empty value.")
         if skipped:
-            log.warning("skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
+            log.info("Skipped %d rows with an empty value, the first at %s.", skipped, first_skipped)
         if _looks_like_totals(last):
             raise DataError(f"{last.place} looks like a spreadsheet's row of totals. Delete it, or else move it up.")
 

@@ -21,7 +21,7 @@ from data_loader.readers import Record
 from data_loader.text_loader import TextLoader, note_truncated, pad, text_of
 from utils.errors import ConfigError, DataError, format_names, shorten, suggest
 from utils.options import has_option, load_option
-from utils.pretrained import Tokenizer, frame_of
+from utils.pretrained import Tokenizer, frame_of, prepare_for_pairs
 from utils.publish.sections import Section
 from utils.templates import template
 from utils.tensors import logits_of
@@ -185,14 +185,13 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     def _find_labels(self, records: Sequence[Record]) -> list[str]:
         counts = Counter(name for record in records for name in self._labels_of(record))
-        if has_option("statistics"):
-            load_option("statistics").warn_about_odd_labels(self.layout, counts)
         if len(counts) < 2:
             where = f"{records[0].path}: " if records else ""
             raise DataError(
                 f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), "
                 "so there is nothing to learn."
             )
+        labels.check_classes(self.layout, counts)
         return labels.sort_labels(counts)
 
     def _label_ids(self, records: Sequence[Record]) -> list[list[int]]:
@@ -216,6 +215,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         """One that is still untrained is trained on `records`."""
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (text for row in records for text in self._texts(row)))
         self.max_length = max_length or self.model_limit()
+        if self.text_columns[1:] and not self.history.checkpoint:
+            prepare_for_pairs(self.tokenizer)
         # Left padding would shift the positions, so only XLNet gets it: it reads its class token from the very end.
         _, closing_ids = frame_of(self.tokenizer)
         self.pads_left = closing_ids[-1:] == [self.tokenizer.cls_token_id]
@@ -421,6 +422,18 @@ class TextRegressionLoader(TextClassificationLoader):
     """One number per row."""
 
     problem_type = "regression"
+
+    def __init__(self, target_scale: tuple[float, float] | None = None, **options: Json) -> None:
+        """`target_scale` is the targets' mean and standard deviation, if they are far from 0 and 1."""
+        super().__init__(**options)
+        self.target_scale = target_scale
+        if "train" in self.splits and not self.history.checkpoint and not target_scale:
+            targets = self.dataset.targets[self.sampler].astype(np.float64)
+            if not (abs(targets.mean()) < 5 and 0.1 < targets.std() < 5):
+                self.target_scale = targets.mean(), targets.std() or 1.0
+
+    def describe(self) -> JsonObject:
+        return super().describe() | {"target_scale": self.target_scale}
 
     def _check_columns(self) -> None:
         super()._check_columns()

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from utils import shell
 from utils.errors import DataError
-from utils.log import warn_once
 from utils.options import has_option, load_option
 from utils.text.compression import data_file_of, extension
 from utils.text.delimited import is_table, read_delimited
 from utils.text.files import check_is_data, is_datasets_folder, local_path, subfolders
 from utils.text.json_files import read_json
-from utils.text.records import Record, clean, fold, is_empty, select
+from utils.text.records import Record, clean, fold, is_empty, name_splits, select
 from utils.text.source import DataFile, Format
 from utils.types import Json
 from utils.untrusted import check_may_read_data
@@ -38,7 +38,12 @@ _UNSUPPORTED = (".xls", ".ods", ".numbers", ".zip", ".zst", ".7z", ".rar")
 
 
 def read_records(
-    path: str | os.PathLike[str], *, verbatim: Sequence[str] = (), keep_raw: bool = False, **settings: Json
+    path: str | os.PathLike[str],
+    *,
+    verbatim: Sequence[str] = (),
+    keep_raw: bool = False,
+    may_mix_splits: bool = False,
+    **settings: Json,
 ) -> Iterator[Record]:
     """Yield a file's rows, with text trimmed and in Unicode NFC, except in the columns named in `verbatim`.
 
@@ -54,12 +59,26 @@ def read_records(
 
     if file.split and file.split_column:
         records = load_option("layouts", "split_column").rows_of_split(file, first, records)
-    elif file.split == "train" and "split" in set(map(fold, first)) - set(map(fold, file.columns)):
-        warn_once(
-            f"{file.path} has a column called split, which is not used: all its rows are trained on, "
-            "whatever it says. To follow it, add --set data_loader.args.split_column=split"
-        )
+    elif file.split == "train" and not may_mix_splits:
+        records = _of_one_split(file, first, records)
     yield from select(records, file.columns, verbatim, keep_raw) if file.columns else records
+
+
+def _of_one_split(file: DataFile, first: Record, records: Iterator[Record]) -> Iterator[Record]:
+    """Yield the training rows, unless a column that is not read says that they are of several splits."""
+    unread = [name for name in first if fold(name) not in map(fold, file.columns)]
+    splits = {name: {*found} for name in unread if (found := name_splits([str(first[name])[:20]]))}
+    for record in records:
+        for name, found in splits.items():
+            found.update(name_splits([str(record.get(name))]))
+            if len(found) > 1:
+                raise DataError(
+                    f"{record.place}: the column {name!r} names splits, and all its rows would be trained on. "
+                    "To follow it, "
+                    f"add --set {shell.quote(f'data_loader.args.split_column={name}')}. "
+                    "split_values can put others in train."
+                )
+        yield record
 
 
 def data_file(path: str | os.PathLike[str], columns: Sequence[str] | None = None, **settings: Json) -> DataFile:

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from data_loader.readers import EXTENSIONS
 from utils.config.lookup import definitions, folder_definitions
 from utils.errors import DataError, format_names, suggest
 from utils.files import build_once, cache_folder, sha256_of
-from utils.log import log, warn_once
+from utils.log import log
 from utils.options import load_option
 from utils.text import downloads
 from utils.text.compression import archive_of, extension
 from utils.text.files import address_of, is_datasets_folder, local_path, natural_order, stands_alone, subfolders
+from utils.text.records import SPLIT_NAMES, name_splits
 from utils.untrusted import UntrustedPath, untrusted_data_error
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
@@ -117,9 +119,9 @@ def _data_files_in(folder: Path) -> list[Path]:
     if not files:
         raise DataError(f"The folder {folder} has no {format_names(EXTENSIONS, 12)} files. A glob can name others.")
     if len(inner) > 1:
-        warn_once(
-            f"{folder}: its own files are read, and not its folders ({format_names(path.name for path in inner)}). "
-            'If each of those is a class, set data_loader.args.format to "folders".'
+        raise DataError(
+            f"{folder} has both data files and folders ({format_names(path.name for path in inner)}). If each folder "
+            f"is a class, set data_loader.args.format to \"folders\". Otherwise name the files, as in '{folder}/*.csv'."
         )
     return sorted(files, key=natural_order)
 
@@ -134,3 +136,20 @@ def _sample_folder(name: str) -> Path:
     if not folder.exists():
         log.info("Writing the sample data to %s", folder)
     return build_once(folder, builders[name])
+
+
+def by_split(files: list[Path]) -> dict[str, list[Path]]:
+    """Return the files of a folder or a glob under the splits that they are named after. Empty if all are of one."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    found = defaultdict(list)
+    for file in files:
+        words = re.findall("[a-z]+", os.path.relpath(file, root).lower())
+        found["+".join(name_splits(words))].append(file)
+    if len(found) == 1 or found.keys() <= {"train", ""}:
+        return {}
+    if unclear := [file for name in found.keys() - SPLIT_NAMES.keys() for file in found[name]]:
+        raise DataError(
+            f"{root} has files that are named after splits, and others: {format_names(unclear, 3)}. "
+            "Name the files of each split in data_loader.data_files."
+        )
+    return found

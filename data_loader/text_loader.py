@@ -90,6 +90,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         self.split_seed = options.get("split_seed", SPLIT_SEED)
         self.score_trained_rows = options.get("score_trained_rows", False)
         self.model_config = model_config
+        self.files.has_old_rules = self.history.has_old_rules
         self.files.known_files = self.history.known_files
         self.files.keeps_columns = keeps_columns
         if keeps_columns:
@@ -98,9 +99,9 @@ class TextLoader(BaseDataLoader[Input, Output]):
         patterns = self.files.patterns
         if training or ("train" in patterns and "test" not in patterns):
             self.files.add_inner_splits()
-        if training:
+        if training and not self.history.checkpoint:
             self.files.check_checksum_names(self.other_files)
-        elif data_files:
+        elif data_files and not training:
             self.files.paths("test")  # raises if there is none
 
         # A fold is held out in the same way as a validation_split, and in place of a validation file.
@@ -124,11 +125,6 @@ class TextLoader(BaseDataLoader[Input, Output]):
         self.group_column = None  # unless rows are held out, no file needs that column
         if options.get("validation_split"):
             self.group_column = group_column
-        elif group_column and training:
-            log.warning(
-                "data_loader.args.group_column has no effect, as no rows are held out. "
-                "That takes validation_split, and no valid file."
-            )
 
     # Holding out rows
 
@@ -167,7 +163,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
     # Reading and batching
 
     def read_splits(self, read: Callable[[str], list[_Item]]) -> dict[str, list[_Item]]:
-        """Return what `read` gives for each split in use. A loader that is built to predict gets an empty test split."""
+        """Return what `read` gives for each split in use. One that is built to predict gets no test rows."""
         return {split: read(split) for split in self.splits} or {"test": []}
 
     def model_limit(self) -> int:
@@ -252,7 +248,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
     ) -> Iterator[Record]:
         """Yield a file's rows to predict on. No row is left out, so that predictions line up with the file.
 
-        An empty value in `columns` gets a warning. `unchecked` names further columns, which the caller checks.
+        An empty value in `columns` is counted. `unchecked` names further columns, which the caller checks.
         """
         options = {"split": "test", "split_column": None, "keep_blank": True, "keep_raw": True, "verbatim": verbatim}
         empty = []
@@ -262,7 +258,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
                     empty.append(record.place)
                 yield record
         if empty:
-            log.warning("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0])
+            log.info("%d inputs are empty, the first at %s. They get predictions too.", len(empty), empty[0])
 
     def other_columns(self, index: int) -> JsonObject:
         """From the data set's `records`, if it keeps one for each example."""

@@ -42,6 +42,7 @@ def load_pretrained(auto_class: AutoClass, config: PretrainedConfig, name: str, 
         )
     if resized or missing:
         log.info("Newly initialised, as %s lacks them or has another size: %s.", name, format_names(resized + missing))
+    model.is_resized = bool(resized)
     model.is_pretrained = not resized and not missing
     return model
 
@@ -58,6 +59,8 @@ def load_weights_of(
             output_loading_info=True,
             use_kernels=False,  # or on a GPU, train() would fetch code from the Hub: see trainer.use_kernels
         )
+    for tensor in [*model.parameters(), *model.buffers()]:  # or they would follow the file, if that were written over
+        tensor.data = tensor.data.clone()
     not_loaded = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}
     model.new_parameters = [key for key, _ in model.named_parameters() if key in not_loaded]
     return model, loading

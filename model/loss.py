@@ -13,7 +13,6 @@ from torch import Tensor
 
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, format_names
-from utils.log import warn_once
 from utils.tensors import labels_of, logits_of, to_device
 from utils.types import Nested
 
@@ -34,14 +33,10 @@ def nll_loss(output: Nested, target: Nested) -> Tensor:
     """Log-probabilities [batch, classes] and class indices [batch]."""
     labels = _labels_alone(target, "nll_loss")
     log_probs = logits_of(output)
-    # Only in evaluation, as reading the answer makes the host wait for the device.
-    if (
-        not log_probs.requires_grad
-        and not torch.compiler.is_compiling()
-        and log_probs.ndim > 1
-        and log_probs.float().logsumexp(1).abs().max() > 0.05
-    ):
-        warn_once(
+    # On a GPU only in evaluation, as reading the answer makes the host wait.
+    is_cheap = (log_probs.is_cpu or not log_probs.requires_grad) and not torch.compiler.is_compiling()
+    if is_cheap and log_probs.ndim > 1 and log_probs.float().logsumexp(1).abs().max() > 0.05:
+        raise ConfigError(
             "loss: nll_loss needs log-probabilities, and the model's outputs are not. "
             "Use cross_entropy for logits, or end the model with log_softmax."
         )
@@ -62,12 +57,13 @@ def binary_cross_entropy(output: Nested, target: Nested, pos_weight: list[NonNeg
     return F.binary_cross_entropy_with_logits(logits.float(), labels, pos_weight=weight)
 
 
-def mse_loss(output: Nested, target: Nested) -> Tensor:
-    """A number for each output, such as outputs [batch, 1] and targets [batch]."""
+def mse_loss(output: Nested, target: Nested, target_scale: list[float] | None = None) -> Tensor:
+    """Outputs [batch, 1] and targets [batch], say. With the loader's `target_scale`, it is a share of the variance."""
     labels = _labels_alone(target, "mse_loss")
     predictions = logits_of(output)
     labels = _shaped_like(predictions, labels, "mse_loss")
-    return F.mse_loss(predictions.float(), labels)
+    _, deviation = target_scale or (0.0, 1.0)
+    return F.mse_loss(predictions.float() / deviation, labels / deviation)
 
 
 class WeightedCrossEntropy:

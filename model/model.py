@@ -1,7 +1,10 @@
 """Text classification and regression."""
 
+import functools
 import inspect
+import math
 
+import torch
 from torch import Tensor, nn
 
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
@@ -26,6 +29,7 @@ class TextClassifier(TransformerModel):
         tokenizer: Tokenizer | None = None,
         max_length: int | None = None,
         problem_type: str | None = None,
+        target_scale: list[float] | None = None,
         stored_config: JsonObject | None = None,
         pretrained_base: PretrainedBase | None = None,
     ) -> None:
@@ -47,6 +51,12 @@ class TextClassifier(TransformerModel):
         if pretrained_name:
             self.adapt_weights()
 
+        # The head learns numbers near 1, which are then brought to the targets' units. A trained head has its own.
+        self.target_scale = None
+        if target_scale and problem_type == "regression" and not self.starts_trained:
+            has_bias = self.output_layer().bias is not None  # or the export could not add the mean
+            self.target_scale = target_scale if has_bias else [0.0, math.hypot(*target_scale)]
+
     def forward(self, **inputs: Tensor) -> Tensor:
         """input_ids, attention_mask and perhaps token_type_ids, each [batch, length] -> logits [batch, labels]."""
         for name in inputs:
@@ -57,7 +67,28 @@ class TextClassifier(TransformerModel):
                 )
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
-        return self.passes.sequence_logits(self.transformer, **inputs)
+        logits = self.by_length(functools.partial(self.passes.sequence_logits, self.transformer), inputs)
+        if self.target_scale:
+            mean, deviation = self.target_scale
+            return mean + deviation * logits.float()
+        return logits
+
+    def describe(self) -> JsonObject:
+        description = super().describe()
+        if self.transformer.config.problem_type == "regression":
+            description["target_scale"] = self.target_scale or [0.0, 1.0]
+        return description
+
+    @torch.no_grad()
+    def prepare_export(self) -> None:
+        """Move the targets' scale into the head's weights, so that plain transformers gives the same numbers."""
+        mean, deviation = self.target_scale or (0.0, 1.0)
+        if (mean, deviation) != (0.0, 1.0):
+            head = self.output_layer()
+            head.weight *= deviation
+            if head.bias is not None:
+                head.bias.mul_(deviation).add_(mean)
+        self.target_scale = None
 
     def adapt_weights(self) -> None:
         """A head trained on the same labels in another order is reordered, so that each output keeps its meaning.
@@ -67,18 +98,18 @@ class TextClassifier(TransformerModel):
         new_names = list(self.transformer.config.id2label.values())
         old = [str(name).casefold() for name in self.old_names]
         new = [name.casefold() for name in new_names]
-        if old == new or "label_0" in old:  # which is transformers' name for a label that has none
+        is_unnamed = "label_0" in old  # which is transformers' name for a label that has none
+        if old == new or (is_unnamed and (len(old) == len(new) or not getattr(self.transformer, "is_resized", False))):
             return
         if sorted(old) == sorted(set(new)):
             self._reorder_head([old.index(name) for name in new])
             return
 
         self.starts_trained = False
-        if len(old) == len(new):
-            renamed = [f"{before} as {after}" for before, after in zip(self.old_names, new_names, strict=True)]
-            log.warning("The head was trained on other labels, and is used with %s.", format_names(renamed))
-        elif set(new) < set(old):
-            log.warning("To keep the head, set data_loader.args.label_names to: %s.", format_names(self.old_names))
+        self.head_problem = (
+            f"The model's head was trained for {format_names(self.old_names)}, not {format_names(new_names)}"
+        )
+        log.info("%s. To keep its labels, list them in data_loader.args.label_names.", self.head_problem)
 
     def _reorder_head(self, order: list[int]) -> None:
         for parameter in self.output_layer().parameters():

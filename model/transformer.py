@@ -2,24 +2,28 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from base import BaseModel
 from model.loading import AutoClass, load_pretrained
 from model.passes import Passes, mark_as_built
 from model.stored_config import checked_stored_config, limited_modules
 from utils.config.validation import validate
-from utils.errors import CheckpointError, ConfigError, RunError, format_names, one_line, shorten, suggest
+from utils.errors import CheckpointError, ConfigError, RunError, one_line, shorten, suggest
 from utils.log import log
-from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, without_unsafe
+from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, set_input_names, without_unsafe
+from utils.tensors import concatenate, host_copy
 from utils.types import JsonObject
 
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers")
+# Architectures in which padding reaches the other positions, by a convolution or the like, whatever the attention mask.
+READS_PADDING = ("fnet", "convbert", "mobilebert", "nystromformer", "yoso", "funnel", "canine")
 
 
 class TransformerModel(BaseModel):
@@ -48,7 +52,27 @@ class TransformerModel(BaseModel):
     @property
     def reads_segments(self) -> bool:
         """Whether it takes token_type_ids, which the tokenizer may give all the same."""
-        return getattr(self.transformer.config, "type_vocab_size", 0) > 1
+        config = self.transformer.config
+        return getattr(config, "type_vocab_size", 0) > 1 or config.model_type in ("xlnet", "funnel")
+
+    def by_length(self, function: Callable[..., Tensor], inputs: dict[str, Tensor]) -> Tensor:
+        """Return `function(**inputs)`, a tensor with a row for each text, such that no text's depends on the others.
+
+        A model that reads its padding is called once for each length, with none. Its padding must be on the right.
+        """
+        if self.transformer.config.model_type not in READS_PADDING or "attention_mask" not in inputs:
+            return function(**inputs)
+        lengths = host_copy(inputs["attention_mask"]).sum(1)
+        order = lengths.argsort(stable=True)
+        outputs = []
+        for rows in order.split(lengths.unique(return_counts=True)[1].tolist()):
+            length = int(lengths[rows[0]])
+            outputs.append(function(**{key: value[rows.tolist(), :length] for key, value in inputs.items()}))
+        return concatenate(outputs)[order.argsort().tolist()]
+
+    @property
+    def export_needs_its_class(self) -> bool:  # type: ignore[override]
+        return bool(self._own_parts())
 
     def head_input(self) -> nn.Module | None:
         """Return the module whose first output a vocabulary head reads, so that the fast paths can narrow it."""
@@ -59,25 +83,22 @@ class TransformerModel(BaseModel):
         return {"stored_config": without_unsafe(config)}
 
     def card_metadata(self) -> JsonObject:
-        return {"library_name": "transformers"}
+        return {} if self._own_parts() else {"library_name": "transformers"}
 
     def export(self, folder: Path, arguments: JsonObject) -> None:
-        """In transformers' own format, to be loaded by its Auto classes. LoRA is merged into the weights, for good."""
+        """Write transformers' own format, unless that would lose a layer of the user's. LoRA is merged, for good."""
         if self.trained_part:
             self.trained_part.merge()
-        self.transformer._keys_to_ignore_on_save = set()  # Marian would leave out its positions, though they train
-        self.transformer.save_pretrained(folder)
-        if left_out := self._own_parts():
-            log.warning(
-                f"The export holds the transformer without {format_names(left_out)}, so it will not predict as the "
-                f"checkpoint does. To keep all the weights, set export = BaseModel.export in {type(self).__name__}."
-            )
+        if self._own_parts():
+            description = {key: value for key, value in self.describe().items() if key in arguments}
+            super().export(folder, arguments | description)
+        else:
+            self.transformer._keys_to_ignore_on_save = set()  # Marian would leave out its positions, though they train
+            self.transformer.save_pretrained(folder)
         # The tokenizer is saved next, and must not give the model an input that it would misread.
         tokenizer = arguments.get("tokenizer")
         if tokenizer is not None and not self.reads_segments:
-            names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
-            tokenizer.model_input_names = names
-            tokenizer.init_kwargs["model_input_names"] = names
+            set_input_names(tokenizer, [name for name in tokenizer.model_input_names if name != "token_type_ids"])
 
 
 def make_config(

@@ -23,6 +23,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, self.path.partition("?")[0]
         server.requests.append((self.command, path, self.headers.get("Authorization")))
+        server.queries.append(self.path.partition("?")[2])
         body, status = server.files.get(path, b""), 200 if path in server.files else 404
         self.send_response(server.status or status)
         for header in [("Content-Length", len(body)), ("ETag", hashlib.sha1(body).hexdigest())]:
@@ -44,7 +45,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setenv("FIRELIGHTER_CACHE", str(tmp_path / "cache"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.cut_short = {"/d/a%20b.csv": CONTENT}, [], False
-        server.status = None
+        server.status, server.queries = None, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         yield server

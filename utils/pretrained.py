@@ -176,7 +176,9 @@ def add_tokens(tokenizer: Tokenizer, tokens: list[str]) -> None:
     from tokenizers import AddedToken
 
     size = len(tokenizer)
-    tokenizer.add_tokens([AddedToken(token, normalized=not token.isspace()) for token in tokens])
+    for token in tokens:
+        is_word = token.isalnum() and len(token) > 1 and token.lower() != token.upper()  # in a script that has spaces
+        tokenizer.add_tokens(AddedToken(token, normalized=not token.isspace(), single_word=is_word))
     # The model may have spare rows for them, which it has never trained.
     tokenizer.new_token_ids = [*getattr(tokenizer, "new_token_ids", []), *range(size, len(tokenizer))]
 
@@ -195,3 +197,27 @@ def unknown_token_id(tokenizer: Tokenizer) -> int:
     if tokenizer.unk_token in (None, tokenizer.eos_token):
         return -1
     return tokenizer.unk_token_id
+
+
+def prepare_for_pairs(tokenizer: Tokenizer) -> None:
+    """Have it mark where the second text begins. The change is saved with it, and so reaches an export."""
+    from tokenizers.processors import TemplateProcessing
+
+    set_input_names(tokenizer, ["input_ids", "token_type_ids", *tokenizer.model_input_names])
+    if tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add():
+        return
+    # A decoder's tokenizer joins the two with nothing between.
+    separator = tokenizer.sep_token_id or tokenizer.eos_token_id
+    if separator is None or not tokenizer.is_fast:
+        raise ConfigError("data_loader.args.pair_column: this tokenizer has no token to put between two texts.")
+    opening, closing = frame_of(tokenizer)
+    names = {number: tokenizer.convert_ids_to_tokens(number) for number in [*opening, separator, *closing]}
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=[*map(names.get, opening), "$A", *map(names.get, closing)],
+        pair=[*map(names.get, opening), "$A", names[separator], "$B:1", *map(names.get, closing)],
+        special_tokens=[(name, number) for number, name in names.items()],
+    )
+
+
+def set_input_names(tokenizer: Tokenizer, names: list[str]) -> None:
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = list(dict.fromkeys(names))

@@ -57,7 +57,9 @@ class Checkpoint(TypedDict, total=False):
     base_model: str | None
     run: dict[str, str | None]
     held_out: State | None
+    training_size: NonNegativeInt
     validation_size: NonNegativeInt | None
+    rules_version: NonNegativeInt
     seen: Json
     known_files: list[str]
     untrusted_data: list[str]

@@ -23,7 +23,7 @@ from base.step.whole_batch import GradCache, LossCall
 from utils.config.optimizer import module_of
 from utils.errors import ConfigError, format_names
 from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
-from utils.log import log, warn_once
+from utils.log import log
 from utils.run.state import RunState, StepLoss
 from utils.seeding import derive_seed, preserve_generators, seed_everything
 from utils.tensors import add_by_name, count_rows, map_tensors, on_host
@@ -277,13 +277,13 @@ class TrainingLoss(LossFunction):
 
         self.detected = bool(all_reduce_max(bool(differs))[0])
         if self.detected:
-            log.warning(
+            log.info(
                 "The loss is not a mean over rows: it gives another value or gradient when a batch is cut. So it "
                 "will be given the whole batch, which takes a second forward pass wherever that is cut. To confirm "
                 "this, give the loss the attribute whole_batch = True."
             )
-        elif differs is None:
-            warn_once(
-                "Could not check that the loss is a mean over rows, which cutting a batch relies on. "
+        elif differs is None and (micro_batches[1:] or world_size() > 1):
+            raise ConfigError(
+                "Could not check that the loss is a mean over rows, which splitting a batch relies on. "
                 "Give it the attribute whole_batch: False if it is one, and True if it compares rows."
             )

@@ -81,8 +81,9 @@ class TrainedParameters:
         self._accept_repeated_groups()
         saved = set(self._by_name().values())
         if unsaved := [parameter for parameter in _held_by(self.optimizers) if parameter not in saved]:
-            log.warning(
-                f"The optimizer has {len(unsaved)} parameters that are not the model's, so checkpoints will lack them. "
+            raise ConfigError(
+                f"The optimizer has {len(unsaved)} parameters that are not the model's, "
+                "so checkpoints would lack them. "
                 'Put their module in trainer.stateful["name"].'
             )
 

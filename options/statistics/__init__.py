@@ -3,7 +3,6 @@
 from options.statistics.batches import split_by_rows
 from options.statistics.charts import draw_chart
 from options.statistics.compare import main as compare_runs
-from options.statistics.data_checks import warn_about_odd_labels
 from options.statistics.example_rows import examples
 from options.statistics.fitting import apply_calibration
 from options.statistics.label_report import classifier_report
@@ -24,5 +23,4 @@ __all__ = [
     "spearman",
     "split_by_rows",
     "training_subset",
-    "warn_about_odd_labels",
 ]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from utils.addresses import without_secrets
 from utils.config.paths import args_of, differences, set_value, value_at
@@ -17,32 +18,36 @@ from utils.types import Config, Json, JsonObject
 _TOP_LEVEL = TopLevel.__annotations__
 _TRAINER = TrainerSettings.__annotations__
 
-# Names that people bring from other trainers, with the place where each belongs here.
-_USUAL_NAMES = {
-    "lr": "optimizer.args.lr",
-    "learning_rate": "optimizer.args.lr",
-    "weight_decay": "optimizer.weight_decay",
-    "batch_size": "data_loader.args.batch_size",
-    "num_workers": "data_loader.args.num_workers",
-    "data_dir": "data_loader.args.data_dir",
-    "scheduler": "lr_scheduler",
-    "optim": "optimizer",
-    "criterion": "loss",
-    "extends": "that key in a config file",
+# Where each setting belongs here, with the names that people bring from other trainers.
+_OTHER_NAMES = {
+    "optimizer": "optim",
+    "optimizer.args.lr": "lr|learning_rate",
+    "optimizer.args": "adam_.*",
+    "optimizer.weight_decay": "weight_decay",
+    "lr_scheduler": "scheduler|lr_scheduler_type",
+    "lr_scheduler.args.warmup": "(num_)?warmup(_steps|_ratio)?",
+    "loss": "criterion",
+    "loss.args.label_smoothing": "label_smoothing(_factor)?",
+    "model.args.name": "(pretrained_)?model_(name|id)(_or_path)?",
+    "data_loader.args.batch_size": "(per_device_)?(train_)?batch_size",
+    "data_loader.args.eval_batch_size": "(per_device_)?eval_batch_size",
+    "data_loader.args.max_length": "max_(seq_)?len(gth)?",
+    "data_loader.args.num_workers": "(dataloader_)?num_workers",
+    "data_loader.args": r"data_dir|validation_split|\w+_column",
+    "data_loader.data_files": "data_files|(train|validation|test)_file",
+    "trainer.epochs": "(n|num|max)_(train_)?epochs",
+    "trainer.early_stop": "early_stopping(_patience)?|patience",
+    "trainer.micro_batch_size": "gradient_accumulation_steps|accumulate_grad_batches",
+    "trainer.max_grad_norm": "gradient_clip_val|grad_clip",
+    "trainer.precision": "bf16|fp32",
+    "trainer.eval_every": "eval_steps|eval(uation)?_strategy",
+    "trainer.save_every": "save_steps|save_strategy",
+    "trainer.log_every": "logging_steps",
+    "trainer.keep_checkpoints": "save_total_limit",
+    "trainer.save_dir": "output_dir",
+    "trainer.monitor": "metric_for_best_model|greater_is_better",
+    "that key in a config file": "extends",
 }
-_TRAINER_PLACES = _USUAL_NAMES | {
-    **dict.fromkeys(["num_epochs", "max_epochs", "num_train_epochs"], "trainer.epochs"),
-    **dict.fromkeys(["early_stopping", "patience"], "trainer.early_stop"),
-    **dict.fromkeys(["gradient_accumulation_steps", "accumulate_grad_batches"], "trainer.micro_batch_size"),
-    **dict.fromkeys(["gradient_clip_val", "grad_clip"], "trainer.max_grad_norm"),
-    **dict.fromkeys(["bf16", "fp32"], "trainer.precision"),
-    "eval_steps": "trainer.eval_every",
-    "save_steps": "trainer.save_every",
-    "logging_steps": "trainer.log_every",
-    "seed": "seed",
-    "n_gpu": "n_gpu",
-}
-_PLACES = _USUAL_NAMES | {key: f"trainer.{key}" for key in _TRAINER}
 
 _CHANGEABLE_ON_RESUME = re.compile(
     r"trainer\.(?!monitor$|type$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
@@ -80,10 +85,21 @@ def _validated(section: JsonObject, hints: Mapping[str, object], prefix: str = "
 
 
 def _check_own_keys(keys: set[str], ours: Collection[str], elsewhere: dict[str, str], prefix: str = "") -> None:
-    """Refuse a key that is one of ours misspelt, or that belongs in another place."""
+    """Refuse a key that is one of ours misspelt, or that belongs in another place, unless the user's code reads it."""
     for key in sorted(keys.difference(ours)):
-        if match := _misspelt(key, ours) or elsewhere.get(nearest(key, elsewhere, 0.85) or ""):
+        known = [place for place, names in _OTHER_NAMES.items() if re.fullmatch(names, key)]
+        match = _misspelt(key, ours) or elsewhere.get(nearest(key, elsewhere, 0.85) or "") or next(iter(known), None)
+        if match and not _is_read(key, prefix):
             raise ConfigError(f"{prefix}{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
+
+
+def _is_read(key: str, prefix: str) -> bool:
+    """Return whether the project's code looks the key up, as in config["trainer"].get("name")."""
+    project = Path(__file__).parents[2]
+    files = [file for pattern in ("*.py", "trainer/*.py", "recipes/*/*.py") for file in project.glob(pattern)]
+    section = r"\[.trainer.\]" if prefix else ""
+    lookup = rf"""config{section}(\[|\.get\()["']{re.escape(key)}["']"""
+    return any(re.search(lookup, re.sub("(?m)#.*", "", file.read_text(encoding="utf-8"))) for file in files)
 
 
 def _misspelt(key: str, names: Iterable[str]) -> str | None:
@@ -142,12 +158,17 @@ def changed_config(config: Config, changes: Mapping[str, object], saved: Mapping
         leave_sample_data(changed, config, given_settings({}, changes))
 
     own_keys = changed.keys() - saved.keys()
-    places = {name: f"{section}.args.{name}" for section in SECTIONS for name in args_of(changed, section)} | _PLACES
-    _check_own_keys(own_keys, _TOP_LEVEL, places)
+    places = {name: f"{section}.args.{name}" for section in SECTIONS for name in args_of(changed, section)}
+    _check_own_keys(own_keys, _TOP_LEVEL, places | {key: f"trainer.{key}" for key in _TRAINER})
     for key in own_keys - {*_TOP_LEVEL, *config, *changes}:  # as with --set data.args.batch_size=1
         raise ConfigError(f"--set: the config has no top-level key {key}. {suggest(key, _TOP_LEVEL)}")
     changed = check_config(changed)
-    _check_own_keys(changed["trainer"].keys() - saved.get("trainer", {}), _TRAINER, _TRAINER_PLACES, "trainer.")
+    _check_own_keys(
+        changed["trainer"].keys() - saved.get("trainer", {}),
+        _TRAINER,
+        places | {"seed": "seed", "n_gpu": "n_gpu"},
+        "trainer.",
+    )
     return changed
 
 

@@ -31,7 +31,8 @@ class SortsParameters(Protocol):
 class GroupRules:
     """Kept after the optimizer is built, so that parameters which are unfrozen later get the same settings."""
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, has_old_rules: bool) -> None:
+        self.has_old_rules = has_old_rules  # which went by shape and by torch's own classes alone
         self.path = path = binding.path
         self.optimizer_class = binding.target
         own_keys = {key: binding.spec[key] for key in OptimizerSection.__annotations__ if key in binding.spec}
@@ -76,6 +77,9 @@ class GroupRules:
         for module in model.modules():
             if isinstance(module, _NORMS):
                 vectors.update(module.parameters())
+            for name, parameter in module.named_parameters(recurse=False):
+                if not self.has_old_rules and (name.endswith("bias") or type(module).__name__.endswith("Norm")):
+                    vectors.add(parameter)
         special: dict[Tensor, JsonObject] = {}
         if isinstance(self.optimizer_class, SortsParameters):
             special = self.optimizer_class.group_settings(model, vectors)
@@ -100,7 +104,7 @@ class GroupRules:
 
 
 def build_optimizer(
-    binding: Binding, source: Built, loss: object, kwargs: Mapping[str, object], defaults: Defaults
+    binding: Binding, source: Built, loss: object, kwargs: Mapping[str, object], defaults: Defaults, has_old_rules: bool
 ) -> tuple[Optimizer, GroupRules]:
     """`source` is a module, parameters, or ready-made groups. Only a module gives the names that `groups` matches."""
     is_main = binding.path == "optimizer"
@@ -112,7 +116,7 @@ def build_optimizer(
         if all(isinstance(item, Tensor) for item in source):  # nn.ParameterList would copy one that is no Parameter
             source, tensors = nn.Module(), source
             source._parameters.update({str(index): tensor for index, tensor in enumerate(tensors)})
-    rules = GroupRules(binding)
+    rules = GroupRules(binding, has_old_rules)
     groups = rules.trainable_groups(source, loss) if isinstance(source, nn.Module) else source
 
     is_adam = binding.target in (torch.optim.Adam, torch.optim.AdamW)

@@ -97,6 +97,6 @@ def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, flo
         log.info("The model card has no test scores. Run test.py on this checkpoint first to add them.")
         return []
     if any(tested.get(key) != exported.get(key) for key in [*exported, "calibration"]):
-        log.warning("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
+        log.info("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
         return []
     return [(tested["data"], name, value) for name, value in scores.items()]

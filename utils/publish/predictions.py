@@ -21,9 +21,11 @@ from utils.types import JsonObject
 
 _NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".pq", ".pth", ".zst", ".7z", ".tar", ".tgz", ".parquet", ".xlsx", *PACKED)
 
-# Some spreadsheets trim a cell before they look at it, and some take full-width signs as the plain ones.
-_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
+# What a spreadsheet would run: a formula, or after another sign, a function call or a link to a program or a sheet.
+# Some trim a cell before they look at it, and some take full-width signs as the plain ones.
+_FORMULA = re.compile(
+    r"[\s\x00-\x1f\ufeff]*([=＝]|[+\-@＋－＠].*([^\W\d][\w.]{0,99}[(（]|\|[^|]*!|!\$?[A-Z]+\$?\d))", re.DOTALL
+)
 
 Writer = Callable[[IO[bytes], Iterable[JsonObject]], None]
 
@@ -92,7 +94,7 @@ def _cell(value: object) -> object:
     """Text that would run as a formula gets an apostrophe before it."""
     if isinstance(value, list | dict):
         value = to_json(value)
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+    if isinstance(value, str) and _FORMULA.match(value):
         return f"'{value}"
     return value
 

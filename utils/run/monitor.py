@@ -1,10 +1,17 @@
 """Choosing the best validation."""
 
 import math
+import re
 
 from utils.errors import ConfigError, suggest
 from utils.log import log
 from utils.run.state import RunState
+
+_LOWER_IS_BETTER = r"(.*_)?(loss|perplexity|nll|r?mse|mae|error|error_rate)"
+_HIGHER_IS_BETTER = (
+    r"(.*_)?(acc|accuracy|f1|precision|recall|auc|matthews|pearson|spearman|exact_match|bleu|chrf|rouge\w*|n?dcg|mrr)"
+    r"(@\d+)?"
+)
 
 
 class Monitor:
@@ -34,17 +41,11 @@ class Monitor:
             "If your own code gives it, add its name to the trainer's score_names."
         )
 
-    def warn_about_settings(self, early_stop: int) -> None:
-        """Those that will train, but hardly as they were meant to."""
-        name = self.name or ""
-        if early_stop and not name:
-            log.warning("trainer.early_stop has no effect, as nothing is monitored. Set trainer.monitor.")
-        wrong_ends = ("loss", "perplexity") if self.mode == "max" else ("accuracy", "f1", "precision", "recall", "auc")
-        if name.endswith(wrong_ends):
-            log.warning(
-                f"trainer.monitor will keep the {self.mode} of {name} as the best. "
-                "Did you mean the other of min and max?"
-            )
+    def check_direction(self) -> None:
+        """Refuse to keep the worst model, where the name says which way is better."""
+        wrong, right = ("max", "min") if re.fullmatch(_LOWER_IS_BETTER, self.name or "") else ("min", "max")
+        if self.mode == wrong and re.fullmatch(f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}", self.name or ""):
+            raise ConfigError(f'trainer.monitor would keep the worst model. Write "{right} {self.name}".')
 
     def score_for(self, mode: str | None) -> str | None:
         """What a plateau scheduler with this mode follows: the monitored value, or else the loss."""
@@ -64,23 +65,27 @@ class Monitor:
         if self.name == "val_loss" and not has_val_loss:
             value = math.nan
 
+        loss = state.scores.get("val_loss", math.inf)  # which breaks a tie
+
         if state.best_step and state.best_in_training is None:
             state.best_in_training = state.best
-        if self._is_better(value, state.best):
-            state.best = value
+        if self._is_better(value, loss, state.best, state.best_loss):
+            state.best, state.best_loss = value, loss
             state.best_step = state.step
         if state.step == 0:  # a model may well get worse before it gets better than it started
             return
 
         if state.best_in_training is None and math.isnan(value):
             log.warning("%s is undefined here, so it can choose no best model. Change trainer.monitor.", self.name)
-        elif self._is_better(value, state.best_in_training):
-            state.best_in_training = value
+        elif self._is_better(value, loss, state.best_in_training, state.best_loss_in_training):
+            state.best_in_training, state.best_loss_in_training = value, loss
             state.bad_validations = 0
         else:
             state.bad_validations += 1
 
-    def _is_better(self, value: float, best: float | None) -> bool:
+    def _is_better(self, value: float, loss: float, best: float | None, best_loss: float | None) -> bool:
         if best is None or not math.isfinite(value):
             return math.isfinite(value)
+        if value == best:
+            return best_loss is not None and loss < best_loss
         return value > best if self.mode == "max" else value < best

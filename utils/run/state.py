@@ -73,6 +73,8 @@ class RunState:
     # The log and the validation each report the mean training loss since they last did: [sums, counts] for each.
     losses: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     best_in_training: float | None = None  # the best after step 0, which is what early_stop goes by
+    best_loss: float | None = None  # the val_loss that went with each of those two
+    best_loss_in_training: float | None = None
     # The examples and tokens in a micro-batch, once memory has made the run lower them.
     micro_limits: tuple[PositiveInt | None, PositiveInt | None] | None = None
     unlogged: dict[str, float] = field(default_factory=dict)  # the latest of each other value that a step gave

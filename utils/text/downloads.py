@@ -1,5 +1,6 @@
 """Fetching data files from the web. The cache keeps each version of a file that has been seen at an address."""
 
+import base64
 import hashlib
 import http.client
 import json
@@ -74,7 +75,12 @@ class _Unreachable(RunError):
 def _download(url: str, path: Path, earlier_etag: Path | None) -> None:
     """urlretrieve would wait for ever on a silent server, and take a 202 for the file."""
     try:
-        request = urllib.request.Request(urllib.parse.quote(with_secrets(url), safe=_URL_PUNCTUATION))
+        address = urllib.parse.quote(with_secrets(url), safe=_URL_PUNCTUATION)
+        login = urllib.parse.urlsplit(address).netloc.rpartition("@")[0]
+        request = urllib.request.Request(address.replace(f"//{login}@", "//", 1))
+        if login:
+            credentials = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+            request.add_unredirected_header("Authorization", f"Basic {credentials}")
         if earlier_etag and earlier_etag.exists():
             request.add_header("If-None-Match", earlier_etag.read_text())
         with urllib.request.urlopen(request, timeout=60) as response:

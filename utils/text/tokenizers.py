@@ -30,7 +30,7 @@ class _Settings:
     """`tokenizer.args` in the config."""
 
     vocab_size: Annotated[int, Field(gt=len(SPECIAL))] = 30_000
-    min_frequency: PositiveInt = 1
+    min_frequency: PositiveInt = 2  # so that a word which occurs once, such as a card number, is never a token
     lowercase: bool = False
 
 
