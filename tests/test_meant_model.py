@@ -39,7 +39,9 @@ def base(folder, kind="bert", tokenizer=None, auto_class=transformers.AutoModel,
     """Save a tiny pretrained model, and return the changes to a config that start from it."""
     tokenizer = tokenizer or bert_tokenizer()
     sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 32} if kind == "xlnet" else SMALL
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), initializer_range=0.3, **sizes | fields)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer), **{"initializer_range": 0.3} | sizes | fields
+    )
     torch.manual_seed(0)
     auto_class.from_config(config).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
@@ -86,8 +88,8 @@ def test_regression_learns_and_exports_in_the_user_s_units(project, kind, lora):
         for size, price in [("small", 2e5), ("large", 4e5)]
     ]
     file = write_csv(project.root / "prices.csv", rng.sample(rows, len(rows)))
-    config = tiny(project.root, loss="mse_loss", metrics=["rmse"], trainer={"epochs": 12, "monitor": "min val_rmse"})
-    config = merge(config, base(project.root, kind, pad_token_id=0))
+    config = tiny(project.root, loss="mse_loss", metrics=["rmse"], trainer={"epochs": 20, "monitor": "min val_rmse"})
+    config = merge(config, base(project.root, kind, pad_token_id=0, initializer_range=0.1))
     config["data_loader"]["type"], config["model"]["args"]["lora"] = "TextRegressionLoader", lora
     folder = project.train(config, "--data", file).folder
     assert min(logged(folder, "val_rmse").values()) < 5e4  # the mean alone gives 1e5
@@ -178,9 +180,7 @@ def test_text_that_the_tokenizer_cannot_read_is_refused(project):
 def test_an_added_word_does_not_split_others(tmp_path):
     bert_tokenizer("wordpiece", ["a particular curriculum in the"]).save_pretrained(tmp_path)
     tokenizer = load_tokenizer(str(tmp_path), "tokenizer", add_tokens=["icu", "{"])
-    assert tokenizer.tokenize("a particular curriculum in the icu{a") == [
-        *"a particular curriculum in the icu { a".split()
-    ]
+    assert " ".join(tokenizer.tokenize("a particular curriculum icu{a")) == "a particular curriculum icu { a"
 
 
 @pytest.mark.parametrize(

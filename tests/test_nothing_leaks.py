@@ -1,4 +1,4 @@
-"""Secrets stay out of a run's files, others' runs read and send nothing, and no input changes under a run in silence."""
+"""Secrets stay out of a run's files, others' runs read and send nothing, and no input changes in silence."""
 
 import base64
 import json

@@ -116,7 +116,7 @@ def test_with_no_network_the_message_says_what_to_put_where(server, tmp_path):
     with pytest.raises(DataError, match=f"Could not download {url}") as error:
         find_files(None, url)
     place = tmp_path / str(error.value).partition("put it at ")[2].partition(", or")[0]
-    place.parent.mkdir()
+    place.parent.mkdir(exist_ok=True)
     place.write_bytes(CONTENT)
     assert find_files(None, url) == [place]
     with pytest.raises(DataError, match="404"):

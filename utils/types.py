@@ -31,13 +31,19 @@ class Unfinished(str):
 
 
 class Calibration(Protocol):
-    """What test.py --fit has folded into a model's last layer. See options/statistics."""
+    """What test.py --fit has chosen: a temperature, in the model's last layer, and thresholds. See options/statistics."""
 
     def record(self) -> JsonObject:
         """Return it as JSON data."""
 
     def sentence(self) -> str:
         """Return what a report or a model card should say of it."""
+
+    def move_predictions(self, loader: Built) -> None:
+        """Have the loader predict by the thresholds."""
+
+    def usage(self, code: str, description: JsonObject) -> str:
+        """Return a model card's code with the thresholds added. `description` is the loader's."""
 
 
 class Checkpoint(TypedDict, total=False):

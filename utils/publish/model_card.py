@@ -55,7 +55,7 @@ def model_card(
         loader_settings=loader_settings,
         scores=_scores(checkpoint, config, tested, calibration),
         source=source,
-        code=code,
+        code=calibration.usage(code, checkpoint.get("data_loader", {})) if calibration else code,
     )
 
 
@@ -99,4 +99,5 @@ def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, flo
     if any(tested.get(key) != exported.get(key) for key in [*exported, "calibration"]):
         log.info("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
         return []
-    return [(tested["data"], name, value) for name, value in scores.items()]
+    # The count of rows left out is never alone, unless no row was scored.
+    return [(tested["data"], name, value) for name, value in scores.items() if "loss" in scores or len(scores) > 1]

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from utils.addresses import without_secrets
 from utils.errors import DataError
 from utils.text.compression import open_binary
 
@@ -27,7 +28,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def locate(file: str) -> str:
     """Return a file named on the command line, in a form that does not depend on `data_dir`."""
-    return file if "://" in file else str(local_path(file).absolute())
+    return without_secrets(file) if "://" in file else str(local_path(file).absolute())
 
 
 def natural_order(path: Path) -> list[str]:
