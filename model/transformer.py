@@ -17,7 +17,16 @@ from model.stored_config import checked_stored_config, limited_modules
 from utils.config.validation import validate
 from utils.errors import CheckpointError, ConfigError, RunError, one_line, shorten, suggest
 from utils.log import log
-from utils.pretrained import PretrainedConfig, PretrainedModel, Tokenizer, from_hub, set_input_names, without_unsafe
+from utils.options import load_option
+from utils.pretrained import (
+    PretrainedConfig,
+    PretrainedModel,
+    Tokenizer,
+    from_hub,
+    is_adapter_folder,
+    set_input_names,
+    without_unsafe,
+)
 from utils.tensors import concatenate, host_copy
 from utils.types import JsonObject
 
@@ -221,6 +230,8 @@ def make_transformer(
         raise ConfigError(f"model.args: {auto_class.__name__} does not support {config.model_type} models.")
     if base:
         model = base.load(auto_class, config)
+    elif name and is_adapter_folder(name):
+        model = load_option("lora").load_merged(auto_class, config, name)
     elif name:
         model = load_pretrained(auto_class, config, name)
     else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from utils.errors import ConfigError, RunError, UserError, nearest, shorten, suggest
 from utils.isolation import quiet_transformers
+from utils.options import load_option
 from utils.text.files import local_path
 from utils.types import Json, JsonObject
 from utils.untrusted import check_may_load
@@ -48,6 +49,10 @@ def without_unsafe(value: Json) -> Json:
     return {key: without_unsafe(item) for key, item in value.items() if not _UNSAFE.fullmatch(str(key))}
 
 
+def is_adapter_folder(name: str) -> bool:
+    return (local_path(name) / "adapter_config.json").exists() and not (local_path(name) / "config.json").exists()
+
+
 @contextlib.contextmanager
 def from_hub(name: str, path: str) -> Iterator[JsonObject]:
     """Yields the arguments for a `from_pretrained` call, and explains its failure. `path` is the config's key."""
@@ -57,6 +62,8 @@ def from_hub(name: str, path: str) -> Iterator[JsonObject]:
         source = str(local_path(name))
     try:
         with quiet_transformers():
+            if is_adapter_folder(name):
+                source = load_option("lora", name).adapter_files(name)
             yield {"pretrained_model_name_or_path": source, "trust_remote_code": False}
     except RunError:
         raise

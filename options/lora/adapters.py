@@ -1,7 +1,10 @@
 """Training part of a transformers model: LoRA, through peft, and frozen weights."""
 
 import copy
+import json
 import re
+import warnings
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -9,9 +12,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from options.lora.base_weights import BaseWeights
+from options.lora.exported import EXTRAS, PREFIX, WEIGHTS, is_adapter_tensor, remember_base
 from options.lora.settings import Lora, PeftSettings
 from utils.errors import ConfigError, UserError, format_names, one_line
-from utils.pretrained import PretrainedModel
+from utils.files import write_json
+from utils.pretrained import PretrainedModel, without_unsafe
 
 
 def vocabulary_tables(transformer: PretrainedModel) -> dict[str, nn.Module]:
@@ -45,29 +50,45 @@ class Adapter:
         from transformers.pytorch_utils import Conv1D
 
         self.transformer = transformer
+        self.lora = lora
+        self.part = part
         head = _head_parameters(transformer)
         new = [transformer.get_parameter(name) for name in getattr(transformer, "new_parameters", ())]
         tables = vocabulary_tables(transformer)
         is_tied = len(tables) == 1 and transformer.get_output_embeddings() is not None
         if max(part.tokens, default=0) >= len(transformer.get_input_embeddings().weight):
             raise ConfigError(f"model.args.lora: the model has no such token as {max(part.tokens)}.")
+        if part.experts is None:
+            part.experts = _expert_weights(transformer, lora.targets)
+        if part.experts and lora.dropout:
+            raise ConfigError("model.args.lora.dropout: experts take none. Set it to 0, or leave them out of targets.")
+        not_layers = {name.rpartition(".")[0] for name in [*head, *part.experts]}
         config = LoraConfig(
             r=lora.r,
             lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
             target_modules=lora.targets,
-            exclude_modules=sorted({name.rpartition(".")[0] for name in head}) or None,
+            exclude_modules=sorted(not_layers) or None,
+            target_parameters=part.experts or None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in transformer.modules()),  # as in GPT-2
             trainable_token_indices=dict.fromkeys(tables, part.tokens) if part.tokens else None,
         )
+        layers = {name.rpartition(".")[2] for name, layer in transformer.named_modules() if _is_linear(layer)}
+        advice = f"The linear layers are: {format_names(sorted(layers), 20)}."
         try:
-            self.tuner = LoraModel(transformer, config, "default")
-        except (ValueError, TypeError, re.error) as error:
-            names = {name.rpartition(".")[2] for name, layer in transformer.named_modules() if _is_linear(layer)}
-            problem = one_line(error, 200)
-            raise ConfigError(
-                f"model.args.lora: {problem} The linear layers are: {format_names(sorted(names))}."
-            ) from None
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # that only experts are targets
+                self.tuner = LoraModel(transformer, config, "default")
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"model.args.lora.targets: {one_line(error, 200)} {advice}") from None
+
+        if part.is_new and isinstance(lora.targets, list):
+            trained = [*self.tuner.targeted_module_names, *part.experts, *not_layers]
+            # peft takes the former names of some experts, such as Mixtral's w1, out of the list as it finds them.
+            left = [
+                target for target in lora.targets if target in config.target_modules or not config.target_parameters
+            ]
+            if unmatched := [target for target in left if not any(_matches([target], name) for name in trained)]:
+                raise ConfigError(f"model.args.lora.targets: no layer is called {format_names(unmatched)}. {advice}")
         ends = (transformer.get_input_embeddings(), transformer.get_output_embeddings())
         if is_tied and any(hasattr(layer, "lora_A") for layer in ends):
             raise ConfigError(
@@ -91,17 +112,22 @@ class Adapter:
         from peft import get_peft_model_state_dict
 
         state = get_peft_model_state_dict(self.transformer, save_embedding_layers=False)
-        whole = _outermost([name.rpartition(".")[0] for name in changed if not _is_adapter(name)])
+        whole = _outermost([name.rpartition(".")[0] for name in changed if not is_adapter_tensor(name)])
         for owner in whole:
             own_state = self.transformer.get_submodule(owner).state_dict(prefix=f"{owner}.")
-            if any(_is_adapter(name) or "base_layer" in name for name in own_state):
+            if any(is_adapter_tensor(name) or "base_layer" in name for name in own_state):
                 raise UserError(f"--adapter cannot hold the changes to {owner}. Export the merged model.")
             state |= own_state
-        tensors = {f"base_model.model.{name}": tensor.clone().contiguous() for name, tensor in state.items()}
-        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        tensors = {PREFIX + name: tensor.clone().contiguous() for name, tensor in state.items()}
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        if base.folder:
+            remember_base(folder, base.folder)
+        model_config = without_unsafe(json.loads(self.transformer.config.to_json_string(use_diff=False)))
+        settings = {"lora": asdict(self.lora), "tokens": self.part.tokens, "experts": self.part.experts}
+        write_json(folder / EXTRAS, settings | {"config": model_config})
 
         config = copy.copy(self.tuner.peft_config["default"])
-        config.base_model_name_or_path = base.folder or base.name
+        config.base_model_name_or_path = _public_name(base)
         config.revision = base.revision
         config.modules_to_save = whole or None
         config.inference_mode = True
@@ -124,7 +150,8 @@ class Adapter:
             f"from transformers import {base.auto_class}, AutoTokenizer",
             "",
             "tokenizer = AutoTokenizer.from_pretrained(NAME)",
-            "BASE = PeftConfig.from_pretrained(NAME).base_model_name_or_path",
+            "BASE = PeftConfig.from_pretrained(NAME).base_model_name_or_path"
+            + ("  # a folder: give its place here" if base.folder else ""),
             f"base = {base.auto_class}.from_pretrained(BASE, {options})",
         ]
         if base.added_rows:
@@ -146,8 +173,30 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
-def _is_adapter(name: str) -> bool:
-    return ".lora_" in name or ".token_adapter." in name
+def _matches(targets: list[str] | str, name: str) -> bool:
+    """As in peft: a list has the ends of names, and a text is a regular expression."""
+    if isinstance(targets, list):
+        return any(f".{name}".endswith(f".{target}") for target in targets)
+    return targets == "all-linear" or bool(re.fullmatch(targets, name))
+
+
+def _expert_weights(transformer: PretrainedModel, targets: list[str] | str) -> list[str]:
+    """Return the names of those that are targets. A mixture keeps them [experts, rows, columns], in no linear layer."""
+    return [
+        name
+        for owner, module in transformer.named_modules()
+        for name, parameter in module.named_parameters(owner, recurse=False)
+        if parameter.ndim == 3 and "Expert" in type(module).__name__
+        if _matches(targets, owner) or _matches(targets, name)
+    ]
+
+
+def _public_name(base: BaseWeights) -> str:
+    """Return what an export may call the base. Of a folder outside the working one, that is only its own name."""
+    path = Path(base.name)
+    if base.folder and (path.anchor or ".." in path.parts or base.name.startswith("~")):
+        return Path(base.folder).name
+    return base.name
 
 
 def _outermost(modules: list[str]) -> list[str]:

@@ -1,18 +1,24 @@
 """Building a model with model.args.lora, freeze or dtype, or from the checkpoint of such a run."""
 
 import inspect
+from dataclasses import asdict
+from typing import cast
 
+from pydantic import NonNegativeInt
 from torch import nn
 
 from base.builder import Builder
 from model.transformer import TransformerModel
 from options.lora.base_weights import BaseWeights
+from options.lora.exported import EXTRAS, ExportedAdapter
 from options.lora.loading import BaseLoader, check_architecture, note_loaded_by_name
 from options.lora.settings import PART_KEYS, PeftSettings, new_part, stored_part
-from options.lora.trained_part import TrainsPart, train_part
+from options.lora.trained_part import HasUntrainedTokens, TrainsPart, train_part
 from utils.config.binding import Binding
+from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.log import log
+from utils.pretrained import is_adapter_folder
 from utils.untrusted import mark_untrusted
 
 
@@ -29,6 +35,7 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
     wanted = PeftSettings.of(binding.reserved)
 
     # With --init, what is trained is as in that checkpoint until its weights are in.
+    adapter = None
     if builder.stored:
         part = stored_part(builder.stored, builder.config, is_for_init=not builder.checkpoint)
     else:
@@ -36,11 +43,17 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
         part = new_part(wanted, binding.args.get("name"), tokenizer)
         if "keep_layers" in binding.reserved:  # its layers have other names than the base's
             part.base = None
-    model = _on_base(builder, binding, args, part.base) if part.base else builder.construct(binding, args)
+        if part.base and is_adapter_folder(part.base.name):
+            adapter = _continue_adapter(part, ExportedAdapter(part.base.name), binding)
+    model = _on_base(builder, binding, args, part.base, adapter) if part.base else builder.construct(binding, args)
 
     if not builder.stored:
         model = builder.take_first_weights(model, binding, args)
+        if part.lora and not adapter and isinstance(model, HasUntrainedTokens):
+            part.tokens = [*part.tokens, *model.untrained_tokens()]
         train_part(model, part)
+        if adapter:
+            adapter.load_lora(model.get_submodule("transformer"))
         return model
 
     train_part(model, part)
@@ -53,10 +66,29 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
     return started
 
 
-def _on_base(builder: Builder, binding: Binding, args: tuple[object, ...], base: BaseWeights) -> nn.Module:
+def _continue_adapter(part: PeftSettings, adapter: ExportedAdapter, binding: Binding) -> ExportedAdapter | None:
+    """If the run has its settings, give `part` its base and return the adapter. Otherwise it is to be merged."""
+    is_same = part.lora and asdict(part.lora) == adapter.extras.get("lora") and not part.tokens
+    if (
+        not is_same
+        or not binding.takes("pretrained_base")
+        or not issubclass(cast(type, binding.target), TransformerModel)
+    ):
+        log.info("The adapter had other settings or tokens, so it is merged, and checkpoints hold the whole model.")
+        part.base = None
+        return None
+    part.base = BaseWeights(adapter.base, adapter.revision, keeps_stored_dtype=part.dtype != "float32")
+    part.tokens = validate(adapter.extras.get("tokens"), list[NonNegativeInt], f"{EXTRAS}: tokens")
+    part.experts = validate(adapter.extras.get("experts"), list[str], f"{EXTRAS}: experts")
+    return adapter
+
+
+def _on_base(
+    builder: Builder, binding: Binding, args: tuple[object, ...], base: BaseWeights, adapter: ExportedAdapter | None
+) -> nn.Module:
     """Call the constructor with the base's weights. The base sets the limit on its size."""
     if binding.takes("pretrained_base"):
-        return binding.build(args, builder.model_arguments | {"pretrained_base": BaseLoader(base)}, {})
+        return binding.build(args, builder.model_arguments | {"pretrained_base": BaseLoader(base, adapter)}, {})
 
     # A constructor that cannot be given the base loads it by its name, as it did when its run began.
     arguments = {key: value for key, value in builder.model_arguments.items() if key != "stored_config"}

@@ -11,6 +11,7 @@ from model.stored_config import limited_modules
 from model.transformer import make_config
 from options.lora.adapters import vocabulary_tables
 from options.lora.base_weights import HOW_TO_MOVE, BaseWeights
+from options.lora.exported import ExportedAdapter
 from utils.errors import CheckpointError, ConfigError
 from utils.pretrained import PretrainedConfig, PretrainedModel, from_hub
 from utils.seeding import preserve_generators
@@ -24,15 +25,33 @@ _ROOM_FOR_A_HEAD = 2**26  # parameters
 class BaseLoader:
     """What a model's constructor gets as `pretrained_base`."""
 
-    def __init__(self, base: BaseWeights) -> None:
+    def __init__(self, base: BaseWeights, adapter: ExportedAdapter | None = None) -> None:
         self.base = base
+        self.adapter = adapter  # the one that the run continues
 
     def load(self, auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel:
-        return load_base(auto_class, config, self.base)
+        model = load_base(auto_class, config, self.base, has_grown=bool(self.adapter))
+        if self.adapter:
+            self.adapter.load_whole_layers(model)
+        return model
 
 
-def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights) -> PretrainedModel:
-    """For a run with lora or freeze. `base` is told where it was found, and the checksums of its weights."""
+def load_merged(auto_class: AutoClass, config: PretrainedConfig, name: str) -> PretrainedModel:
+    """Return the base of the adapter in the folder `name`, with that added to its weights."""
+    adapter = ExportedAdapter(name)
+    vocab_size = vars(config).pop("_grow_vocabulary_to", None)
+    model = BaseLoader(BaseWeights(adapter.base, adapter.revision), adapter).load(auto_class, config)
+    adapter.merge_into(model)
+    if vocab_size:
+        grow_vocabulary(model, name, vocab_size)
+    return model
+
+
+def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights, has_grown: bool) -> PretrainedModel:
+    """For a run with lora or freeze. `base` is told where it was found, and the checksums of its weights.
+
+    With `has_grown`, the config's vocabulary holds any added tokens already, as a checkpoint's does.
+    """
     own_config = _config_of(base)
     if type(config) is type(own_config.get_text_config()):  # transformers has left out its parts for images or sound
         own_config = own_config.get_text_config()
@@ -42,7 +61,7 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
         options["dtype"] = own_config.dtype
 
     rows = getattr(own_config.get_text_config(), "vocab_size", 0)
-    if base.is_from_checkpoint:
+    if base.is_from_checkpoint or has_grown:
         _check_size(auto_class, config, own_config, base.name)
         model = _load_again(auto_class, config, base.name, rows, options)
     else:

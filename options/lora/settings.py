@@ -40,7 +40,9 @@ class PeftSettings:
     freeze: list[str] = field(default_factory=list)
     dtype: str = "float32"  # of the frozen weights
     tokens: list[int] = field(default_factory=list, compare=False)  # added ones, whose rows LoRA trains too
+    experts: list[str] | None = field(default=None, compare=False)  # their weights that LoRA adapts, once known
     base: BaseWeights | None = field(default=None, compare=False)
+    is_new: bool = field(default=True, compare=False)  # false for a checkpoint's, which are not checked again
 
     def __bool__(self) -> bool:
         return bool(self.lora or self.freeze)
@@ -52,14 +54,13 @@ class PeftSettings:
         if args["lora"] is not None:
             part.lora = Lora(**Signature(Lora).check(args["lora"], "model.args.lora"))
             require("peft", "lora", "model.args.lora")
+            if isinstance(part.lora.targets, str):
+                _check_pattern(part.lora.targets, "lora.targets")
 
         freeze = args["freeze"] or []
         part.freeze = [freeze] if isinstance(freeze, str) else freeze
         for pattern in part.freeze:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ConfigError(f"model.args.freeze: {pattern!r} is not a regular expression ({error}).") from None
+            _check_pattern(pattern, "freeze")
 
         dtype = args["dtype"] or "float32"
         part.dtype = _DTYPES.get(dtype, dtype)
@@ -69,6 +70,13 @@ class PeftSettings:
                 "For arithmetic in half precision, set trainer.precision."
             )
         return part
+
+
+def _check_pattern(pattern: str, key: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ConfigError(f"model.args.{key}: {pattern!r} is not a regular expression ({error}).") from None
 
 
 def new_part(settings: PeftSettings, name: object, tokenizer: object) -> PeftSettings:
@@ -88,6 +96,8 @@ def stored_part(checkpoint: Checkpoint, config: Config, is_for_init: bool) -> Pe
         return PeftSettings()
     part = PeftSettings.of(validate(stored, JsonObject, "The checkpoint's model.trained_part"))
     part.tokens = validate(stored.get("tokens"), list[NonNegativeInt], "The checkpoint's model.trained_part.tokens")
+    part.experts = validate(stored.get("experts", []), list[str], "The checkpoint's model.trained_part.experts")
+    part.is_new = False
     part.base = _stored_base(checkpoint, config, is_for_init)
     if part.base:
         part.base.keeps_stored_dtype = part.dtype != "float32"

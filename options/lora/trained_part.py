@@ -14,7 +14,6 @@ from options.lora.base_weights import BaseWeights
 from options.lora.half_weights import allow_half_weights
 from options.lora.settings import PeftSettings
 from utils.errors import ConfigError, UserError
-from utils.log import log
 from utils.types import Checkpoint
 
 
@@ -29,6 +28,12 @@ class TrainsPart(Protocol):
 class ExportsAdapter(Protocol):
     def export_adapter(self, folder: Path) -> str:
         """Write the adapter, and return the code that loads it, for the model card."""
+
+
+@runtime_checkable
+class HasUntrainedTokens(Protocol):
+    def untrained_tokens(self) -> list[int]:
+        """Return the tokens that the model needs and its base never learnt. LoRA trains their rows too."""
 
 
 class PartlyTrained:
@@ -46,8 +51,12 @@ class PartlyTrained:
             part.tokens = sorted({*part.tokens, *base.added_rows})
             self.adapter = Adapter(transformer, part.lora, part)
         freeze(model, part.freeze)
-        if base.added_rows and not part.lora and not transformer.get_input_embeddings().weight.requires_grad:
-            log.warning("model.args.freeze covers the embeddings, so those of the added tokens will not be learnt.")
+        if (
+            part.is_new
+            and base.added_rows
+            and not (part.lora or transformer.get_input_embeddings().weight.requires_grad)
+        ):
+            raise ConfigError("model.args.freeze covers the embeddings, so the added tokens could not be learnt.")
         if part.dtype != "float32":
             in_half = allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens))
             for parameter in model.parameters():
@@ -64,7 +73,8 @@ class PartlyTrained:
     def leave_out_base(self, checkpoint: Checkpoint) -> None:
         part = self.part
         settings = {"lora": part.lora and asdict(part.lora), "freeze": part.freeze, "dtype": part.dtype}
-        description = checkpoint["model"] | {"trained_part": settings | {"tokens": part.tokens}}
+        settings |= {"tokens": part.tokens, "experts": part.experts or []}
+        description = checkpoint["model"] | {"trained_part": settings}
         state = checkpoint["state_dict"]
         if part.base and (left_out := part.base.unchanged(self.model, state)):
             description["base_weights"] = part.base.record(left_out)
@@ -94,7 +104,9 @@ def export_adapter(model: nn.Module, folder: Path) -> str:
         raise UserError("--adapter is for a run with model.args.lora.")
     base = peft.part.base
     if not base:
-        raise UserError("--adapter needs a base to name, and --init or keep_layers leaves none. Export it merged.")
+        raise UserError(
+            "--adapter needs a base to name, and a run that began from changed weights has none. Export it merged."
+        )
 
     unchanged = base.unchanged(model, model.state_dict())
     names = [name for name, _ in peft.model.transformer.named_parameters()]
