@@ -46,6 +46,8 @@ class Inference:
         """Yield an Evaluator of `loader`, in the precision and with the batch limits that the run came to."""
         settings = self.config.settings
         loader.micro_limits = self.config.micro_limits_on(self.device.type)
+        if self.calibration:
+            self.calibration.move_predictions(loader)
         left_fp16 = self.config.stored.get("progress", {}).get("left_fp16", False)
         precision = scoring_autocast(self.model, loader, self.device, settings.precision, left_fp16)
         with kernel_settings(precision, settings.deterministic):
@@ -79,8 +81,7 @@ def all_predictions(result: Evaluation, evaluator: Evaluator, whole: BaseDataLoa
     results = [result]
     left_out = np.setdiff1d(whole.sampler, evaluator.loader.sampler)
     if len(left_out) and whole.dataset is evaluator.loader.dataset:
-        loader = whole.for_evaluation(whole.dataset, left_out)
-        loader.micro_limits = evaluator.loader.micro_limits
+        loader = evaluator.loader.for_evaluation(whole.dataset, left_out)
         results.append(replace(evaluator, loader=loader, loss_fn=None, metrics=()).run())
         results[1].predictions = [row | {"trained_on": True} for row in results[1].predictions]
 

@@ -31,7 +31,7 @@ class Unfinished(str):
 
 
 class Calibration(Protocol):
-    """What test.py --fit has chosen: a temperature, in the model's last layer, and thresholds. See options/statistics."""
+    """What test.py --fit has chosen: a temperature, in the last layer, and thresholds. See options/statistics."""
 
     def record(self) -> JsonObject:
         """Return it as JSON data."""

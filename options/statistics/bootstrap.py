@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,26 +17,40 @@ from utils.seeding import generator
 from utils.types import Json, JsonObject
 
 RESAMPLES = 1000
-MAX_CALL_SECONDS = 0.05  # a metric of the user's that takes longer gets no interval
+MAX_CALL_SECONDS = 0.05  # a metric of the user's that takes longer gets an interval only if one is asked for
 MAX_VALUES = 100  # of a column
+MIN_GROUPS = 5
 
 
 def bootstrap(
-    scores: Mapping[str, float], rescorers: Mapping[str, Rescorer], examples: int, resamples: int = RESAMPLES
+    scores: Mapping[str, float],
+    rescorers: Mapping[str, Rescorer],
+    groups: np.ndarray,
+    resamples: int = RESAMPLES,
+    skip_slow: bool = True,
 ) -> dict[str, list[float]]:
-    """Return each score on every resample of the examples, drawn with replacement.
+    """Return each score on every resample of the groups, drawn with replacement. `groups` has each example's, from 0.
 
-    The draws depend only on the number of examples. So those of two runs on the same rows are paired, and their
+    The draws depend only on the number of groups. So those of two runs on the same rows are paired, and their
     differences give the interval of the difference.
     """
-    rescorers = {name: rescorer for name, rescorer in rescorers.items() if _is_quick(name, rescorer)}
+    count = draws = int(groups.max()) + 1
+    if count < len(groups):
+        draws -= 3  # as groups may be few. This widens the interval as Student's t does.
+        # What the groups add to a score's variance does not grow on a sample of their rows, so take them all.
+        everything = np.ones(len(groups))
+        rescorers = {
+            name: rescorer if rescorer.sample is None else replace(rescorer, sample=everything)
+            for name, rescorer in rescorers.items()
+        }
+    rescorers = {name: rescorer for name, rescorer in rescorers.items() if not skip_slow or _is_quick(name, rescorer)}
     sampled = {name: rescorer.sample for name, rescorer in rescorers.items() if rescorer.sample is not None}
     on_sample = {name: _score(rescorers[name], sample.astype(float)) for name, sample in sampled.items()}
 
     values: dict[str, list[float]] = {name: [] for name in scores if name in rescorers}
     rng = generator("bootstrap")
     for _ in range(resamples):
-        weights = np.bincount(rng.integers(examples, size=examples), minlength=examples).astype(float)
+        weights = np.bincount(rng.integers(count, size=draws), minlength=count)[groups].astype(float)
         for name in values:
             if name not in sampled:
                 values[name].append(_score(rescorers[name], weights))
@@ -63,10 +78,7 @@ def _is_quick(name: str, rescorer: Rescorer) -> bool:
         _score(rescorer, rescorer.sample.astype(float))
         if time.monotonic() - started < MAX_CALL_SECONDS:
             return True
-    log.warning(
-        "%s is too slow to call for every resample. Have it return a WeightedScore: see options/statistics/README.md.",
-        name,
-    )
+    log.info("%s is too slow to get an interval by default. Give --resamples, or have it return a WeightedScore.", name)
     return False
 
 
@@ -79,9 +91,7 @@ def scores_by_value(column: str, values: Sequence[Json], rescorers: Mapping[str,
             examples_of[text].append(example)
     commonest = sorted(examples_of, key=lambda text: (-len(examples_of[text]), text))
     if rare := commonest[MAX_VALUES:]:
-        log.warning(
-            "--by %s: the %d commonest values are scored, and not %s.", column, MAX_VALUES, format_names(rare, 3)
-        )
+        log.info("--by %s: the %d commonest values are scored, and not %s.", column, MAX_VALUES, format_names(rare, 3))
 
     rows = []
     for text in commonest[:MAX_VALUES]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from options.statistics.scores import Scores
+from utils.addresses import without_secrets
 from utils.config.read import read_config
 from utils.errors import UserError
 from utils.run.checkpoint import peek
@@ -34,14 +35,14 @@ class ComparedRun:
 
     def read(self) -> None:
         if self.run_dir:
-            self.config = read_config(self.run_dir / "config.json")
+            self.config = without_secrets(read_config(self.run_dir / "config.json"))  # an older run kept them
             best = _best_of(RunFolder(self.run_dir))
             self.step = best.get("step")
             scores = best.get("scores", {}).items()
             self.validation_scores = {name: score for name, score in scores if name.startswith("val_")}
         if self.test_dir:
             self.test_scores = Scores.read(self.test_dir)
-            self.tested = read_config(self.test_dir / "tested.json")
+            self.tested = without_secrets(read_config(self.test_dir / "tested.json"))
 
     def predictions(self) -> Iterator[JsonObject]:
         assert self.test_dir

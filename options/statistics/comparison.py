@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from base.seen_rows import LEFT_OUT
 from options.statistics.calibration import Calibration
 from options.statistics.compared_runs import ComparedRun
 from options.statistics.curves import MAX_LINES, overlaid_curves
@@ -33,17 +34,22 @@ class Pair:
         losses = [run.tested.get("loss", run.config.get("loss")) for run in (self.baseline, self.run)]
         return losses[0] != losses[1]
 
+    @property
+    def groups_differ(self) -> bool:
+        """If so, their resamples are not paired."""
+        return len({run.test_scores.groups for run in (self.baseline, self.run) if run.test_scores}) > 1
+
     def differences(self) -> Iterator[list[object]]:
         """Both were scored on the same resamples, so what the rows do to both alike cancels out."""
         before, after = self.baseline.test_scores, self.run.test_scores
         assert before and after
         for name, score in after.values.items():
-            if score is None or before.values.get(name) is None:
+            if score is None or before.values.get(name) is None or name == LEFT_OUT:
                 continue
             if self.losses_differ and (name == "loss" or name.endswith("_loss")):
                 continue
             old, new = (np.array(scores.resamples.get(name, []), dtype=float) for scores in (before, after))
-            count = min(len(old), len(new))
+            count = 0 if self.groups_differ else min(len(old), len(new))
             difference = score - before.values[name]
             interval = bootstrap_interval(difference, new[:count] - old[:count])
             low, high = interval or (None, None)
@@ -106,6 +112,8 @@ class Comparison:
             yield f"For paired differences, first run test.py on {format_names(untested)}."
         if others := [pair.run.name for pair in self.pairs if pair.losses_differ]:
             yield f"The loss is not compared for {format_names(others)}, as the baseline has another loss function."
+        if others := [pair.run.name for pair in self.pairs if pair.groups_differ]:
+            yield f"For intervals, test {format_names(others)} and the baseline with one data_loader.args.group_column."
         for run in self.runs:
             if run.tested and run.step not in (None, run.tested.get("step")):
                 yield f"{run.name} was tested at step {run.tested.get('step')}, and its best is step {run.step}."

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
+from base.seen_rows import LEFT_OUT
 from utils.publish.sections import Curves, Section
 from utils.run.logs import read_records
 
@@ -24,7 +25,8 @@ def logged_points(folder: Path) -> dict[str, list[tuple[float, float]]]:
     points = defaultdict(list)
     for record in read_records(folder):
         for key, value in record.items():
-            if key not in ("step", "epoch", "lr", "grad_norm") and isinstance(value, int | float | None):
+            is_score = key not in ("step", "epoch", "lr", "grad_norm") and not key.endswith(LEFT_OUT)
+            if is_score and isinstance(value, int | float | None):
                 points[key].append((record["step"], record[key]))
     return points
 

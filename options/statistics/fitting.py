@@ -1,4 +1,4 @@
-"""Fitting a temperature and thresholds on validation data, and folding them into a classifier's last layer."""
+"""Fitting a temperature and thresholds on validation data. The temperature goes into a classifier's last layer."""
 
 import hashlib
 import math
@@ -26,34 +26,27 @@ TEMPERATURE_RANGE = 0.05, 20.0  # the lowest and the highest
 
 @runtime_checkable
 class RescalesLogits(Protocol):
-    def rescale_logits(self, scale: float, shifts: list[float] | None) -> None:
-        """From now on multiply the logits by `scale`, and add a number to each."""
+    def rescale_logits(self, scale: float, shifts: None) -> None:
+        """From now on multiply the logits by `scale`."""
 
 
 def calibrate(model: nn.Module, calibration: Calibration) -> None:
-    """From now on the logits are divided by the temperature, and each threshold lies where 0.5 did."""
+    """From now on the logits are divided by the temperature."""
     if isinstance(model, RescalesLogits):
-        model.rescale_logits(1 / calibration.temperature, calibration.shifts())
+        model.rescale_logits(1 / calibration.temperature, None)
     elif isinstance(model, TextClassifier):
-        _rescale_head(model, 1 / calibration.temperature, calibration.shifts())
+        _rescale_head(model, 1 / calibration.temperature)
     else:
         raise UserError(f"--fit is for classifiers, and {type(model).__name__} has no rescale_logits method.")
 
 
 @torch.no_grad()
-def _rescale_head(model: TextClassifier, scale: float, shifts: list[float] | None) -> None:
+def _rescale_head(model: TextClassifier, scale: float) -> None:
     """Rescale the head's own weights, so that the export needs no code of its own."""
     if model.transformer.config.problem_type == "regression":
         raise UserError("--fit is for classifiers, and this model predicts a number.")
-    head = model.output_layer()
-    if shifts and head.bias is None:
-        raise UserError("--fit thresholds needs a head with a bias, which this architecture lacks.")
-    if shifts and len(shifts) != head.out_features:
-        raise UserError(f"There are {len(shifts)} thresholds for {head.out_features} labels. Fit them again.")
-    for parameter in head.parameters():
+    for parameter in model.output_layer().parameters():
         parameter.mul_(scale)
-    if shifts:
-        head.bias.add_(head.bias.new_tensor(shifts))
 
 
 def calibration_path(source: CheckpointSource) -> Path | None:
@@ -95,7 +88,7 @@ def fit_and_calibrate(validation: Evaluator, wanted: Collection[str]) -> Calibra
     calibrate(model, calibration)
 
     # A subclass may do more to the logits after its last layer.
-    expected = first_logits / calibration.temperature + torch.tensor(calibration.shifts() or 0.0)
+    expected = first_logits / calibration.temperature
     tolerance = 0.02 * (1 + expected.abs().max().item())  # enough for bf16
     if not torch.allclose(outputs(max_batches=1)[0], expected, rtol=0, atol=tolerance):
         raise UserError(f"--fit: {type(model).__name__}.rescale_logits does not rescale its output. Override it.")
@@ -132,6 +125,10 @@ def _fit_temperature(logits: Tensor, labels: Tensor, is_multi_label: bool) -> fl
     else:
         truth = F.one_hot(labels, logits.shape[1]).double()
 
+    if ((logits > 0) == (truth > 0)).all() if is_multi_label else (logits.argmax(1) == labels).all():
+        log.info("The temperature stays at 1: with no mistake in the validation data, any lower one would seem better.")
+        return 1.0
+
     def slope(temperature: float) -> float:
         scaled = logits / temperature
         probabilities = scaled.sigmoid() if is_multi_label else scaled.softmax(1)
@@ -146,8 +143,8 @@ def _fit_temperature(logits: Tensor, labels: Tensor, is_multi_label: bool) -> fl
             high = middle
     temperature = float(f"{low:.5g}")
     if temperature in TEMPERATURE_RANGE:
-        reason = "The validation data may be too small or too easy, or the model may have learnt nothing"
-        log.warning("The temperature stopped at its limit, %g. %s.", temperature, reason)
+        reason = "The validation data may be too small, or the model may have learnt little"
+        log.info("The temperature stopped at its limit, %g. %s.", temperature, reason)
     return temperature
 
 

@@ -17,6 +17,8 @@ MAX_PAIRS = 15
 
 
 def classifier_report(problem_type: str, names: Sequence[str], rows: Sequence[Row]) -> list[Section]:
+    if not rows:
+        return []
     if problem_type == "regression":
         return regression(rows)
     if problem_type == "multi_label_classification":

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from base.seen_rows import LEFT_OUT
 from options.statistics.summaries import bootstrap_interval
 from utils.errors import UserError
 from utils.files import to_json
@@ -19,6 +20,7 @@ class Scores:
     rows: str  # a digest of which examples those are
     resamples: dict[str, list[float]] = field(default_factory=dict)  # each score, on each resample of the examples
     by_column: dict[str, list[JsonObject]] = field(default_factory=dict)  # a row for each of the column's values
+    groups: str = ""  # a digest of the groups that were resampled. Empty if single examples were.
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Return the 95% interval of each score that has one."""
@@ -27,7 +29,9 @@ class Scores:
 
     def interval_table(self) -> Table:
         intervals = self.intervals()
-        rows = [[name, value, *intervals.get(name, (None, None))] for name, value in self.values.items()]
+        rows = [
+            [name, value, *intervals.get(name, (None, None))] for name, value in self.values.items() if name != LEFT_OUT
+        ]
         return Table(f"Scores on {self.examples:,} examples, with 95% intervals", ["", "score", "from", "to"], rows)
 
     def column_tables(self) -> list[Table]:
@@ -40,6 +44,7 @@ class Scores:
 
     def write(self, folder: Path) -> None:
         details = {"examples": self.examples, "rows": self.rows, "intervals": self.intervals(), "by": self.by_column}
+        details["groups"] = self.groups
         write_output_lines(folder / "intervals.json", [to_json(details, indent=2)])
         write_output_lines(folder / "resamples.json", [to_json(self.resamples)])
 
@@ -52,6 +57,8 @@ class Scores:
                 return cls(values, examples=0, rows="")
             details = json.loads((folder / "intervals.json").read_bytes())
             resamples = dict(json.loads((folder / "resamples.json").read_bytes()))
-            return cls(values, details["examples"], details["rows"], resamples, details["by"])
+            return cls(
+                values, details["examples"], details["rows"], resamples, details["by"], details.get("groups", "")
+            )
         except (OSError, ValueError, TypeError, KeyError):
             raise UserError(f"{folder} does not hold whole results of test.py. Run that again.") from None

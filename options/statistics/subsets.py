@@ -4,15 +4,20 @@ import numpy as np
 
 from base.batching import interleave_classes
 from utils.config.validation import is_fraction
-from utils.log import log
+from utils.errors import ConfigError
 from utils.seeding import generator
 
 
-def training_subset(indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int) -> np.ndarray:
+def training_subset(
+    indices: np.ndarray, size: float, classes: np.ndarray | None, split_seed: int, is_resumed: bool = False
+) -> np.ndarray:
     """Return `size` of them, or that fraction. A smaller set lies within a larger."""
     count = max(1, round(size * len(indices))) if is_fraction(size) else int(size)
-    if count > len(indices) or count == 1:
-        log.warning("data_loader.args.train_size asks for %d of %d examples. For all, write 1.0.", count, len(indices))
+    if not is_resumed and not is_fraction(size) and not 1 < count <= len(indices):
+        raise ConfigError(
+            f"data_loader.args.train_size asks for {count} of {len(indices)} examples. "
+            "Give a number from 2 to that, or a fraction. For all, write 1.0."
+        )
     rng = generator(split_seed, "train size")
     order = rng.permutation(len(indices))
     if classes is not None:  # one of each class, and then all in proportion

@@ -1,26 +1,35 @@
 """What this option adds to test.py: intervals, scores by column, and --fit."""
 
 import argparse
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from base.base_data_loader import held_out_part
 from base.evaluation import Evaluation, Evaluator
-from base.inference import Inference, validation_loader
-from options.statistics.bootstrap import RESAMPLES, bootstrap, scores_by_value
+from base.inference import Inference, seen_keys, validation_loader
+from base.seen_rows import LEFT_OUT
+from options.statistics.bootstrap import MIN_GROUPS, RESAMPLES, bootstrap, scores_by_value
 from options.statistics.calibration import Calibration, save_calibration
 from options.statistics.curves import training_curves
 from options.statistics.evaluation import RescoringEvaluator
 from options.statistics.fitting import calibration_path, fit_and_calibrate
+from options.statistics.groups import group_column, groups_of
 from options.statistics.rescoring import Rescorer
 from options.statistics.scores import Scores
 from options.statistics.terminal import as_text
 from options.statistics.tested_rows import check_columns, column_values, rows_digest
+from options.statistics.thresholds import with_thresholds
 from utils.config.lookup import Modules
 from utils.errors import UserError
 from utils.hardware.processes import is_main, run_on_rank_zero
 from utils.log import log
 from utils.publish.sections import Section
 from utils.run.resume import CheckpointSource
+
+_TO_SCORE = "For scores, give test.py other rows with --data, or remove what was fitted with --fit none."
 
 
 class Statistics:
@@ -32,6 +41,7 @@ class Statistics:
         self.by: list[str] = args.by or []
         self.fit: list[str] = args.fit or []
         self.resamples: int = RESAMPLES if args.resamples is None else args.resamples
+        self.skips_slow_metrics = args.resamples is None
 
         if self.resamples and self.resamples < 100:
             raise UserError("--resamples takes 100 or more, or 0 for no intervals.")
@@ -49,9 +59,23 @@ class Statistics:
         if self.fit:
             self._fit(inference, evaluator, loaders, self.fit)
 
+        if isinstance(calibration := inference.calibration, Calibration):
+            # The evaluator itself is changed, as test.py has it predict the rows that are not scored.
+            calibration.move_predictions(loader)
+            loader = calibration.without_fitted_rows(loader, rows_digest(loader, config.config, is_validation))
+            evaluator.loader = loader
+            if calibration.thresholds:
+                evaluator.metrics = [with_thresholds(metric, calibration.thresholds) for metric in evaluator.metrics]
+        if not loader.n_samples:
+            if not self.fit:
+                raise UserError(f"These are the rows that --fit has used, so they would flatter the model. {_TO_SCORE}")
+            log.info(_TO_SCORE)
+            self.scores = Scores({LEFT_OUT: loader.rows_left_out}, examples=0, rows="")
+            return Evaluation(self.scores.values, predictions=[], examples=[])
+
         rescorers: dict[str, Rescorer] = {}
         if self.by or self.resamples:
-            evaluator = RescoringEvaluator(evaluator, every_example=bool(self.by))
+            evaluator = RescoringEvaluator(evaluator, every_example=bool(self.by or group_column(config.config)))
             rescorers = evaluator.rescorers
         result = evaluator.run()
         if not is_main():
@@ -59,17 +83,28 @@ class Statistics:
 
         digest = rows_digest(loader, config.config, is_validation)
         self.scores = scores = Scores(result.scores, loader.n_samples, digest)
-        if isinstance(calibration := inference.calibration, Calibration) and calibration.fitted_on == scores.rows:
-            log.warning("These are the rows on which %s had been fitted, so the scores flatter the model.", calibration)
         if self.resamples and scores.examples > 1:  # every resample of one example is the same
-            scores.resamples = bootstrap(result.scores, rescorers, scores.examples, self.resamples)
-            log.info("%s", as_text(scores.interval_table()))
+            self._resample(rescorers, groups_of(loader, result, config.config))
         for column in self.by:
             values = column_values(column, loader, result, config.config)
             scores.by_column[column] = scores_by_value(column, values, rescorers)
         for table in scores.column_tables():
             log.info("%s", as_text(table))
         return result
+
+    def _resample(self, rescorers: dict[str, Rescorer], groups: np.ndarray | None) -> None:
+        scores = self.scores
+        if groups is None:
+            log.info("There are no intervals: the rows go in groups, and this loader cannot tell an example's.")
+            return
+        if (count := groups.max() + 1) < scores.examples:
+            if count < MIN_GROUPS:
+                log.info("There are no intervals, which take %d groups. group_column has %d here.", MIN_GROUPS, count)
+                return
+            log.info("The intervals resample %d groups (data_loader.args.group_column).", count)
+            scores.groups = hashlib.sha256(groups.astype("<i8").tobytes()).hexdigest()
+        scores.resamples = bootstrap(scores.values, rescorers, groups, self.resamples, self.skips_slow_metrics)
+        log.info("%s", as_text(scores.interval_table()))
 
     def _fit(self, inference: Inference, evaluator: Evaluator, loaders: Modules, wanted: list[str]) -> None:
         config = inference.config
@@ -78,9 +113,13 @@ class Statistics:
             loader = validation_loader(config, loaders)
             if loader is None:
                 raise UserError("--fit needs validation data, and this run has none.")
+            loader.score_trained_rows = False  # the model is too sure of those
+            loader = held_out_part(loader, seen_keys(config, loaders), "validation")
             loader.micro_limits = evaluator.loader.micro_limits
             calibration = fit_and_calibrate(replace(evaluator, loader=loader), wanted)
             calibration.fitted_on = rows_digest(loader, config.config, is_validation=True)
+            if (keys := loader.row_keys()) is not None:
+                calibration.fitted_keys = np.unique(keys[loader.sampler]).tolist()
 
         inference.calibration = calibration
         path = calibration_path(config.source)

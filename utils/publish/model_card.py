@@ -99,5 +99,6 @@ def _test_scores(folder: Path, exported: JsonObject) -> list[tuple[str, str, flo
     if any(tested.get(key) != exported.get(key) for key in [*exported, "calibration"]):
         log.info("The scores in %s are of another step or other settings, so the card leaves them out.", folder)
         return []
-    # The count of rows left out is never alone, unless no row was scored.
-    return [(tested["data"], name, value) for name, value in scores.items() if "loss" in scores or len(scores) > 1]
+    if list(scores) == ["trained_rows_left_out"]:  # --fit has used every row
+        return []
+    return [(tested["data"], name, value) for name, value in scores.items()]

@@ -11,12 +11,17 @@ import torch.nn.functional as F
 from scipy import optimize
 from sklearn import metrics as sklearn
 from sklearn.calibration import calibration_curve
+from sklearn.preprocessing import MultiLabelBinarizer
 from support import WORDS, Page, records, topic_rows, write_csv
 from tiny_classifier import tiny
 
+from model.metric import accuracy
 from options.statistics import label_curves
 from options.statistics.fitting import fit
+from options.statistics.subsets import training_subset
+from options.statistics.thresholds import with_thresholds
 from predict import load
+from utils.errors import ConfigError
 
 
 def write_noisy(folder, label_of):
@@ -106,7 +111,7 @@ def test_the_fitted_values_are_the_best_there_are(is_multi_label, seed):
     best = optimize.minimize_scalar(lambda t: loss(logits / t, labels).item(), bounds=(0.05, 20)).x
     assert fitted.temperature == pytest.approx(best, rel=1e-3)
 
-    shifted = logits / fitted.temperature + torch.tensor(fitted.shifts())
+    shifted = logits / fitted.temperature - torch.tensor(fitted.thresholds)
     if is_multi_label:
         cases = [(logits[:, c], labels[:, c], shifted[:, c] > 0, "binary") for c in (0, 1)]
     else:
@@ -127,35 +132,122 @@ def test_what_was_fitted_is_used_by_test_predict_and_export_until_it_is_removed(
     valid = project.root / kind / "valid.csv"
     text = "my old kitten is near the tank"
     plain = load(folder).predict(text)[0]
-    before = json.loads(project.run("test", "-r", folder, "--data", valid).out)
+    before = json.loads(project.run("test", "-r", folder).out)
 
     result = project.run("test", "-r", folder, "--fit", *wanted)
-    assert "flatter the model" not in result.err
     assert project.run("test", "-r", project.saved / "best.pth").out == result.out
     page = Page((folder / "test/report.html").read_text(encoding="utf-8"))
     assert "Calibration" in page.sections
     assert ("ROC" in page.sections) == (kind == "two")
 
+    # The scores are those of the predictions, and only a temperature moves the probabilities and the loss.
+    scores, rows = json.loads(result.out), records(folder / "test/predictions.jsonl")
+    labels, predictions = ([row[key] for row in rows] for key in ("label", "prediction"))
+    if kind == "several":
+        labels, predictions = map(MultiLabelBinarizer().fit(labels).transform, (labels, predictions))
+    assert scores["macro_f1"] == pytest.approx(sklearn.f1_score(labels, predictions, average="macro"))
     fitted = project.run("predict", "-r", folder, text).rows[0]
-    assert fitted["probabilities"] != pytest.approx(plain["probabilities"], abs=1e-3)
-    exported, predict = project.export(folder)
-    assert {row["label"]: row["score"] for row in predict(text)} == pytest.approx(fitted["probabilities"], abs=1e-5)
-    card = (exported / "README.md").read_text(encoding="utf-8")
+    assert (fitted["probabilities"] == plain["probabilities"]) == (wanted == ["thresholds"])
+    assert (scores["loss"] == before["loss"]) == (wanted == ["thresholds"])
+    assert (scores["macro_f1"] == before["macro_f1"]) == (wanted == ["temperature"])
+
+    card = project.from_card(folder)
+    exported = {row["label"]: row["score"] for row in card["predict"](text)}
+    assert exported == pytest.approx(fitted["probabilities"], abs=1e-5)
+    if "thresholds" in wanted:
+        texts, expected = ([row[key] for row in rows] for key in ("text", "prediction"))
+        assert [row["prediction"] for row in load(folder).predict(texts)] == expected
+        assert list(map(card["prediction"], texts)) == expected
+    card = (card["folder"] / "README.md").read_text(encoding="utf-8")
     assert "fitted on validation data" in card
-    assert f"| test.csv | macro_f1 | {json.loads(result.out)['macro_f1']:.4g} |" in card
+    assert f"| test.csv | macro_f1 | {scores['macro_f1']:.4g} |" in card
     assert "| validation |" not in card  # those scores are of the model before
 
-    result = project.run("test", "-r", folder, "--data", valid)
-    assert "flatter the model" in result.err
-    if "thresholds" in wanted:
-        assert json.loads(result.out)["macro_f1"] >= before["macro_f1"]
-    else:
-        assert json.loads(result.out)["loss"] < before["loss"]
-        assert json.loads(result.out)["accuracy"] == before["accuracy"]
+    # The rows that were fitted to are predicted and never scored, whatever file they are in.
+    assert "--fit none" in project.refused("-r", folder, "--data", valid, script="test")
+    both = project.root / "both.csv"
+    both.write_bytes(valid.read_bytes() + valid.with_name("test.csv").read_bytes().partition(b"\n")[2])
+    mixed = project.run("test", "-r", folder, "--data", both, "--set", "data_loader.args.score_trained_rows=true")
+    assert json.loads(mixed.out) == pytest.approx(scores | {"trained_rows_left_out": 90})
+    assert len(records(folder / "test/predictions.jsonl")) == 150
 
     project.run("test", "-r", folder, "--fit", "none")
     assert load(folder).predict(text)[0] == plain
     assert (folder / "model_best.pth").read_bytes() == weights
+
+
+def test_with_no_test_data_thresholds_are_fitted_and_no_score_is_published(project):
+    data = write_noisy(project.root / "two", KINDS["two"][0]) / "train.csv"
+    folder = project.train(tiny(project.root), "--data", data, "--set", "data_loader.args.label_column=topic").folder
+    project.run("test", "-r", folder)
+    result = project.run("test", "-r", folder, "--fit", "thresholds")
+    assert json.loads(result.out) == {"trained_rows_left_out": 9}
+    assert len(records(folder / "test/predictions.jsonl")) == 9
+    assert "F1" not in (folder / "test/report.html").read_text(encoding="utf-8")
+    assert "| Data |" not in (project.export(folder)[0] / "README.md").read_text(encoding="utf-8")
+
+    # An earlier release's file has no keys.
+    (path,) = folder.glob("calibration*")
+    path.write_text(
+        json.dumps({key: value for key, value in json.loads(path.read_text()).items() if "keys" not in key})
+    )
+    assert "--data" in project.refused("-r", folder, script="test")
+
+
+def test_thresholds_move_a_metric_of_predictions_and_not_one_of_probabilities():
+    class Hits:
+        def statistics(self, output, target):
+            return (output.argmax(1) == target).sum(), len(target)
+
+        def score(self, totals):
+            return totals[0] / totals[1]
+
+    logits, labels = torch.tensor([[0.0, 0.5], [0.0, 2.0], [3.0, 3.2]]), torch.tensor([0, 1, 0])
+    assert with_thresholds(accuracy, [0, 1])({"logits": logits}, labels) == 1
+    assert with_thresholds(Hits(), [0, 1]).statistics(logits, labels) == (3, 3)
+    assert with_thresholds(F.cross_entropy, [0, 1])(logits, labels) == F.cross_entropy(logits, labels)
+
+
+def test_no_temperature_is_fitted_to_rows_without_a_mistake():
+    assert fit(torch.tensor([[1.0, 0], [0, 2]]).double(), torch.tensor([0, 1]), ["temperature"]).temperature == 1
+
+
+@pytest.mark.parametrize("size", [1, 11])
+def test_a_train_size_that_cannot_be_meant_is_refused_in_a_new_run(size):
+    with pytest.raises(ConfigError, match="train_size"):
+        training_subset(np.arange(10), size, None, 0)
+    assert len(training_subset(np.arange(10), size, None, 0, is_resumed=True)) == min(size, 10)
+
+
+def test_intervals_resample_the_groups_of_held_out_rows_and_of_a_test_file(project):
+    """A user's rows are near copies with one random label, so twelve of them say no more than one."""
+
+    def write(name, users):
+        rows = [
+            (f"{topic_rows(1, user)[0][0]} {'. ' * copy}", random.Random(-user).choice("ab"), f"u{user}")
+            for user in users
+            for copy in range(12)
+        ]
+        return write_csv(project.root / name, rows, ("text", "label", "user"))
+
+    def width(name, *args):
+        project.run("test", "-r", folder, "-o", project.root / name, *args)
+        low, high = json.loads((project.root / name / "intervals.json").read_text())["intervals"]["accuracy"]
+        return high - low
+
+    grouped = ["--set", "data_loader.args.group_column=user", "--set", "data_loader.args.validation_split=0.5"]
+    folder = project.train(tiny(project.root), "--data", write("all.csv", range(1, 41)), *grouped).folder
+    binomial = 2 * 1.96 * np.sqrt(0.25 / 240)
+    assert width("held_out") > 2.5 * binomial
+    test = ["--data", write("new.csv", range(100, 120))]
+    assert width("groups", *test) > 2.5 * binomial
+    assert width("rows", *test, "--set", "data_loader.args.group_column=null") < 1.2 * binomial
+
+    # Two tests are paired only if they resampled the same things.
+    width("again", *test)
+    compare = ["compare", "-o", project.root / "comparison", project.root / "groups"]
+    assert re.search(r"accuracy +0 +0 +0 ", project.run(*compare, project.root / "again").out)
+    assert re.search(r"accuracy +0 +no interval", project.run(*compare, project.root / "rows").out)
 
 
 def test_what_cannot_be_fitted_is_refused_and_leaves_nothing(project):

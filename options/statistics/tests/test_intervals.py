@@ -11,6 +11,7 @@ from scipy import stats
 from sklearn import metrics as sklearn
 from support import token_config, toy_config
 
+from base.seen_rows import LEFT_OUT
 from base.weighted_score import WeightedScore
 from model import metric
 from options.statistics import bootstrap as intervals
@@ -33,12 +34,15 @@ def regressed(rows, seed):
     return (labels + rng.normal(size=rows)).round(1), labels
 
 
-def interval_of(function, output, target, resamples=1000):
+def interval_of(function, output, target, resamples=1000, groups=None):
     output, target = torch.from_numpy(output), torch.from_numpy(target)
     value = function(output, target)
     rescorer = rescoring.of_whole_set(function, value, output, target, len(target))
     return bootstrap_interval(
-        float(value), bootstrap({"it": float(value)}, {"it": rescorer}, len(target), resamples)["it"]
+        float(value),
+        bootstrap(
+            {"it": float(value)}, {"it": rescorer}, np.arange(len(target)) if groups is None else groups, resamples
+        )["it"],
     )
 
 
@@ -134,6 +138,20 @@ def test_the_interval_of_macro_f1_on_many_small_classes_is_not_too_low():
     assert covered >= 88
 
 
+@pytest.mark.parametrize(("function", "count"), [(metric.accuracy, 6), (plain_accuracy, 20)])
+def test_intervals_over_groups_cover_the_truth(function, count, monkeypatch):
+    """Each group has an accuracy of its own. Resampling single rows covers the mean about half of the time."""
+    monkeypatch.setattr(rescoring, "SAMPLE_SIZE", 50)
+    groups = np.repeat(np.arange(count), 25)
+    covered = 0
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        is_right = rng.random(len(groups)) < rng.uniform(0, 1, count)[groups]
+        low, high = interval_of(function, np.eye(2)[is_right.astype(int)], np.ones_like(groups), 100, groups)
+        covered += low <= 0.5 <= high
+    assert 0.87 < covered / 150 < 0.995
+
+
 def test_scores_by_column_change_no_interval(project, monkeypatch):
     monkeypatch.setattr(rescoring, "SAMPLE_SIZE", 8)
     folder = project.train(toy_config()).folder
@@ -152,9 +170,9 @@ def test_every_score_of_every_recipe_has_an_interval(project, recipe, monkeypatc
     """With each example counted once, the parts that an interval is made from must give the score itself."""
     on_all = {}
 
-    def watched(scores, rescorers, examples, resamples):
-        on_all.update({name: float(rescorer.score(np.ones(examples))) for name, rescorer in rescorers.items()})
-        return bootstrap(scores, rescorers, examples, resamples)
+    def watched(scores, rescorers, groups, *options):
+        on_all.update({name: float(rescorer.score(np.ones(len(groups)))) for name, rescorer in rescorers.items()})
+        return bootstrap(scores, rescorers, groups, *options)
 
     monkeypatch.setattr("options.statistics.testing.bootstrap", watched)
     for config in trials.configs_of(recipe, project.root).values():
@@ -163,6 +181,7 @@ def test_every_score_of_every_recipe_has_an_interval(project, recipe, monkeypatc
         result = project.run("test", "-r", folder, "--resamples", "100")
         scores, found = details(folder / "test")
         assert json.loads(result.out) == scores
+        scores.pop(LEFT_OUT, None)
         assert on_all == pytest.approx(scores, rel=1e-4)
         assert list(found["intervals"]) == list(scores)
         assert "95% intervals" in result.err
@@ -195,6 +214,9 @@ def test_a_slow_metric_keeps_its_score_and_says_why_it_has_no_interval(project, 
     scores, found = details(folder / "test")
     assert list(scores) == ["loss", "accuracy", "toy_steep"]
     assert list(found["intervals"]) == ["loss", "accuracy"]
+
+    project.run("test", "-r", folder, "--resamples", "100")
+    assert list(details(folder / "test")[1]["intervals"]) == list(scores)
 
     assert "95%" not in project.run("test", "-r", folder, "--resamples", "0").err
     assert details(folder / "test")[0] == scores
