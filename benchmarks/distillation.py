@@ -74,6 +74,7 @@ def banking77(data: Path, output: Path) -> Study:
         "data_loader.args.data_dir": str(folder),
         "data_loader.args.sha256": None,
         "data_loader.args.validation_split": 0,
+        "data_loader.args.score_trained_rows": True,  # the whole test set, as published
         "data_loader.data_files": files,
     }
     student = {"model.args.keep_layers": [0], "optimizer.args.lr": 1e-3, "trainer.epochs": 30}
@@ -91,6 +92,7 @@ def banking77(data: Path, output: Path) -> Study:
 def shakespeare(data: Path, output: Path) -> Study:
     shared: JsonObject = {
         "data_loader.args.data_dir": str(data),
+        "data_loader.args.score_trained_rows": True,
         "model.args.generation": {},
         "trainer.epochs": None,
         "trainer.eval_at_start": False,

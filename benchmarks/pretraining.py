@@ -26,6 +26,8 @@ ROOT = Path(__file__).parents[1]
 SIZES = {"train": 300, "valid": 1000, "test": 3000}
 RATES = [3e-4, 1e-3, 3e-3]  # of which each start takes the best on the validation rows
 SEEDS = [0, 1, 2]
+# The sentences are short, and `write_data` has kept the splits apart.
+SHARED = {"data_loader.args.max_length": 32, "data_loader.args.score_trained_rows": True}
 
 Rows = list[tuple[str, str]]  # text and label
 
@@ -60,9 +62,12 @@ def pretrain(name: str, changes: dict[str, object], output: Path) -> Path:
         "data_loader.args.data_dir": str(output / "data"),
         "data_loader.data_files": {"train": "corpus.txt"},
         "data_loader.args.validation_split": 0.02,
+        "data_loader.args.batch_size": 32,
+        "model.args.architecture.max_position_embeddings": 64,
+        "tokenizer.args.min_frequency": 1,
         "trainer.save_dir": str(output),
     }
-    return train(ROOT / "configs/masked_lm.json", settings | changes, run_id=name).best
+    return train(ROOT / "configs/masked_lm.json", SHARED | settings | changes, run_id=name).best
 
 
 def fine_tune(start: Path, lr: float, seed: int, output: Path) -> Path:
@@ -73,7 +78,8 @@ def fine_tune(start: Path, lr: float, seed: int, output: Path) -> Path:
         "optimizer.args.lr": lr,
         "trainer": {"epochs": 10, "monitor": "max val_accuracy", "save_dir": str(output), "verbosity": 0},
     }
-    return train(ROOT / "config.json", settings, run_id=f"{start.parent.name}-{lr}-{seed}", init=start).best
+    run_id = f"{start.parent.name}-{lr}-{seed}"
+    return train(ROOT / "config.json", SHARED | settings, run_id=run_id, init=start).best
 
 
 def is_right(checkpoints: list[Path], rows: Rows) -> np.ndarray:

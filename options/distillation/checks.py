@@ -13,11 +13,11 @@ from options.distillation.divergences import predicted_count, predicted_logits
 from options.distillation.hooks import is_for_encoder_decoder
 from options.distillation.quiet import silenced
 from options.distillation.teacher import LABEL_ARGUMENTS, Teacher
+from options.distillation.unlabelled import tokens_at
 from utils.errors import ConfigError, format_names, is_out_of_memory, one_line
 from utils.log import log
 from utils.seeding import preserve_generators
-from utils.tensors import call, tensors_in
-from utils.types import State
+from utils.tensors import call
 
 
 def label_columns(teacher: Teacher, loader: BaseDataLoader, given_names: list[str] | None) -> list[int] | None:
@@ -48,30 +48,8 @@ def label_columns(teacher: Teacher, loader: BaseDataLoader, given_names: list[st
                 f"trainer.teacher: its tags, such as {format_names(unused, 3)}, are not BIO as the student's "
                 "outputs are. Fine-tune it here, and give that run as checkpoint."
             )
-        log.warning("The student lacks the teacher's labels %s, so those outputs are left out.", format_names(unused))
+        log.info("The student lacks the teacher's labels %s, so those outputs are left out.", format_names(unused))
     return chosen
-
-
-def warn_if_trained_on_validation(teacher: Teacher, loader: BaseDataLoader) -> None:
-    """What it has learnt of the student's held-out rows would reach the student."""
-    files = {split: set(digests.values()) for split, digests in loader.fingerprints().items()}
-    own = files.get("train", set())
-    learnt = set(teacher.data_files.get("train", {}).values())
-    has_seen_rows = learnt & own and loader.held_out_record and not _covers(teacher.held_out, loader.held_out_record)
-    if has_seen_rows or learnt & (files.get("valid", set()) - own):
-        log.warning(
-            "The teacher may have trained on the rows that this run validates on, which flatters their scores. "
-            "Give it the same split_seed, validation_split and fold."
-        )
-
-
-def _covers(record: State, other: State) -> bool:
-    """Whether the rows that `record` holds out include those of `other`."""
-    if any(record.get(name) != other.get(name) for name in ("digest", "columns")):
-        return False
-    if "indices" in record and "indices" in other:
-        return bool(torch.isin(other["indices"], record["indices"]).all())
-    return repr(record) == repr(other)
 
 
 def check_reads_same_tokens(teacher: Teacher, loader: BaseDataLoader) -> None:
@@ -84,9 +62,10 @@ def check_reads_same_tokens(teacher: Teacher, loader: BaseDataLoader) -> None:
         raise ConfigError(f"trainer.teacher: token-level distillation needs one vocabulary, and its differs. {remedy}")
     if is_for_encoder_decoder(teacher.loader) != is_for_encoder_decoder(loader):
         raise ConfigError(f"trainer.teacher: of it and the student, only one is an encoder-decoder. {remedy}")
-    if writes_text and _sample_prompt(teacher.loader) != _sample_prompt(loader):
-        log.warning(
-            "The teacher has another prompt or chat template than the student, but will be given the student's."
+    if writes_text and not loader.history.checkpoint and _sample_prompt(teacher.loader) != _sample_prompt(loader):
+        raise ConfigError(
+            "trainer.teacher: it would be given the student's prompts, but has another prompt or chat template. "
+            f"Give the student the teacher's, in data_loader.args. {remedy}"
         )
 
 
@@ -96,10 +75,9 @@ def _vocabulary(loader: BaseDataLoader) -> dict[str, int] | None:
     return loader.tokenizer.get_vocab()
 
 
-def _sample_prompt(loader: BaseDataLoader) -> list[list[object]]:
+def _sample_prompt(loader: BaseDataLoader) -> list[int]:
     with silenced():
-        prompts = loader.for_inputs(["a"])
-    return [tensor.tolist() for tensor in tensors_in(prompts.load(prompts.plan(0)[0], epoch=0).data)]
+        return tokens_at(loader.for_inputs(["a"]), 0).tolist()
 
 
 def check_has_logits(teacher: nn.Module, student: nn.Module, loader: BaseDataLoader, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """The teacher's part in a run: what is prepared before training, and what a step calls."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -9,25 +10,25 @@ from torch import Tensor, nn
 
 from base import BaseDataLoader, BaseTrainer
 from base.batching import MicroBatch, Unlabelled
+from base.builder import describe
 from base.contracts import Losses
 from base.evaluation import eval_mode
 from base.experiment import Experiment
 from base.step.losses import LossFunction
 from options.distillation import outputs
-from options.distillation.checks import (
-    check_has_logits,
-    check_reads_same_tokens,
-    label_columns,
-    warn_if_trained_on_validation,
-)
+from options.distillation.checks import check_has_logits, check_reads_same_tokens, label_columns
 from options.distillation.divergences import divergence, predicted_count, predicted_logits
 from options.distillation.hooks import Generator, MayOmitLogits, problem_type
 from options.distillation.quiet import silenced
-from options.distillation.rows import TaughtLoader, training_rows, unlabelled_rows
+from options.distillation.rows import TaughtLoader, training_rows
 from options.distillation.settings import check_settings
 from options.distillation.teacher import load_teacher
+from options.distillation.teacher_file import KEPT
+from options.distillation.unlabelled import keys_of, unlabelled_rows
 from utils.config.lookup import Modules
 from utils.errors import ConfigError
+from utils.files import atomic_link, writing
+from utils.hardware.processes import is_main
 from utils.log import log
 from utils.seeding import derive_seed, preserve_generators
 from utils.tensors import call, logits_of, to_device
@@ -48,11 +49,15 @@ class Distillation:
         self.settings = settings
         self.student_loader = loader
         self.problem_type = problem_type(loader)
+        _, self.deviation = describe(loader).get("target_scale") or (0.0, 1.0)  # of the targets of a regression
         self._check_settings()
 
         teacher = load_teacher(config, settings, loader, loaders, models, device)
         self.identity = teacher.identity
-        warn_if_trained_on_validation(teacher, loader)
+        self.new_link: Path | None = None  # its name is a temporary one, so that a run that is refused leaves nothing
+        if teacher.file and teacher.file != config.save_dir / KEPT and is_main():
+            self.new_link = config.save_dir / f".{KEPT}.tmp"
+            atomic_link(teacher.file.resolve(), self.new_link)
         self.columns = None  # of the teacher's outputs, in the order of the student's labels
         if settings.weight:
             self.columns = label_columns(teacher, loader, settings.label_names)
@@ -61,6 +66,9 @@ class Distillation:
 
         rows = training_rows(loader, config.debug)
         unlabelled = unlabelled_rows(loader, config, loaders)
+        if unlabelled:
+            unlabelled.sampler = training_rows(unlabelled, config.debug)
+            log.info(f"{unlabelled.n_samples:,} unlabelled examples join the {loader.n_samples:,} labelled ones.")
         if loader.takes_pseudo_targets:
             inputs = outputs.inputs_to_write_for(loader, rows, unlabelled, settings.pseudo_targets)
             written = outputs.pseudo_targets(teacher, inputs, settings.pseudo_targets, config["seed"])
@@ -71,9 +79,11 @@ class Distillation:
             if unlabelled and not settings.weight:
                 raise ConfigError("trainer.teacher.weight is 0, so data_files.unlabelled would teach nothing.")
             self.loader = TaughtLoader(loader, rows, [unlabelled] if unlabelled else [], has_targets=False)
+        if unlabelled:
+            self.loader.unlabelled_keys = keys_of(unlabelled)
         config.loader = self.loader  # whose steps the scheduler counts
-        if not settings.weight and not self.loader.versions:
-            log.warning("trainer.teacher.weight is 0 and there are no pseudo_targets, so the teacher teaches nothing.")
+        if not settings.weight and not self.loader.versions and not config.checkpoint:
+            raise ConfigError("trainer.teacher.weight is 0 and there are no pseudo_targets, so it would teach nothing.")
         if settings.joint:  # so that a row with no input is found now
             for index in rows:
                 loader.inputs_at(index)
@@ -117,6 +127,14 @@ class Distillation:
 
     # In a step
 
+    def keep_teacher(self) -> None:
+        """Give the run's link to its teacher its lasting name, once training has begun."""
+        if self.new_link:
+            with writing(self.new_link):
+                self.new_link.replace(self.new_link.with_name(KEPT))
+            self.new_link.unlink(missing_ok=True)  # which is left if both were names of one file
+            self.new_link = None
+
     def mix(self, losses: Losses, output: Nested, batch: MicroBatch) -> Losses:
         """(1 - weight) x the recipe's own terms, and weight x the student's divergence from the teacher."""
         self._check_loss()  # which may show its kind only in training
@@ -124,6 +142,8 @@ class Distillation:
         if not weight:
             return losses
         student, teacher = self._paired_logits(output, batch)
+        if self.deviation != 1:  # as mse_loss is
+            student, teacher = student / self.deviation, teacher / self.deviation
         mixed = {name: (1 - weight) * term for name, term in losses.items()}
         mixed[TERM] = weight * divergence(student, teacher, self.settings.temperature, self.problem_type)
         return mixed

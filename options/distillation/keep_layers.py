@@ -1,6 +1,5 @@
 """model.args.keep_layers: the config and the weights of a model with only some of its layers."""
 
-import copy
 import inspect
 import re
 from typing import Protocol, runtime_checkable
@@ -16,7 +15,6 @@ from options.distillation.quiet import silenced
 from utils.config.binding import Binding
 from utils.config.validation import validate
 from utils.errors import ConfigError, format_names, suggest
-from utils.log import log
 from utils.pretrained import PretrainedModel
 from utils.types import Json, JsonObject
 
@@ -26,7 +24,9 @@ _COUNTS = {
     "encoder": ("encoder_layers", "num_encoder_layers", "num_layers"),
     "decoder": ("decoder_layers", "num_decoder_layers"),
 }
-_PER_LAYER = re.compile(r".*layer_types|no_rope_layers|attention_window")  # lists with an entry for each layer
+_PER_LAYER = re.compile(r".*layer_types|no_rope_layers|attention_(window|layers)")  # lists with an entry for each
+_SHARED = "relative_attention_bias"  # T5's first layer holds the position bias of them all, so that stays in its place
+_SETTINGS = (bool, int, float, str, type(None))
 
 
 @runtime_checkable
@@ -50,40 +50,57 @@ def with_kept_layers(builder: Builder, whole: nn.Module, binding: Binding, args:
     if part := model_hook(whole, "trained_part"):
         part.merge()
     chosen = binding.reserved["keep_layers"]
+    lists: dict[str, list[int]] = {}
     if isinstance(whole, ChoosesLayers):
         description, weights = whole.with_layers(chosen)
     else:
         assert isinstance(whole, TransformerModel)  # as check_model has seen
         description = describe(whole)
-        description["stored_config"], kept = keep_layers(whole.transformer, description["stored_config"], chosen)
-        weights = whole.state_dict() | {f"transformer.{name}": tensor for name, tensor in kept.items()}
+        lists = _keep_in_config(whole.transformer, description["stored_config"], chosen)
+        weights = whole.state_dict()
+        for name, layers in lists.items():
+            _renumber(weights, f"transformer.{name}", layers)
 
     builder.model_arguments |= description
     with silenced():
         model = binding.build(args, builder.model_arguments, {})
+    for name, layers in lists.items():
+        _check_alike(whole.get_submodule(f"transformer.{name}"), model.get_submodule(f"transformer.{name}"), layers)
     state = {name: weights.get(name, own) for name, own in model.state_dict().items()}
     match_structure(model, {"state_dict": state, "frozen": frozen_names(whole)})
     load_weights(model, {"state_dict": state})
     return model
 
 
-def keep_layers(transformer: PretrainedModel, config: JsonObject, chosen: Json) -> tuple[JsonObject, dict[str, Tensor]]:
-    """`config` is the transformer's, as JSON data. The weights come by their new names."""
-    config = copy.deepcopy(config)
-    state = transformer.state_dict()
+def _keep_in_config(transformer: PretrainedModel, config: JsonObject, chosen: Json) -> dict[str, list[int]]:
+    """Change `config`, which is the transformer's as JSON data. Return the layers to keep of each named list."""
+    kept: dict[str, list[int]] = {}
     for stack, field, layers in _stacks(transformer, config, chosen):
         count = config[field]
         _check(layers, count)
         lists = _layer_lists(transformer, stack, count)
         if not lists:
             raise ConfigError(f"{_PATH}: {config['model_type']} keeps no list of its {count} layers to choose from.")
-        for name in lists:
-            _renumber(state, name, layers)
+        kept |= dict.fromkeys(lists, layers)
         config[field] = len(layers)
-        for key, value in config.items():
-            if _PER_LAYER.fullmatch(key) and isinstance(value, list) and len(value) == count:
-                config[key] = [value[layer] for layer in layers]
-    return config, state
+        _renumber_settings(config, layers, count)
+    return kept
+
+
+def _renumber_settings(config: JsonObject, layers: list[int], count: int) -> None:
+    """Have the settings that go by a layer's number follow the layer. `_check_alike` finds any that this misses."""
+    for key, value in config.items():
+        if _PER_LAYER.fullmatch(key) and isinstance(value, list) and len(value) == count:
+            config[key] = [value[layer] for layer in layers]
+    if "attention_types" in config:  # from which GPT-Neo makes attention_layers
+        config["attention_types"] = [[config["attention_layers"], 1]]
+
+    # A mixture of experts may have dense layers among the others.
+    if config.get("first_k_dense_replace"):
+        config["first_k_dense_replace"] = sum(layer < config["first_k_dense_replace"] for layer in layers)
+    if step := "mlp_only_layers" in config and config.get("decoder_sparse_step"):
+        dense = [layer for layer in layers if layer in (config["mlp_only_layers"] or []) or (layer + 1) % step]
+        config |= {"mlp_only_layers": [layers.index(layer) for layer in dense], "decoder_sparse_step": 1}
 
 
 def _stacks(transformer: PretrainedModel, config: JsonObject, chosen: Json) -> list[tuple[nn.Module, str, list[int]]]:
@@ -134,12 +151,38 @@ def _layer_lists(transformer: PretrainedModel, stack: nn.Module, count: int) -> 
 
 
 def _renumber(state: dict[str, Tensor], prefix: str, layers: list[int]) -> None:
-    """What only a place has stays there: T5's first layer holds the position bias of them all."""
     original = dict(state)
     for place, layer in enumerate(layers):
         for name, tensor in original.items():
             if name.startswith(f"{prefix}.{layer}."):
-                new_name = name.replace(f"{prefix}.{layer}.", f"{prefix}.{place}.", 1)
-                state[new_name] = tensor
-                if new_name not in original and layer != 0:
-                    log.warning(f"{_PATH}: {name} is lost, as this architecture's layer {place} has no such part.")
+                state[name.replace(f"{prefix}.{layer}.", f"{prefix}.{place}.", 1)] = tensor
+
+
+def _check_alike(before: Json, after: Json, layers: list[int]) -> None:
+    """Refuse a layer that would compute something else in its new place. `before` and `after` are lists of layers."""
+    for place, layer in enumerate(layers):
+        old, new = _traits(before[layer]), _traits(after[place])
+        renumbered = [(layer, place), (len(before), len(after))]
+        for name in old | new:
+            values = old.get(name), new.get(name)
+            is_renumbered = type(values[0]) is int and values in renumbered
+            if values[0] != values[1] and not is_renumbered and _SHARED not in name:
+                raise ConfigError(
+                    f"{_PATH}: layer {layer} cannot become layer {place}, as in this architecture its "
+                    f"{name.lstrip('.') or 'kind'} goes by its number. Choose layers that keep their places."
+                )
+
+
+def _traits(layer: nn.Module) -> dict[str, object]:
+    """Return what decides a layer's result besides its weights: the kinds of its parts, their settings and shapes."""
+    traits: dict[str, object] = {name: weight.shape for name, weight in layer.named_parameters(remove_duplicate=False)}
+    for name, module in layer.named_modules():
+        traits[name] = type(module).__name__
+        for key, value in vars(module).items():
+            if (
+                isinstance(value, _SETTINGS)
+                and not key.startswith("_")
+                and key not in ("training", "built_as", "layer_id")
+            ):
+                traits[f"{name}.{key}"] = value
+    return traits

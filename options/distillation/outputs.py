@@ -7,6 +7,7 @@ again, and other runs with the same teacher share it.
 import contextlib
 import hashlib
 import itertools
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
@@ -136,6 +137,7 @@ def _digest(batch: MicroBatch) -> str:
 
 def _read(path: Path) -> Built:
     """None if it is missing or damaged."""
-    with contextlib.suppress(Exception):
-        return torch.load(path, weights_only=True)
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+        if not archive.testzip():  # torch.load does not verify the checksums that it wrote
+            return torch.load(path, weights_only=True)
     return None

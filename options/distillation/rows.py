@@ -1,20 +1,15 @@
 """The rows that a teacher adds to the training data: unlabelled ones, or ones with targets that it wrote."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from base import BaseDataLoader
 from base.batching import MicroBatch, Unlabelled
-from base.builder import Builder
 from base.contracts import Dataset
-from base.experiment import Experiment
-from options.distillation.quiet import silenced
-from utils.config.lookup import Modules
-from utils.errors import ConfigError, DataError, UserError
-from utils.log import log
+from base.seen_rows import NO_KEYS
+from utils.errors import ConfigError
 from utils.types import Built, JsonObject
 
 DEBUG_ROWS = 64  # of each kind, that --debug has the teacher work on
@@ -25,44 +20,6 @@ def training_rows(loader: BaseDataLoader, debug: bool) -> np.ndarray:
     if debug:
         return rows[: max(DEBUG_ROWS, loader.batch_size or 0)]
     return rows
-
-
-def unlabelled_rows(loader: BaseDataLoader, config: Experiment, loaders: Modules) -> BaseDataLoader | None:
-    """A loader over data_files.unlabelled, without the rows that the run will be scored on."""
-    if not (config["data_loader"].get("data_files") or {}).get("unlabelled"):
-        return None
-    unlabelled = loader.for_unlabelled()
-    if unlabelled.inputs_at(0):
-        _leave_out(unlabelled, [loader.split_validation(), _test_loader(config, loaders)])
-    unlabelled.sampler = training_rows(unlabelled, config.debug)
-    log.info(f"{unlabelled.n_samples:,} unlabelled examples join the {loader.n_samples:,} labelled ones.")
-    return unlabelled
-
-
-def _test_loader(config: Builder, loaders: Modules) -> BaseDataLoader | None:
-    try:
-        with silenced():
-            return config.init_test_loader(loaders)
-    except UserError as error:
-        reason = "The test data is read now, to keep its inputs out of data_files.unlabelled"
-        raise DataError(f"{error}\n{reason}. Fix it, or set data_loader.data_files.test to null.") from None
-
-
-def _key(loader: BaseDataLoader, index: int) -> str:
-    """Without spaces, as a text may come both whole and split into words."""
-    return "".join(repr(loader.opening_at(index)).split())
-
-
-def _leave_out(unlabelled: BaseDataLoader, scored_on: Sequence[BaseDataLoader | None]) -> None:
-    """A student that had been taught their answers would score too well."""
-    held_out = {_key(loader, index) for loader in filter(None, scored_on) for index in loader.sampler}
-    filled = [index for index in unlabelled.sampler if any(unlabelled.inputs_at(index))]
-    kept = [index for index in filled if _key(unlabelled, index) not in held_out]
-    if not kept:
-        raise DataError("data_loader.data_files.unlabelled: every row is empty, or is a validation or test input.")
-    if len(kept) < len(filled):
-        log.warning(f"{len(filled) - len(kept):,} unlabelled rows are validation or test inputs, and are left out.")
-    unlabelled.sampler = np.array(kept)
 
 
 class _Joined:
@@ -91,6 +48,7 @@ class TaughtLoader(BaseDataLoader):
 
     dataset: _Joined
     distillation: object = None  # the Distillation that made it
+    unlabelled_keys = NO_KEYS  # of the rows of data_files.unlabelled, which the student is taught too
 
     def __init__(
         self, loader: BaseDataLoader, rows: np.ndarray, versions: list[BaseDataLoader], has_targets: bool
@@ -109,6 +67,7 @@ class TaughtLoader(BaseDataLoader):
             group_by_length=loader.group_by_length,
             drop_last=loader.drop_last,
             seed=loader.seed,
+            score_trained_rows=loader.score_trained_rows,
             run_history=loader.history,
         )
         self.tokenizer = loader.tokenizer
@@ -136,6 +95,9 @@ class TaughtLoader(BaseDataLoader):
     def added_row(self, index: int) -> int:
         """Which of the added rows it is, in whichever version."""
         return (index - self.first_added) % self.dataset.added
+
+    def trained_keys(self) -> np.ndarray:
+        return np.union1d(self.own.trained_keys(), self.unlabelled_keys)
 
     def random_batch(self) -> np.ndarray:
         labelled = copy.copy(self)

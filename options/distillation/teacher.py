@@ -16,15 +16,15 @@ from base.weights import load_weights
 from options.distillation.hooks import problem_type
 from options.distillation.quiet import silenced
 from options.distillation.settings import TeacherSection
+from options.distillation.teacher_file import kept_teacher
 from utils.config.lookup import Modules
 from utils.errors import CheckpointError, ConfigError, UserError
 from utils.isolation import isolated
 from utils.log import log
 from utils.options import has_option
 from utils.pretrained import from_hub
-from utils.run.folder import BEST, LATEST
 from utils.tensors import checksum
-from utils.types import Config, JsonObject, State
+from utils.types import Config, JsonObject
 from utils.untrusted import check_may_load, mark_untrusted
 
 # Of model.args, those that are about the student's own weights.
@@ -40,8 +40,7 @@ class Teacher:
     identity: JsonObject  # which is all that the student's checkpoints keep of it
     device: torch.device
     precision: str
-    data_files: dict[str, dict[str, str]]  # these two as in its checkpoint, and empty for a model that is named
-    held_out: State
+    file: Path | None  # the checkpoint that it was read from
 
 
 def load_teacher(
@@ -54,19 +53,23 @@ def load_teacher(
 ) -> Teacher:
     key = "trainer.teacher.name" if settings.name else "trainer.teacher.checkpoint"
     source = settings.name or settings.checkpoint or ""
-    check_may_load(mark_untrusted(source, config.untrusted), key)
     earlier = (config.checkpoint or {}).get("stateful", {}).get("teacher") or {}
-    if earlier.get("link") == source and config.source.is_trusted:  # saved/best.pth is the student's own by now
+    kept = None if settings.name else kept_teacher(config)
+    if not kept:
+        check_may_load(mark_untrusted(source, config.untrusted), key)
+    if earlier.get("link") == source and config.source.is_trusted:  # an older run's config may name saved/best.pth
         source = earlier["source"]
 
-    identity: JsonObject = {"source": source}
+    identity: JsonObject = earlier | {"source": source}
+    file = None
+    builder: Builder
     try:
         with isolated():
             if settings.name:
                 builder, loader, model = _from_name(config, source, student_loader, loaders, models)
             else:
-                builder, loader, model = _from_checkpoint(config, source, loaders, models)
-                identity = _place_of(builder, source)
+                builder, loader, model = _from_checkpoint(config, source, kept, loaders, models)
+                file = builder.resume
     except UserError as error:
         raise type(error)(f"{key}: {str(error).removeprefix('model.args.name: ')}") from None
     if type(loader) is not type(student_loader):
@@ -79,40 +82,29 @@ def load_teacher(
     identity["checksum"] = _checksum_of(model, names)
     if earlier.get("checksum") not in (None, identity["checksum"]):
         raise CheckpointError(
-            f"{key}: the weights or labels of {source} are not those of the teacher that this run began with, "
+            f"{key}: the weights or labels of {kept or source} are not those of the teacher that this run began with, "
             f"{earlier.get('source')}. Name a copy of that with --set {key}=PATH, or start a new run with --init."
         )
     size = sum(parameter.numel() for parameter in model.parameters())
     log.info(f"The teacher is {identity['source']}, with {size:,} parameters.")
 
     model.requires_grad_(False).to(device).eval()
-    data_files = (builder.checkpoint or {}).get("data_files") or {}
-    held_out = (builder.checkpoint or {}).get("held_out") or {}
-    return Teacher(model, loader, names, identity, device, config.settings.precision, data_files, held_out)
+    return Teacher(model, loader, names, identity, device, config.settings.precision, file)
 
 
 def _from_checkpoint(
-    config: Experiment, path: str, loaders: Modules, models: Modules
+    config: Experiment, path: str, kept: Path | None, loaders: Modules, models: Modules
 ) -> tuple[Experiment, BaseDataLoader, nn.Module]:
     """As predict.py would load it."""
     changes = {"trainer.fast_paths": config.settings.fast_paths and has_option("fast_paths")}
-    experiment = Experiment(None, path, changes, training=False, extra=config.extra)
+    experiment = Experiment(None, kept or path, changes, training=False, extra=config.extra)
+    if kept and config.source.is_own:  # this run has loaded it before, with any base model that it names
+        experiment.untrusted = set()
     assert experiment.checkpoint
     loader = experiment.init_input_loader(loaders)
     model = experiment.init_obj("model", models)
     load_weights(model, experiment.checkpoint)
     return experiment, loader, model
-
-
-def _place_of(experiment: Experiment, path: str) -> JsonObject:
-    """saved/best.pth and saved/ckpt.pth go to each new run, so they stand for the file in the teacher's folder."""
-    folder = experiment.source.run_dir
-    assert experiment.checkpoint
-    if folder and Path(path).name == BEST:
-        return {"source": str(folder.best.resolve()), "link": path}
-    if folder and Path(path).name == LATEST:
-        return {"source": str(folder.checkpoint_path(experiment.checkpoint["step"]).resolve()), "link": path}
-    return {"source": path}
 
 
 def _from_name(

@@ -37,6 +37,7 @@ class DistillationTrainer(Trainer):
         self._unsaved_state.ignored.add("distillation")
 
     def train_step(self, micro_batches: list[MicroBatch]) -> dict[str, SupportsFloat]:
+        self.distillation.keep_teacher()
         return super().train_step(self.distillation.for_step(micro_batches, self.state.step))
 
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> tuple[Nested, Losses]:

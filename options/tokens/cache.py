@@ -1,24 +1,28 @@
 """Token ids on disk, for data far larger than memory. Built once, in a stream, and then memory-mapped."""
 
+import contextlib
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
-from utils.files import build_once, cache_folder
+from utils.errors import DataError
+from utils.files import build_once, cache_folder, sha256_of, writing
 from utils.log import log, progress_bar
-from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer, unknown_token_id
+from utils.pretrained import Tokenizer, UntrainedTokenizer, load_tokenizer
 from utils.stored_tokenizer import tokenizer_to_data
 from utils.text.long_texts import BATCH, pieces
 from utils.text.tokenizers import Texts, fit_tokenizer
 from utils.types import Json, JsonObject
 
-VERSION = 1  # raise it when the same key would give other content
+VERSION = 2  # raise it when the same key would give other content
 _BATCH = BATCH  # characters tokenized at a time
 _TEXT_OVERHEAD = 8  # what each text adds to a batch beyond its characters, so that tiny texts fill one too
-_HASH_CHUNK = 2**14  # rows hashed at a time in the search for shared ones
+_CHECKSUM = "checksum"  # a file in each entry, with the digest of the others
 
 
 def _folder(kind: str, key: Json) -> Path:
@@ -26,6 +30,35 @@ def _folder(kind: str, key: Json) -> Path:
     text = json.dumps([VERSION, key], sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()
     return cache_folder(kind) / digest[:24]
+
+
+def _built(folder: Path, build: Callable[[Path], object]) -> Path:
+    """Return an entry of the cache. `build` fills it if it is missing, or if any of its files is not as written."""
+
+    def build_with_checksum(partial: Path) -> None:
+        build(partial)
+        (partial / _CHECKSUM).write_bytes(_checksum(partial))
+
+    if _is_damaged(folder):
+        with writing(folder), contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, NotImplementedError):  # a file system may have no locks
+                stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock"), fallback_to_soft=False))
+            if _is_damaged(folder):  # unless another process has dealt with it meanwhile
+                log.info("%s is damaged, so it is built again.", folder)
+                shutil.rmtree(folder)
+    return build_once(folder, build_with_checksum)
+
+
+def _checksum(folder: Path) -> bytes:
+    files = sorted(path for path in folder.glob("[!.]*") if path.name != _CHECKSUM)
+    return json.dumps({path.name: sha256_of(path) for path in files}).encode()
+
+
+def _is_damaged(folder: Path) -> bool:
+    try:
+        return folder.exists() and (folder / _CHECKSUM).read_bytes() != _checksum(folder)
+    except (FileNotFoundError, DataError):
+        return folder.exists()
 
 
 class TokenRows:
@@ -64,6 +97,17 @@ class TokenRows:
         np.subtract(self.offsets[1:], self.offsets[:-1], out=lengths, casting="unsafe")
         return lengths
 
+    def without(self, dropped: np.ndarray) -> "TokenRows":
+        """Return the other rows, end to end in an entry of their own. `dropped` is bool [rows]."""
+
+        def build(partial: Path) -> None:
+            rows = (row for row, is_dropped in zip(self, dropped, strict=True) if not is_dropped)
+            _write_rows(partial, rows, self.info["dtype"], "copying")
+            shutil.copyfile(self.folder / "info.json", partial / "info.json")
+
+        key = [self.folder.name, hashlib.sha256(dropped.tobytes()).hexdigest()]
+        return TokenRows(_built(_folder("tokens", key), build))
+
 
 def cached_rows(
     key: Json, tokenizer: Tokenizer, rows: Callable[[], Iterable[Sequence[int]]], title: str, notes: Json = None
@@ -76,23 +120,20 @@ def cached_rows(
     def build(partial: Path) -> None:
         log.info("Tokenizing %s, once.", title)
         dtype = "uint16" if len(tokenizer) <= 2**16 else "uint32"
-        unknown = _write_rows(partial, rows(), dtype, unknown_token_id(tokenizer), title)
-        info = {"dtype": dtype, "unknown": unknown, "notes": notes}
-        (partial / "info.json").write_text(json.dumps(info))
+        _write_rows(partial, rows(), dtype, title)
+        (partial / "info.json").write_text(json.dumps({"dtype": dtype, "notes": notes}))
 
     tokenizer_files = tokenizer_to_data(tokenizer) or {}
     tokenizer_files.pop("tokenizer_config.json", None)  # it records where the tokenizer was loaded from
     folder = _folder("tokens", [key, tokenizer_files])
-    where = "from" if folder.exists() else "now in"
-    cached = TokenRows(build_once(folder, build))
-    log.info(f"{title}: {len(cached):,} entries, {len(cached.tokens):,} tokens, {where} {folder}")
+    cached = TokenRows(_built(folder, build))
+    log.info(f"{title}: {len(cached):,} entries, {len(cached.tokens):,} tokens, in {folder}")
     return cached
 
 
-def _write_rows(folder: Path, rows: Iterable[Sequence[int]], dtype: str, unknown_id: int, title: str) -> int:
-    """Write the arrays that TokenRows maps, a row at a time. Returns the number of unknown tokens."""
+def _write_rows(folder: Path, rows: Iterable[Sequence[int] | np.ndarray], dtype: str, title: str) -> None:
+    """Write the arrays that TokenRows maps, a row at a time."""
     offset = 0
-    unknown = 0
     with (
         progress_bar(title, None, "token", unit_scale=True) as bar,
         (folder / "tokens.bin").open("wb") as tokens,
@@ -103,9 +144,7 @@ def _write_rows(folder: Path, rows: Iterable[Sequence[int]], dtype: str, unknown
             offset += len(row)
             tokens.write(np.asarray(row, dtype).tobytes())
             offsets.write(np.int64(offset).tobytes())
-            unknown += row.count(unknown_id)
             bar.update(len(row))
-    return unknown
 
 
 def cached_tokenizer(key: Json, tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
@@ -117,8 +156,7 @@ def cached_tokenizer(key: Json, tokenizer: Tokenizer, texts: Texts) -> Tokenizer
         fit_tokenizer(tokenizer, texts).save_pretrained(partial)
 
     folder = _folder("tokenizers", [key, tokenizer.kind, tokenizer.args])
-    build_once(folder, build)
-    return load_tokenizer(str(folder), "tokenizer")
+    return load_tokenizer(str(_built(folder, build)), "tokenizer")
 
 
 def cached_keys(key: Json, keys: Callable[[], Iterable[int]]) -> np.ndarray:
@@ -129,40 +167,8 @@ def cached_keys(key: Json, keys: Callable[[], Iterable[int]]) -> np.ndarray:
             for value in keys():
                 file.write(value.to_bytes(8, "little", signed=True))
 
-    folder = build_once(_folder("keys", key), build)
+    folder = _built(_folder("keys", key), build)
     return np.memmap(folder / "keys.bin", "<i8", mode="r")
-
-
-def count_shared(rows: TokenRows, others: TokenRows) -> int:
-    """How many of `rows` also occur among `others`, which may be far more. The answer is cached too."""
-
-    def build(partial: Path) -> None:
-        count = _count_shared(rows, others)
-        (partial / "count").write_text(str(count))
-
-    folder = _folder("shared", [rows.folder.name, others.folder.name])
-    count_file = build_once(folder, build) / "count"
-    return int(count_file.read_text())
-
-
-def _count_shared(rows: TokenRows, others: TokenRows) -> int:
-    """Compares hashes, and goes through `others` in chunks so that memory does not grow with them."""
-    hashes = _row_hashes(rows, 0, len(rows))
-    distinct, repeats = np.unique(hashes, return_counts=True)
-    shared = np.zeros(len(distinct), dtype=bool)
-    for start in range(0, len(others), _HASH_CHUNK):
-        stop = min(start + _HASH_CHUNK, len(others))
-        chunk = _row_hashes(others, start, stop)
-        # A binary search gives the only place where each could match.
-        places = np.searchsorted(distinct, chunk).clip(max=len(distinct) - 1)
-        matches = distinct[places] == chunk
-        shared[places[matches]] = True
-    return int(repeats[shared].sum())
-
-
-def _row_hashes(rows: TokenRows, start: int, stop: int) -> np.ndarray:
-    hashes = (hash(rows[index].tobytes()) for index in range(start, stop))
-    return np.fromiter(hashes, np.int64, count=stop - start)
 
 
 def tokenize_stream(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:

@@ -1,8 +1,8 @@
 """A corpus of any size as masked blocks of tokens."""
 
 import contextlib
+import copy
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,23 +13,27 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
-from base.holding_out import KEEPS_PARENT_SPLIT, WAY_OUT, remembered, text_key
+from base.holding_out import KEEPS_PARENT_SPLIT, WAY_OUT, remembered
+from base.seen_rows import is_seen, text_key, token_key
 from data_loader.readers import Record, read_records
 from data_loader.sample_data import docstrings, split_of
 from data_loader.text_loader import TextLoader, group_of, note_truncated, text_of
-from options.tokens.cache import TokenRows, cached_keys, cached_rows, cached_tokenizer, count_shared, tokenize_stream
-from options.tokens.masking import Masker, warn_about_no_masking
-from recipes.masked_lm.split import DocumentSplit
+from options.tokens.cache import TokenRows, cached_keys, cached_rows, cached_tokenizer, tokenize_stream
+from options.tokens.masking import Masker
+from recipes.masked_lm.corpus import Example, MaskedCorpus, MaskedInputs
+from recipes.masked_lm.split import DocumentSplit, is_in
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError
 from utils.log import log
-from utils.pretrained import Tokenizer, frame_of
+from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
 from utils.tensors import IGNORE, logits_of
 from utils.text.long_texts import cut_text
 from utils.text.records import clean, fold
 from utils.types import Json, JsonObject, Nested, State
 
-Example = tuple[np.ndarray, np.ndarray]  # the model's input ids, and the labels
+BLOCK_LENGTH = 128  # of packed examples, unless the config or the model says otherwise
+_SAMPLE = 1000  # documents on which a pretrained tokenizer is tried
+
 _Batch = MicroBatch[dict[str, Tensor], Tensor]
 
 
@@ -38,61 +42,6 @@ class _Candidate(TypedDict):
 
     token: str
     probability: float
-
-
-class MaskedCorpus:
-    """Each of `rows` is a document and then a separator.
-
-    With `pack`, the documents run end to end and an example is the next block of tokens. Without it, an example is
-    one document, cut to size. Either way `frame`, the ids such as [CLS] and [SEP], goes around it.
-    """
-
-    def __init__(
-        self, rows: TokenRows, frame: tuple[list[int], list[int]], length: int, pack: bool, masker: Masker
-    ) -> None:
-        self.rows = rows
-        self.frame = frame
-        self.pack = pack
-        self.masker = masker
-        frame_length = sum(map(len, frame))
-        self.room = length - frame_length  # the tokens of text in a full example
-        self.keeps_end = False  # of a document that does not fit
-        self.cut = 0  # the documents that do not fit
-
-        if pack:
-            self.end = len(rows.tokens) - 1  # the frame closes the last document, in place of its separator
-            blocks = math.ceil(self.end / self.room)
-            self.lengths = np.full(blocks, length, dtype=np.int32)
-            unfilled = blocks * self.room - self.end
-            self.lengths[-1:] -= unfilled
-        else:
-            # In place, since there may be very many documents.
-            self.lengths = rows.lengths()
-            self.lengths += frame_length - 1  # the frame replaces the separator
-            self.cut = int((self.lengths > length).sum())
-            self.lengths.clip(max=length, out=self.lengths)
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Example:
-        if self.pack:
-            start = index * self.room
-            stop = min(start + self.room, self.end)
-            ids = self.rows.tokens[start:stop]
-        else:
-            document = self.rows[index][:-1]  # without its separator
-            ids = document[-self.room :] if self.keeps_end else document[: self.room]
-        opening, closing = self.frame
-        framed = np.concatenate([opening, ids, closing]).astype(np.int64)
-        return self.masker(framed)
-
-
-class MaskedInputs(list[Example]):
-    """Texts that the user masked."""
-
-    texts: list[str]
-    lengths: np.ndarray
 
 
 class MaskedLMLoader(TextLoader[str, Nested]):
@@ -105,7 +54,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         self,
         tokenizer: Tokenizer,
         text_column: str = "text",
-        max_length: PositiveInt = 128,
+        max_length: PositiveInt | None = None,
         pack: bool = True,
         mask_rate: Fraction = 0.15,
         mask_split: tuple[Fraction, Fraction, Fraction] = (0.8, 0.1, 0.1),
@@ -117,11 +66,12 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         self.text_column = text_column
         self.shown_columns = [text_column]
         self.files.name_columns(text_column=text_column)
-        self.max_length = max_length
         self.pack = pack
         self.top_k = top_k
         if self.fold:
             raise ConfigError("data_loader.args.folds needs rows that are held in memory, and a corpus is streamed.")
+        if not mask_rate and "train" in self.splits and not self.history.checkpoint:
+            raise ConfigError("data_loader.args.mask_rate is 0, so there would be nothing to learn.")
 
         # Held out by document and before the tokenizer is trained, which the base class could not do.
         self.hold_out = self.take_validation_split()
@@ -133,15 +83,12 @@ class MaskedLMLoader(TextLoader[str, Nested]):
 
         self.tokenizer = self._fit_tokenizer(tokenizer)
         self.masker = Masker(self.tokenizer, mask_rate, mask_split, whole_word)
-        if "train" in self.splits:
-            warn_about_no_masking(mask_rate)
         self.frame = frame_of(self.tokenizer)
-        if max_length <= sum(map(len, self.frame)):
-            raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for text.")
+        self.max_length = max_length or (min(self.model_limit(), BLOCK_LENGTH) if pack else self.model_limit())
+        if self.max_length <= sum(map(len, self.frame)):
+            raise ConfigError(f"data_loader.args.max_length: {self.max_length} leaves no room for text.")
 
         datasets = {split: self._corpus(split) for split in self.splits}
-        if "valid" in datasets:
-            _warn_about_shared_texts(datasets["valid"].rows, datasets["train"].rows, "train")
         self.document_split = None  # or a spawned worker would be sent its hashes
         self.start(datasets, self.collate)
 
@@ -155,9 +102,14 @@ class MaskedLMLoader(TextLoader[str, Nested]):
 
         def hashes(seed: int) -> np.ndarray:
             key = [*self._files_key("train"), columns, seed]
-            return cached_keys(key, lambda: self._hashes(columns, seed)).reshape(-1, 2)
+            return cached_keys(key, lambda: self._hashes("train", columns, seed)).reshape(-1, 2)
 
-        return DocumentSplit(hashes, [fold(name) for name in columns], self.hold_out, self.split_seed, earlier)
+        seen = None
+        if len(self.history.seen) and not earlier and not self.score_trained_rows:
+            texts = (_content(record, column) for record, column in self._documents("train"))
+            seen = np.isin(np.fromiter(map(text_key, texts), np.int64), self.history.seen)
+        names = [fold(name) for name in columns]
+        return DocumentSplit(hashes, names, self.hold_out, self.split_seed, earlier, seen)
 
     def _parent_split(self, columns: list[str]) -> State | None:
         """That of the run which --init starts from, if it read any of these files."""
@@ -166,19 +118,20 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         now = self.files.digests("train")
         shares_a_file = before.keys() & now.keys() or set(before.values()) & set(now.values())
         record = parent.get("held_out") or {}
-        if shares_a_file and "threshold" in record and record.get("columns") == columns:
+        if (
+            shares_a_file
+            and record.keys() & {"threshold", "groups"}
+            and "split_seed" in record
+            and record.get("columns") == columns
+        ):
             log.info(KEEPS_PARENT_SPLIT)
             return record
         return None
 
-    def _hashes(self, columns: list[str], seed: int) -> Iterator[int]:
-        """Two for each training document: that of its text, and that which decides its side."""
-        for record in self.files.read("train", columns):
-            if columns[0] == "input_ids":
-                text = str(record["input_ids"])
-            else:
-                text = text_of(record, columns[0])
-            key = text_key(str(seed), text)
+    def _hashes(self, split: str, columns: list[str], seed: int) -> Iterator[int]:
+        """Two for each document of the split's files: that of its text, and that which decides its side."""
+        for record in self.files.read(split, columns):
+            key = text_key(str(seed), _content(record, columns[0]))
             yield key
             if self.group_column:
                 key = text_key(str(seed), group_of(record, self.group_column))
@@ -186,6 +139,8 @@ class MaskedLMLoader(TextLoader[str, Nested]):
 
     def _fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         """A new tokenizer learns from the training split, or from the test split where there is no other."""
+        if not isinstance(tokenizer, UntrainedTokenizer):  # then the training files need not exist
+            return tokenizer
         split = "train" if "train" in self.files.patterns else "test"
         key = []
         if self.splits:  # predicting needs no data files
@@ -251,8 +206,8 @@ class MaskedLMLoader(TextLoader[str, Nested]):
                 )
             yield _strip(ids, surrounding)
 
-    def _token_rows(self, split: str) -> Iterator[list[int]]:
-        """What the cache keeps: the ids of each document that has any, and then a separator."""
+    def _token_rows(self, split: str, empty: list[int]) -> Iterator[list[int]]:
+        """Yield the ids of each document, and then a separator. Those with no ids have their numbers put in `empty`."""
         _, closing = self.frame
         separator = self.tokenizer.pad_token_id
         if closing:
@@ -262,12 +217,15 @@ class MaskedLMLoader(TextLoader[str, Nested]):
             documents = self._pretokenized_ids(split)
         else:
             documents = tokenize_stream(self.tokenizer, self._texts(split))
-        for ids in documents:
+        for number, ids in enumerate(documents):
             if ids:
                 yield [*ids, separator]
+            else:
+                empty.append(number)
 
     def _corpus(self, split: str) -> MaskedCorpus:
-        rows = cached_rows(self._cache_key(split), self.tokenizer, lambda: self._token_rows(split), split)
+        empty: list[int] = []
+        rows = cached_rows(self._cache_key(split), self.tokenizer, lambda: self._token_rows(split, empty), split, empty)
         if len(rows) == 0:
             message = f"The {split} data has no tokens."
             if self.hold_out:
@@ -276,18 +234,64 @@ class MaskedLMLoader(TextLoader[str, Nested]):
                 message = f"The training data no longer has any of the documents that this run held out. {WAY_OUT}"
             raise DataError(message)
 
+        if split == "train" and self._column(split) != "input_ids":
+            self.check_tokens(split, itertools.islice(self._texts(split), _SAMPLE), itertools.islice(rows, _SAMPLE))
+        corpus = self._corpus_of(rows)
+        note_truncated(split, corpus.cut, len(rows), "max_length", self.max_length)
+        key = [rows.folder.name, self.pack or [self.max_length, corpus.keeps_end]]
+        corpus.document_keys = cached_keys(key, lambda: self._document_keys(split, corpus)).reshape(-1, 2)
+        return corpus
+
+    def _corpus_of(self, rows: TokenRows) -> MaskedCorpus:
         corpus = MaskedCorpus(rows, self.frame, self.max_length, self.pack, self.masker)
         corpus.keeps_end = self.tokenizer.truncation_side == "left"
-        note_truncated(split, corpus.cut, len(rows), "max_length", self.max_length)
         return corpus
+
+    # A row is a document. Its keys are those that a classifier gives the same text.
+
+    def _document_keys(self, split: str, corpus: MaskedCorpus) -> Iterator[int]:
+        empty = set(corpus.rows.info["notes"])
+        documents = (document for number, document in enumerate(self._documents(split)) if number not in empty)
+        for index, (record, column) in enumerate(documents):
+            yield text_key(_content(record, column))
+            yield token_key(corpus.document(index))
+
+    def trained_keys(self) -> np.ndarray:
+        if self.pack and isinstance(self.dataset, MaskedCorpus):
+            return self.dataset.document_keys
+        return super().trained_keys()
+
+    def without_seen(self, seen: np.ndarray) -> Self:
+        """The other documents are packed afresh."""
+        if not self.pack or self.score_trained_rows or not isinstance(self.dataset, MaskedCorpus):
+            return super().without_seen(seen)
+        return self._without(self.dataset, is_seen(self.dataset.document_keys, seen))
+
+    def _without(self, corpus: MaskedCorpus, dropped: np.ndarray) -> Self:
+        """Return this loader over the documents of `corpus` that are not `dropped`."""
+        if not dropped.any():
+            return self
+        loader = copy.copy(self)
+        loader.dataset = rest = self._corpus_of(corpus.rows.without(dropped))
+        rest.document_keys = corpus.document_keys[~dropped]
+        loader.sampler = range(len(rest))
+        loader.rows_left_out = int(dropped.sum())
+        return loader
 
     def for_unlabelled(self) -> Self:
         """For a teacher: a second corpus, whose masked tokens are learnt from its predictions alone."""
         corpus = self._corpus("unlabelled")
-        if isinstance(self.valid_dataset, MaskedCorpus):
-            _warn_about_shared_texts(self.valid_dataset.rows, corpus.rows, "unlabelled")
         self.splits.append("unlabelled")
-        return self.for_evaluation(corpus)
+        loader = self.for_evaluation(corpus)
+        record = self.held_out_record or {}
+        if not self.group_column or "groups" not in record or self.score_trained_rows:
+            return loader
+
+        # The documents of a held-out group are not taught.
+        columns = [self._column("unlabelled"), self.group_column]
+        hashes = np.fromiter(self._hashes("unlabelled", columns, record["split_seed"]), np.int64)[1::2]
+        dropped = is_in(np.delete(hashes, corpus.rows.info["notes"]), record["groups"].numpy())
+        return loader._without(corpus, dropped)
 
     def collate(self, examples: list[Example]) -> tuple[dict[str, Tensor], Tensor]:
         inputs, labels = zip(*examples, strict=True)
@@ -324,7 +328,7 @@ class MaskedLMLoader(TextLoader[str, Nested]):
         if without_mask:
             if without_mask == len(dataset) and not self.inputs_before:
                 raise DataError('There is no [MASK] to fill. Try: "Return the [MASK] of the file."')
-            log.warning("%d inputs have no [MASK], and come back unchanged.", without_mask)
+            log.info("%d inputs have no [MASK], and come back unchanged.", without_mask)
         return self.for_evaluation(dataset)
 
     def _encode_input(self, text: str, number: int) -> Example:
@@ -411,10 +415,9 @@ def predict(text):
 """
 
 
-def _warn_about_shared_texts(valid: TokenRows, trained_on: TokenRows, split: str) -> None:
-    shared = count_shared(valid, trained_on)
-    if shared:
-        log.warning("%d of %d valid texts also occur in %s.", shared, len(valid), split)
+def _content(record: Record, column: str) -> str:
+    """Return what a document is known by: its text, or the ids of one that came tokenized."""
+    return str(record[column]) if column == "input_ids" else text_of(record, column)
 
 
 def _is_id_list(value: Json, vocab_size: int) -> bool:

@@ -1,14 +1,22 @@
 """Masked language modelling."""
 
+import copy
+
+import torch
 from torch import Tensor, nn
 
+from model.loading import load_weights_of
+from model.passes import mark_as_built
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
 from utils.pretrained import Tokenizer
 from utils.types import JsonObject
 
 
 class MaskedLM(TransformerModel):
-    """Any AutoModelForMaskedLM model: a pretrained one by `name`, or a new one from `architecture`."""
+    """Any AutoModelForMaskedLM model: a pretrained one by `name`, or a new one from `architecture`.
+
+    A checkpoint supplies `keeps_pooler` and `stored_config`.
+    """
 
     def __init__(
         self,
@@ -18,6 +26,7 @@ class MaskedLM(TransformerModel):
         max_length: int | None = None,
         stored_config: JsonObject | None = None,
         pretrained_base: PretrainedBase | None = None,
+        keeps_pooler: bool = False,
     ) -> None:
         from transformers import AutoModelForMaskedLM
 
@@ -27,6 +36,36 @@ class MaskedLM(TransformerModel):
             name = None
         self.transformer = make_transformer(AutoModelForMaskedLM, config, name, pretrained_base)
         check_length(self.transformer, max_length)
+        self.keeps_pooler = False
+        if (name or keeps_pooler) and not pretrained_base:  # a classifier would load that base itself
+            self._keep_pooler(name)
+
+    def _keep_pooler(self, name: str | None) -> None:
+        """Hold the parts of the base's body that a masked LM lacks, frozen, for a classifier that starts from it."""
+        from transformers import AutoModel
+
+        body = self.transformer.base_model
+        config = copy.deepcopy(self.transformer.config)
+        with torch.device("meta"):
+            whole = AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        unused = [part for part, _ in whole.named_children() if getattr(body, part, body) is None]
+        if unused and name:
+            whole, loading = load_weights_of(AutoModel, config, name)
+            if any(key.partition(".")[0] in unused for key in loading["missing_keys"]):
+                return
+
+        for part in unused:
+            module = whole.get_submodule(part).requires_grad_(False)
+            if not name:
+                module.to_empty(device="cpu").apply(self.transformer._init_weights)
+            holder = nn.Identity()  # which the body can call at no cost
+            holder._modules, holder._parameters = module._modules, module._parameters
+            setattr(body, part, holder)
+            self.keeps_pooler = True
+        mark_as_built(self.transformer)
+
+    def describe(self) -> JsonObject:
+        return super().describe() | ({"keeps_pooler": True} if self.keeps_pooler else {})
 
     def head_input(self) -> nn.Module:
         return self.transformer.base_model

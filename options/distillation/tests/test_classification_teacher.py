@@ -73,7 +73,7 @@ def test_the_loss_and_gradients_are_those_of_the_formula(project, topics, teache
 @pytest.mark.parametrize("kind", ["MultiLabelLoader", "TextRegressionLoader"])
 def test_multi_label_and_regression_get_the_matching_loss(project, kind):
     is_number = kind == "TextRegressionLoader"
-    rows = [(text, len(text) / 20 if is_number else f"{label},{text[0] < 'm'}") for text, label in topic_rows(24, 0)]
+    rows = [(text, len(text) * 1000 if is_number else f"{label},{text[0] < 'm'}") for text, label in topic_rows(24, 0)]
     config = tiny(project.root, loss="mse_loss" if is_number else "binary_cross_entropy")
     config |= {"metrics": [], "test_metrics": []}
     config["trainer"]["monitor"] = "off"
@@ -84,7 +84,8 @@ def test_multi_label_and_regression_get_the_matching_loss(project, kind):
         predictions = predict.load(teacher).predict(texts)
         logits = student_logits(trainer, texts)
         if is_number:
-            expected = (logits[:, 0] - torch.tensor([row["prediction"] for row in predictions])).square().mean()
+            errors = logits[:, 0] - torch.tensor([row["prediction"] for row in predictions])
+            expected = errors.square().mean() / np.var([number for _, number in rows])
         else:
             names = trainer.data_loader.label_names
             by_teacher = torch.tensor([[row["probabilities"][name] for name in names] for row in predictions]).logit()
@@ -104,7 +105,8 @@ def test_it_resumes_and_does_not_depend_on_the_hardware(project, topics, teacher
 
 def test_unlabelled_rows_go_with_one_file_and_with_workers(project, topics, teacher, unlabelled):
     config = taught(tiny(topics), checkpoint=teacher)
-    flags = ["--data", topics / "train.csv", "--set", f"data_loader.data_files.unlabelled={unlabelled}"]
+    grown = write_csv(topics / "grown.csv", [*topic_rows(45, 0), *topic_rows(9, 5)])
+    flags = ["--data", grown, "--set", f"data_loader.data_files.unlabelled={unlabelled}"]
     result = project.train(config, *flags)
     assert "unlabelled examples join" in result.err
     assert_same_run(project.train(config, *flags, "--set", "data_loader.args.num_workers=2").folder, result.folder)
@@ -186,6 +188,19 @@ def test_the_teacher_runs_once_and_draws_no_random_numbers(project, topics, teac
     torch.testing.assert_close(last(folder)["state_dict"], last(alone)["state_dict"], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
+@pytest.mark.quick_cases(1)
+def test_damaged_logits_are_computed_again(project, topics, teacher, monkeypatch, byte):
+    monkeypatch.setenv("FIRELIGHTER_CACHE", str(project.root / "cache"))
+    config = taught(tiny(topics), checkpoint=teacher)
+    reference = project.train(config).folder
+    file, _ = (project.root / "cache").rglob("*.pt")
+    logits = torch.load(file).numpy().tobytes()
+    assert logits in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(logits, byte * len(logits)))
+    assert_same_run(project.train(config).folder, reference)
+
+
 def test_a_changed_teacher_is_refused_and_a_moved_one_is_not(project, topics, teacher):
     file = shutil.copy(teacher / "model_best.pth", project.root / "teacher.pth")
     config = taught(tiny(topics), checkpoint=file)
@@ -198,14 +213,6 @@ def test_a_changed_teacher_is_refused_and_a_moved_one_is_not(project, topics, te
     assert "trainer.teacher cannot change" in project.refused("-r", folder, "--set", "trainer.teacher=null")
     project.train("-r", folder, "--set", f"trainer.teacher.checkpoint={teacher}")
     assert_same_run(folder, reference)
-
-
-def test_the_best_link_stands_for_the_run_that_it_first_named(project, topics, teacher):
-    config = taught(tiny(topics, trainer={"epochs": 2}), checkpoint=project.saved / "best.pth")
-    folder = project.train_until(8, config).folder
-    assert torch.load(project.saved / "best.pth")["config"]["name"] == "student"
-    project.train("-r", folder)
-    assert_same_run(folder, project.train(merge(config, {"trainer": {"teacher": {"checkpoint": str(teacher)}}})).folder)
 
 
 def test_an_untrusted_checkpoint_loads_no_teacher_unasked(project, topics, teacher):
@@ -274,17 +281,10 @@ def test_keep_layers_takes_those_layers_of_a_named_model_or_of_init(project, top
     assert "keeps the first 1 of the 4 layers" in project.train(config).err
 
 
-def test_a_teacher_that_trained_on_the_validation_rows_is_mentioned(project, topics):
-    config = tiny(topics, data_loader={"data_files": {"valid": None}, "args": {"validation_split": 0.2}})
-    config["trainer"]["max_steps"] = 1
-    student = taught(config, checkpoint=project.train(config).folder)
-    assert "may have trained on" not in project.train(student).err
-    assert "may have trained on" in project.train(student, "--set", "data_loader.args.split_seed=1").err
-
-
 def test_what_would_go_wrong_in_silence_is_refused(project, topics, teacher, unlabelled):
     config = taught(tiny(topics), unlabelled, checkpoint=teacher)
-    assert "keep its inputs out" in project.refused(config, "--set", "data_loader.data_files.test=missing.csv")
+    assert "missing.csv" in project.refused(config, "--set", "data_loader.data_files.test=missing.csv")
+    assert "teacher.weight" in project.refused(taught(tiny(topics), checkpoint=teacher, weight=0))
 
     def weighted(output, target):
         return F.cross_entropy(output, target, weight=torch.tensor([1.0, 5.0, 9.0]))

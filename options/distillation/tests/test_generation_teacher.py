@@ -211,6 +211,14 @@ def test_a_plain_language_model_learns_unlabelled_text_from_the_teacher(project,
     assert "from an input" in project.refused(taught(config, checkpoint=teacher, pseudo_targets=True))
 
 
+def test_a_teacher_with_another_prompt_is_refused(project):
+    config = config_of(project, "t5")
+    config["trainer"]["max_steps"] = 1
+    teacher = project.train(config).folder
+    flags = ["--init", teacher, "--set", "data_loader.args.task_prompt=bark: "]
+    assert "another prompt" in project.refused(taught(config, checkpoint=teacher), *flags)
+
+
 @pytest.mark.parametrize("kind", ["t5", "gpt2", "chat"])
 def test_a_text_that_the_teacher_did_not_finish_gets_no_end_token(project, kind):
     config = config_of(project, kind)

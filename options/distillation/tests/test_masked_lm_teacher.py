@@ -1,6 +1,7 @@
 import numpy as np
 import torch.nn.functional as F
 import transformers
+from support import topic_rows
 from torch.distributions import Categorical, kl_divergence
 
 from options.distillation.tests.teachers import assert_resumes_and_cuts, assert_same_gradients, built, taught
@@ -19,6 +20,8 @@ def test_a_masked_lm_learns_from_the_teacher_at_the_masked_positions(project):
         soft = kl_divergence(Categorical(logits=by_teacher), Categorical(logits=logits)).mean()
         assert_same_gradients(trainer, [batch], (F.cross_entropy(logits, batch.target[chosen]) + soft) / 2)
 
-    assert_resumes_and_cuts(project, taught(config, project.root / "test.txt", checkpoint=run))
+    assert "every row is" in project.refused(taught(config, project.root / "test.txt", checkpoint=run))
+    (unlabelled := project.root / "more.txt").write_text("".join(f"{text}\n" for text, _ in topic_rows(15, 9)))
+    assert_resumes_and_cuts(project, taught(config, unlabelled, checkpoint=run))
     config["tokenizer"]["args"]["vocab_size"] = 70
     assert "needs one vocabulary" in project.refused(taught(config, checkpoint=run))

@@ -12,7 +12,7 @@ import pytest
 from support import finish, wait_for
 
 from options.tokens import cache as token_cache
-from options.tokens.cache import cached_rows, cached_tokenizer, tokenize_stream
+from options.tokens.cache import cached_keys, cached_rows, cached_tokenizer, tokenize_stream
 from options.tokens.masking import Masker
 from utils.pretrained import UntrainedTokenizer
 from utils.text.tokenizers import fit_tokenizer
@@ -23,7 +23,7 @@ TEXTS = [" ".join(RNG.choices(WORDS, k=12)) + ", " + RNG.choice(WORDS) + "." for
 
 
 def trained(kind, size=330, texts=TEXTS):
-    return fit_tokenizer(UntrainedTokenizer(kind, {"vocab_size": size}), lambda: texts)
+    return fit_tokenizer(UntrainedTokenizer(kind, {"vocab_size": size, "min_frequency": 1}), lambda: texts)
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +72,34 @@ def test_large_ids_are_kept_whole():
 def test_a_trained_tokenizer_is_cached_too():
     request = UntrainedTokenizer("wordpiece", {"vocab_size": 330})
     assert cached_tokenizer("a", request, lambda: TEXTS).vocab == cached_tokenizer("a", request, lambda: 1 / 0).vocab
+
+
+DAMAGE = {
+    "a third zeroed": lambda data: data[: len(data) // 3] + bytes(len(data) // 3) + data[len(data) // 3 * 2 :],
+    "cut in half": lambda data: data[: len(data) // 16 * 8],
+    "empty": lambda data: b"",
+    "missing": None,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_any_damaged_file_is_built_again(tmp_path, damage):
+    def read():
+        tokenizer = cached_tokenizer("a", UntrainedTokenizer("word", {}), lambda: TEXTS[:9])
+        rows = cached_rows("a", tokenizer, lambda: [[1, 2, 3]] * 9, "test", {"note": 1})
+        rest = rows.without(np.arange(9) < 4)
+        keys = cached_keys("a", lambda: range(1, 9))
+        return tokenizer.vocab, rows.info["notes"], [row.tolist() for row in [*rows, *rest]], keys.tolist()
+
+    vocabulary, *_ = read()
+    files = {path: path.read_bytes() for path in (tmp_path / "cache").glob("*/[!.]*/*")}
+    assert {"tokens.bin", "offsets.bin", "info.json", "keys.bin", "tokenizer.json"} <= {path.name for path in files}
+    for path, content in files.items():
+        path.unlink()
+        if damage:
+            path.write_bytes(damage(content))
+        assert read() == (vocabulary, {"note": 1}, [[1, 2, 3]] * 14, list(range(1, 9)))
+        assert path.read_bytes() == content
 
 
 def test_building_holds_little_in_memory():

@@ -5,6 +5,7 @@ import json
 import math
 
 import pytest
+import tiny_classifier
 import torch
 import transformers
 from support import ROOT, assert_same_run, finish, last, logged, records, shapes_from, write_csv
@@ -139,7 +140,8 @@ def test_a_model_may_return_more_than_its_logits(project, corpus, monkeypatch, l
 
 
 def test_nothing_masked_gives_a_finite_loss(project, corpus):
-    result = project.train(tiny(corpus, data_loader={"args": {"mask_rate": 0}}))
+    assert "mask_rate" in project.refused(tiny(corpus, data_loader={"args": {"mask_rate": 0}}))
+    result = project.train(tiny(corpus, data_loader={"args": {"mask_rate": 1e-12}}))
     assert "skipped" not in result.err
     assert {*logged(result.folder, "loss").values(), *logged(result.folder, "val_loss").values()} == {0}
 
@@ -190,7 +192,7 @@ def test_ids_need_their_own_tokenizer(project, corpus):
 def test_held_out_documents_are_unseen_by_training_and_by_the_tokenizer(tmp_path, amount):
     (tmp_path / "train.txt").write_text("".join(f"word{index} shared\n" for index in range(30)))
     data = {"args": {"validation_split": amount, "pack": False}, "data_files": ONE_FILE}
-    loader = loader_of(tiny(tmp_path, data_loader=data, tokenizer={"type": "word"}))
+    loader = loader_of(tiny(tmp_path, data_loader=data, tokenizer={"type": "word", "args": {"min_frequency": 1}}))
     assert len({ids[1] for ids in unmasked(loader)} - {loader.tokenizer.unk_token_id}) == loader.n_samples == 27
     assert [ids[1] for ids in unmasked(loader.split_validation())] == [loader.tokenizer.unk_token_id] * 3
 
@@ -201,8 +203,8 @@ def test_one_file_is_enough_and_overlap_and_cuts_are_counted(project, corpus):
     lines = (corpus / "train.txt").read_text().splitlines()
     (corpus / "valid.txt").write_text("\n".join([lines[3], lines[3], lines[9], "paw " * 30]))
     err = project.train(tiny(corpus, data_loader={"args": {"pack": False}})).err
-    assert "3 of 4 valid texts also occur in train" in err
-    assert "valid: 1 of 4 texts are cut" in err
+    assert "3 validation rows are not scored" in err
+    assert "valid: 1 of 4 texts are truncated" in err
 
 
 @pytest.mark.exhaustive
@@ -211,6 +213,33 @@ def test_spawned_workers_and_gradient_checkpointing_change_nothing(project, corp
     flags = ["--set", "data_loader.args.num_workers=1", "--set", "trainer.gradient_checkpointing=true"]
     finish(project.launch(["train", config, "--run-id", "a", *flags], env={"START_METHOD": "spawn"}))
     assert_same_run(project.saved / config["name"] / "a", project.train(config).folder)
+
+
+@pytest.mark.parametrize(("pack", "expected"), [(True, 128), (False, 200)])
+def test_a_length_that_is_not_set_comes_from_the_model(corpus, pack, expected):
+    config = tiny(corpus, data_loader={"args": {"pack": pack, "max_length": None}})
+    assert loader_of(config).max_length == 64
+    config["model"]["args"]["architecture"]["max_position_embeddings"] = 200
+    assert loader_of(config).max_length == expected
+
+
+@pytest.mark.parametrize("kind", ["bert", "albert"])
+@pytest.mark.quick_cases(1)
+def test_a_classifier_gets_the_pooler_of_the_base(project, corpus, topics, kind):
+    tokenizer, base = loader_of(tiny(corpus)).tokenizer, project.root / "base"
+    fields = {"vocab_size": len(tokenizer), **SMALL, **ARCHITECTURES[kind]}
+    whole = transformers.AutoModelForPreTraining.from_config(transformers.AutoConfig.for_model(kind, **fields))
+    whole.save_pretrained(base), tokenizer.save_pretrained(base)
+    config = tiny(corpus, trainer={"epochs": 1}, data_loader={"args": {"mask_rate": 0.005}})  # some batches have none
+    config |= {"model": {"type": "MaskedLM", "args": {"name": str(base)}}, "tokenizer": None}
+
+    run = project.train_until(2, config).folder
+    project.train("-r", run)
+    classifier = project.train(tiny_classifier.tiny(topics, trainer={"max_steps": 1}), "--init", run, "--lr", 0).folder
+    exported = transformers.AutoModel.from_pretrained(project.export(run)[0])
+    for name, weight in whole.base_model.pooler.named_parameters():
+        assert torch.equal(last(classifier)["state_dict"][f"transformer.{kind}.pooler.{name}"], weight)
+        assert torch.equal(exported.pooler.get_parameter(name), weight)
 
 
 def test_mistakes_are_named(project, corpus):
