@@ -1,5 +1,6 @@
 """A model that learns from the reference text, and generates its own when it predicts."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 import torch
@@ -12,10 +13,15 @@ from recipes.generation.decoding import OutputFormat
 from recipes.generation.sampling import SeededSampler
 from utils.config.validation import Fraction, Signature
 from utils.errors import ConfigError
-from utils.log import warn_once
 from utils.pretrained import PretrainedConfig, Tokenizer
-from utils.tensors import IGNORE, on_host
+from utils.tensors import IGNORE, on_host, take
 from utils.types import JsonObject, Unfinished
+
+# Each weight in the config of a mixture of experts, with the outputs that it multiplies.
+_ROUTER_LOSSES = {
+    "router_aux_loss_coef": ("aux_loss", "encoder_aux_loss", "decoder_aux_loss"),
+    "router_z_loss_coef": ("encoder_z_loss", "decoder_z_loss"),
+}
 
 
 @dataclass
@@ -85,8 +91,9 @@ class TextGenerator(TransformerModel):
         stored_config: JsonObject | None = None,
         output_format: JsonObject | None = None,
         pretrained_base: PretrainedBase | None = None,
+        has_old_rules: bool = False,
     ) -> None:
-        """The loader gives `lengths`, the most tokens in an input and in a target, `end_token` and `output_format`."""
+        """The loader gives `lengths`, the most tokens in an input and in an output, `end_token` and `output_format`."""
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
         super().__init__()
@@ -111,7 +118,9 @@ class TextGenerator(TransformerModel):
         self.transformer = make_transformer(auto_class, config, name, pretrained_base)
         self._check_lengths(self.max_input, max(self.max_target, decoding.max_new_tokens))
 
-        # A chat model may stop at the end of its turn or at the end of the text.
+        # A chat model may stop at the end of its turn or at the end of the text, and ChatModel where its base does.
+        listed = self.transformer.generation_config.eos_token_id if name else None
+        self.base_stops: list[int] = [listed] if isinstance(listed, int) else list(listed or ())
         end_tokens = {end_token, end_token_id(tokenizer)}
         fields = Signature(OutputFormat).check(output_format or {}, "model.args.output_format")
         self.output_format = OutputFormat(**fields)
@@ -126,6 +135,7 @@ class TextGenerator(TransformerModel):
         )
         # The loss that balances a mixture's experts is over all the tokens of a pass, so a batch is best not split.
         self.mixes_rows = bool(getattr(config.get_text_config(), "output_router_logits", False))
+        self.has_old_rules = has_old_rules
 
     def decode_with(self, settings: JsonObject, path: str) -> None:
         """In place of model.args.generation. `path` is the config's key for `settings`."""
@@ -164,14 +174,33 @@ class TextGenerator(TransformerModel):
         if self.encoder_decoder:
             inputs["decoder_input_ids"] = self._decoder_inputs(targets)
         positions = on_host(targets) != IGNORE
-        output = self.passes.output_at(self.transformer, positions, **inputs)
         if not self.training or not self.mixes_rows:
-            return output.logits
-        weight = getattr(self.transformer.config.get_text_config(), "router_aux_loss_coef", None)
-        if weight is None or output.get("aux_loss") is None:
-            warn_once(f"The loss that balances the experts of {self.transformer.config.model_type} is left out.")
-            return output.logits
-        return {"logits": output.logits, "auxiliary_loss": weight * output["aux_loss"]}
+            return self.passes.output_at(self.transformer, positions, **inputs).logits
+        if self.encoder_decoder:  # NLLB-MoE computes its routers' loss only when it is given labels
+            output = self.transformer(**inputs, labels=targets)
+            output.logits = take(output.logits, positions)
+        else:
+            output = self.passes.output_at(self.transformer, positions, **inputs)
+        terms = self._router_losses(output)
+        return {"logits": output.logits, "auxiliary_loss": sum(terms)} if terms else output.logits
+
+    def _router_losses(self, output: Mapping[str, Tensor]) -> list[Tensor]:
+        """Return the weighted terms that a mixture of experts adds to its loss in transformers."""
+        config = self.transformer.config.get_text_config()
+        terms = [
+            weight * output[name]
+            for setting, names in _ROUTER_LOSSES.items()
+            for name in names
+            if name in output and (weight := getattr(config, setting, None)) is not None
+        ]
+        if self.has_old_rules and (self.encoder_decoder or not terms):  # such a run began without them
+            return []
+        if not terms:
+            raise ConfigError(
+                f"The loss that balances the experts of {config.model_type} cannot be found. "
+                "To train without it, set model.args.architecture.output_router_logits to false."
+            )
+        return terms
 
     def head_input(self) -> nn.Module:
         return self.transformer.get_decoder()

@@ -1,30 +1,33 @@
 """Batches for training a model to generate text, with the prompts to generate from in evaluation."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias, TypedDict
+from typing import Annotated, Self, TypeAlias, TypedDict
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from base.base_model import model_hook
 from base.batching import MicroBatch
-from base.holding_out import Rows, text_key
+from base.holding_out import Rows
+from base.seen_rows import row_keys, text_key
 from data_loader.data_files import Column, names_of
 from data_loader.text_loader import TextLoader, note_truncated, pad, text_keys
 from options.tokens.special import special_tokens
-from recipes.generation.coverage import Coverage
-from recipes.generation.languages import set_languages
+from recipes.generation.characters import missing_characters, with_characters
+from recipes.generation.languages import check_languages, set_languages
+from recipes.generation.limits import Limits, choose_limits
 from recipes.generation.pairs import Pair, input_of, read_pairs, tidy
 from recipes.generation.prompts import PromptFormat
 from utils.config.validation import validate
-from utils.errors import ConfigError
+from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE
-from utils.text.long_texts import cut_text
+from utils.text.long_texts import LONG, cut_text
 from utils.text.records import Record, fold
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Unfinished
@@ -45,6 +48,7 @@ class _Example:
 
 class _Examples(list[_Example]):
     lengths: np.ndarray  # each example's tokens, for grouping by length
+    row_keys: np.ndarray  # see base/seen_rows.py
 
 
 class _Target(TypedDict):
@@ -69,13 +73,15 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
         target_column: Column = "target",
         task_prompt: str | None = None,
         chat_template: bool = False,
-        max_input_length: PositiveInt = 128,
-        max_target_length: PositiveInt = 128,
+        max_input_length: PositiveInt | None = None,
+        max_target_length: PositiveInt | None = None,
         merge_references: bool = False,
         generate_limit: PositiveInt | None = None,
         source_language: str | None = None,
         target_language: str | None = None,
+        add_characters: bool = True,
         output_format: JsonObject | None = None,  # from a checkpoint
+        lengths: list[int] | None = None,  # likewise
         **options: Json,
     ) -> None:
         super().__init__(**options)
@@ -92,41 +98,61 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
         if not input_column and (encoder_decoder or chat_template or task_prompt):
             raise ConfigError("data_loader.args: with no input_column, use a decoder-only model and no prompt.")
         targets_are_inputs = set(map(fold, self.key_columns)) & set(map(fold, names_of([target_column])))
-        if input_column and targets_are_inputs and "train" in self.splits:
-            log.warning(
-                "data_loader.args: input_column is also the target_column, so the model will learn to copy. "
+        is_new_run = "train" in self.splits and not self.history.checkpoint
+        if input_column and targets_are_inputs and is_new_run:
+            raise ConfigError(
+                "data_loader.args: input_column is also the target_column, so the model would learn to copy. "
                 "For a plain language model, set input_column to null."
             )
 
-        pairs = self._read_pairs(merge_references)
-        texts = _tokenizer_texts(pairs, task_prompt or "")
+        # The tokenizer and the lengths come from the training rows, or failing that from the test rows.
+        pairs = self.read_splits(lambda split: self._read(split, merge_references))
+        source = pairs.get("train") or pairs.get("test") or []
+        texts = _tokenizer_texts(source, task_prompt or "")
         self.tokenizer = fit_tokenizer(tokenizer, lambda: texts)
 
         if task_prompt is None:
             task_prompt = ""
             if input_column and not encoder_decoder and not chat_template:
                 task_prompt = "\n"  # a decoder-only model needs some sign of where the input ends
+        if not self.history.checkpoint:
+            prompts = (task_prompt + pair.text for pair in source)
+            check_languages(self.tokenizer, source_language, target_language, prompts)
         task_prompt = set_languages(self.tokenizer, source_language, target_language) + task_prompt
-        limits = (max_input_length, max_target_length)
-        self.format = PromptFormat(self.tokenizer, encoder_decoder, task_prompt, chat_template, limits)
-        self.coverage = Coverage(self.tokenizer)
+        if is_new_run:
+            self._fit_characters(source, add_characters)
+
+        layout = functools.partial(PromptFormat, self.tokenizer, encoder_decoder, task_prompt, chat_template)
+        if lengths:  # the last is the target's, in a checkpoint that has only two
+            stored = validate(lengths, Annotated[list[PositiveInt], Field(min_length=2)], "data_loader.args.lengths")
+            self.limits = Limits(
+                max_input_length or stored[0], max_target_length or stored[1], max_target_length or stored[-1]
+            )
+        else:
+            positions = self.model_limit()
+            widest = layout((max_input_length or positions, max_target_length or positions))
+            self.limits = choose_limits(widest, source, positions, max_input_length, max_target_length)
+        self.format = layout((self.limits.input, self.limits.target))
+        self.special_tokens = special_tokens(self.tokenizer)
+        self.learnt_tokens: set[int] = set()  # those of them that the training targets spell out
+
+        # The base class would hold out examples, which could leave an input with references on both sides.
+        if amount := self.take_validation_split():
+            pairs["train"], pairs["valid"] = self._hold_out_pairs(pairs["train"], amount)
+            self.splits.append("valid")
 
         # Generating is slow, so validation may do it for only some inputs. None means all of them.
         generate_limits = {"train": 0, "valid": generate_limit, "test": None}
         datasets = {}
         for split in self.splits:
             datasets[split] = self._examples(pairs[split], split, generate_limits[split])
-        self.coverage.warn()
         self.output_format = self._describe_outputs(output_format or {}, pairs["train"] if "train" in datasets else [])
         self.start(datasets, self.collate)
 
     def _describe_outputs(self, earlier: JsonObject, trained_on: Sequence[Pair]) -> JsonObject:
         """How the model is to turn its ids into text: see decoding.py."""
         lead, lead_ids = self.format.lead()
-        special = special_tokens(self.tokenizer)
-        learnt = self.coverage.learnt_tokens | {
-            token_id for token_id in lead_ids if special.get(token_id, "\0") in lead
-        }
+        learnt = self.learnt_tokens | self._spelt_out(lead, lead_ids)
         learnt |= set(validate(earlier.get("learnt_tokens", []), list[int], "output_format.learnt_tokens"))
         has_whitespace = any(text != text.strip() for pair in trained_on for text in pair.references)
         return {
@@ -137,20 +163,37 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
             "keeps_whitespace": has_whitespace or bool(earlier.get("keeps_whitespace")),
         }
 
-    def _read_pairs(self, merge_references: bool) -> dict[str, list[Pair]]:
-        """The pairs of each split, including a validation split that is held out from training."""
+    def _spelt_out(self, text: str, ids: list[int]) -> set[int]:
+        """Return the special tokens among `ids` that are written in `text`."""
+        return {token_id for token_id in self.special_tokens.keys() & ids if self.special_tokens[token_id] in text}
 
-        def read(split: str) -> list[Pair]:
-            groups = self.group_columns(split)
-            return read_pairs(self.files, split, self.input_column, self.target_column, merge_references, *groups)
+    def _read(self, split: str, merge_references: bool) -> list[Pair]:
+        groups = self.group_columns(split)
+        return read_pairs(self.files, split, self.input_column, self.target_column, merge_references, *groups)
 
-        pairs = self.read_splits(read)
+    def _fit_characters(self, pairs: Sequence[Pair], add_characters: bool) -> None:
+        """Add the characters that the tokenizer cannot write, or refuse if it does not know the language."""
+        missing = missing_characters(self.tokenizer, (text for pair in pairs for text in pair.references))
 
-        # The base class would hold out examples, which could leave an input with references on both sides.
-        if amount := self.take_validation_split():
-            pairs["train"], pairs["valid"] = self._hold_out_pairs(pairs["train"], amount)
-            self.splits.append("valid")
-        return pairs
+        no_symbols = {ord(character): None for character in missing if not character.isalpha()}
+        sample = [pairs[index] for index in evenly_spaced(len(pairs), 1000)]
+        sides = {"text": [pair.text for pair in sample], "text_target": [pair.references[0] for pair in sample]}
+        for side, whole_texts in sides.items():
+            texts = [text[:LONG].translate(no_symbols) for text in whole_texts]
+            self.check_tokens("train", texts, (self.tokenizer(**{side: t}, verbose=False)["input_ids"] for t in texts))
+
+        if not missing:
+            return
+        problem = f"The tokenizer cannot write {format_names(map(repr, missing), 20)}, which the targets have"
+        if not add_characters:
+            log.info(f"{problem}, so the model never will.")
+        elif self.history.init_checkpoint.get("config"):
+            raise DataError(
+                f"{problem}, and --init keeps its vocabulary. Export that run and give it as model.args.name, "
+                "or set data_loader.args.add_characters to false to do without them."
+            )
+        else:
+            self.tokenizer = with_characters(self.tokenizer, missing)
 
     def _hold_out_pairs(self, pairs: list[Pair], amount: float) -> tuple[list[Pair], list[Pair]]:
         """(kept, held out). A pair is known by its input, or for a plain language model by its text."""
@@ -161,7 +204,11 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
             owners = np.repeat(owners, [len(pair.groups) for pair in pairs])
             groups = text_keys(group for pair in pairs for group in pair.groups)
 
-        rows = Rows(len(owners), keys=keys[owners], groups=groups)
+        token_ids = (
+            self.format.prompt(p.text) if p.text else self.format.target(p.references[0], False) for p in pairs
+        )
+        both_keys = row_keys(keys, (ids for ids, _ in token_ids))
+        rows = Rows(len(owners), keys=keys[owners], groups=groups, row_keys=both_keys[owners])
         split = self.split_training_rows(rows, amount)
         kept = np.setdiff1d(owners, np.delete(owners, split.kept))
         held_out = np.unique(owners[split.held_out])
@@ -175,6 +222,7 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
         cut_inputs = 0
         cut_targets = 0
         with_stops = []
+        keys = []
         for index, pair in enumerate(pairs):
             if has_input:
                 evaluated = pair
@@ -202,17 +250,19 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
                 if self.format.rows_with_stops > stops_before:
                     with_stops.append(pair.place)
                 if source == "train":
-                    self.coverage.add(reference, target, target_was_cut)
+                    self.learnt_tokens |= self._spelt_out(reference, target)
+                keys.append((text_key(pair.text), prompt) if has_input else (text_key(reference), target))
                 example = _Example(evaluated, context, target, prompt=None)
                 if number == 0 and index in to_generate:
                     example.prompt = prompt
                 examples.append(example)
 
         examples.lengths = np.array([len(example.context) + len(example.target) for example in examples])
+        examples.row_keys = row_keys((key for key, _ in keys), (ids for _, ids in keys))
         note_truncated(source, cut_inputs, len(pairs), "max_input_length", self.format.max_input)
         note_truncated(source, cut_targets, len(examples), "max_target_length", self.format.max_target)
         if with_stops:
-            log.warning(
+            log.info(
                 f"{source}: {len(with_stops)} targets spell out an end or pad token, the first at {with_stops[0]}. "
                 "It is learnt as text, and does not end them."
             )
@@ -249,7 +299,7 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
                 unscored = [IGNORE] * (len(example.context) - 1)
                 inputs.append(example.context + example.target[:-1])
                 label_rows.append(unscored + example.target)
-            input_limit = self.format.max_input + self.format.max_target
+            input_limit = max(self.limits.input + self.limits.output, self.limits.target)
             label_limit = input_limit
 
         labels = self.pad(label_rows, IGNORE, label_limit)
@@ -271,9 +321,10 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
 
     def describe(self) -> JsonObject:
         return {
-            "lengths": [self.format.max_input, self.format.max_target],
+            "lengths": list(self.limits),
             "end_token": self.format.end,
             "output_format": self.output_format,
+            "has_old_rules": self.history.has_old_rules,  # for the model and the metrics
         }
 
     def input_columns(self) -> list[Column]:
@@ -372,10 +423,10 @@ def prediction_fields(generated: str | list[str]) -> JsonObject:
     return {"prediction": generated[0], "predictions": generated}
 
 
-def _tokenizer_texts(pairs: dict[str, list[Pair]], task_prompt: str) -> list[str]:
-    """What a new tokenizer learns from: the training split, or the test split where there is no other."""
+def _tokenizer_texts(pairs: Sequence[Pair], task_prompt: str) -> list[str]:
+    """Return what a new tokenizer learns from."""
     texts = []
-    for pair in pairs.get("train") or pairs.get("test") or []:
+    for pair in pairs:
         texts.append(pair.text + task_prompt)
         texts.extend(pair.references)
     return texts

@@ -171,6 +171,18 @@ class rougeL(rouge1):
     """As rouge1, on the longest common subsequence."""
 
 
+class rougeLsum(rouge1):
+    """As rougeL, sentence by sentence, which is the ROUGE-L of papers on summarisation."""
+
+    def of(self, texts: list[str], references: References) -> float:
+        return super().of(list(map(_in_lines, texts)), [list(map(_in_lines, options)) for options in references])
+
+
+def _in_lines(text: str) -> str:
+    """Return a sentence a line, as rouge-score takes them. A text that has lines is taken to be so already."""
+    return text if "\n" in text else re.sub(r"(?<=[.!?])\s+|(?<=[。！？])", "\n", text)
+
+
 class wer(_TextMetric):
     """Word errors over reference words, each text against the reference that it has the fewest errors from."""
 
@@ -191,7 +203,7 @@ class wer(_TextMetric):
         return missed + alignment.insertions, missed + alignment.hits
 
 
-class gleu(_TextMetric):
+class google_bleu(_TextMetric):
     """Google's variant of BLEU, from 0 to 1."""
 
     def __init__(self) -> None:
@@ -209,6 +221,18 @@ class gleu(_TextMetric):
             share, ngrams = max(pairs, key=lambda pair: (pair[0], pair[1] > 0))
             statistics.append((round(share * ngrams), ngrams))
         return summed_score(statistics, lambda totals: totals[0] / max(totals[1], 1))
+
+
+class gleu(google_bleu):
+    """The name under which older runs have google_bleu."""
+
+    def __init__(self, has_old_rules: bool = False) -> None:
+        if not has_old_rules:
+            raise ConfigError(
+                "metrics: gleu is the name of two scores. For Google's variant of BLEU, write google_bleu. "
+                "The GLEU of grammar correction, which also reads the inputs, is not among these metrics."
+            )
+        super().__init__()
 
 
 class meteor(_TextMetric):

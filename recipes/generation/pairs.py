@@ -92,9 +92,19 @@ def _references(record: Record, column: Column) -> list[str]:
 
 def sample_names(folder: Path) -> None:
     """From the first sentence of a function's docstring to the words of its name."""
+    write_splits(folder, ["text", "target"], _named_sentences())
+
+
+def sample_few_names(folder: Path) -> None:
+    """About 600 rows of that."""
+    rows = _named_sentences()
+    write_splits(folder, ["text", "target"], rows[:: max(len(rows) // 600, 1)])
+
+
+def _named_sentences() -> list[tuple[str, str]]:
     rows = {}
     for name, text in docstrings():
         if name.islower() and not name.startswith("_"):
             first_sentence = text.partition(". ")[0].rstrip(".") + "."
             rows[first_sentence] = name.replace("_", " ").strip()
-    write_splits(folder, ["text", "target"], list(rows.items()))
+    return list(rows.items())

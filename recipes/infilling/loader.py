@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
-from base.holding_out import WAY_OUT, Rows, text_key
+from base.holding_out import WAY_OUT, Rows
+from base.seen_rows import is_seen, row_keys, text_key
 from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
 from data_loader.text_loader import TextLoader, note_truncated, pad, text_keys, text_of
@@ -22,7 +24,7 @@ from options.tokens.cache import encode_in_pieces
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
-from utils.pretrained import Tokenizer
+from utils.pretrained import Tokenizer, unknown_token_id
 from utils.text.long_texts import LONG, batches, cut_text
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Checkpoint, Json, JsonObject, State
@@ -64,6 +66,14 @@ _ANY_LENGTH = _Token(0, "___", ends_word=True)
 _ONE_TOKEN = _Token(0, "<blank_1>", ends_word=True)
 
 
+class _Sentences(NamedTuple):
+    tokens: list[Sentence]  # without the end token
+    row_keys: np.ndarray
+
+    def at(self, indices: np.ndarray) -> "_Sentences":
+        return _Sentences([self.tokens[index] for index in indices], self.row_keys[indices])
+
+
 class InfillingDataset:
     """Rows of tokens. With `blank_share` they are whole sentences, and without it they have blanks of their own."""
 
@@ -74,6 +84,8 @@ class InfillingDataset:
         self.records: list[Record] = []  # where each row came from, for its other columns
         self.text_keys: np.ndarray | None = None
         self.group_keys: np.ndarray | None = None
+        self.row_keys: np.ndarray | None = None  # see base/seen_rows.py
+        self.joined: _Sentences | None = None  # those that the rows are made of, with join_sentences
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -136,7 +148,7 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         self,
         tokenizer: Tokenizer,
         text_column: str = "text",
-        max_length: PositiveInt = 64,
+        max_length: PositiveInt | None = None,
         add_eos: bool = False,
         join_sentences: bool = False,
         blank_share: Fraction = 0.3,
@@ -148,7 +160,6 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         self.key_columns = [text_column]
         self.shown_columns = [text_column]
         self.files.name_columns(text_column=text_column)
-        self.max_length = max_length
         self.blank_share = blank_share
         self.join_sentences = join_sentences
         self.drop_overlap = drop_overlap
@@ -158,11 +169,12 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         corpus = texts.get("train") or texts.get("test") or []
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (f" {text}" for text in corpus))
 
+        self.non_words = _non_word_ids(self.tokenizer)
+        self.space = _word_prefix(self.tokenizer)
+        self.max_length = max_length or self._length_for([] if join_sentences else corpus)
         self.ending: Sentence = []  # what follows each sentence
         if add_eos:
             self.ending.append(self._end_token())
-        self.non_words = _non_word_ids(self.tokenizer)
-        self.space = _word_prefix(self.tokenizer)
 
         datasets = self._datasets(texts, groups)
         if self.files.keeps_columns and not join_sentences:
@@ -173,10 +185,7 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
     # From the files to batches.
 
     def _texts_of(self, records: dict[str, list[Record]]) -> tuple[dict[str, list[str]], np.ndarray | None]:
-        """The texts of each split in use, and the training texts' groups.
-
-        Overlap between training and the others is dropped, or else reported.
-        """
+        """Return the texts of each split in use, and the training texts' groups."""
         if self.drop_overlap and "train" in self.splits:
             records["train"] = self._without_overlap(records["train"])
         texts = {split: [self._sentence(record) for record in records[split]] for split in records}
@@ -203,10 +212,19 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         log.info("Left out %d of %d training texts, which occur in valid or test.", dropped, len(records))
         return kept
 
+    def _length_for(self, texts: list[str]) -> int:
+        """Return a max_length with room to spare. Long rows are slow, so the longest 1% cannot raise it past 512.
+
+        It is a power of two, so that an LBLM's weights fit other data of much the same length.
+        """
+        lengths = [len(row) for row in self._tokenize(texts, MAX_INPUT)] or [0]
+        needed = max(64, min(1.25 * max(lengths), 512), np.quantile(lengths, 0.99, method="higher") + 1)
+        return min(2 ** math.ceil(math.log2(needed)), MAX_INPUT)
+
     def _datasets(self, texts: dict[str, list[str]], groups: np.ndarray | None) -> dict[str, InfillingDataset]:
         """With what is needed to hold rows out, or where sentences are joined, with those already held out."""
         if not self.options.get("validation_split"):
-            return {split: self._dataset(texts[split], split) for split in self.splits}
+            return {split: self._dataset(self._sentences(texts[split], split)) for split in self.splits}
 
         checkpoint = self.history.checkpoint
         record = checkpoint.get("held_out") or {}
@@ -215,21 +233,18 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         if self.join_sentences and ("format_1" in record or record.get("columns") == [_JOINED]):
             return {"train": self._joined_before_splitting(texts["train"], record)}
 
-        sentences = texts["train"]
-        keys = text_keys(sentences)
+        sentences = self._sentences(texts["train"], "train")
+        keys = sentences.row_keys[:, 0]
         if not self.join_sentences:
-            train = self._dataset(sentences, "train")
+            train = self._dataset(sentences)
             train.text_keys = keys
             train.group_keys = groups
             return {"train": train}
 
         # Split first: a joined row holds parts of several sentences, and every row changes when one is inserted.
-        rows = Rows(len(sentences), keys=keys, groups=groups)
+        rows = Rows(len(keys), keys=keys, groups=groups, row_keys=sentences.row_keys)
         split = self.split_training_rows(rows, self.take_validation_split())
-        return {
-            "train": self._dataset([sentences[index] for index in split.kept], "train"),
-            "valid": self._dataset([sentences[index] for index in split.held_out], "valid"),
-        }
+        return {"train": self._dataset(sentences.at(split.kept)), "valid": self._dataset(sentences.at(split.held_out))}
 
     def _check_same_test_files(self, checkpoint: Checkpoint) -> None:
         """With drop_overlap they decide the training rows, from which a format 1 split is drawn again."""
@@ -241,9 +256,11 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
 
     def _joined_before_splitting(self, texts: list[str], record: State) -> InfillingDataset:
         """A run that began in format 1 holds out joined rows. They can be found again only if none has changed."""
-        train = self._dataset(texts, "train")
+        train = self._dataset(self._sentences(texts, "train"))
         self.key_columns = [_JOINED]
         train.text_keys = np.array([text_key(*(str(token.id) for token in row)) for row in train.rows])
+        train.row_keys = train.text_keys[:, None]
+        train.joined = None
         if "format_1" not in record and record.get("digest") != Rows(len(train), keys=train.text_keys).digest():
             raise DataError(f"This run holds out rows of joined sentences, and those rows have changed. {WAY_OUT}")
         return train
@@ -287,24 +304,42 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
                     ids = encode_in_pieces(self.tokenizer, self.space + word)
                 yield word, ids
 
-    def _dataset(self, texts: list[str], split: str) -> InfillingDataset:
-        limit = None
-        if not self.join_sentences:
-            limit = self.max_length
-            texts = [_first_words(text, limit + 1) for text in texts]  # each has a token, and one more shows the cut
+    def _tokenize(self, texts: list[str], limit: int | None) -> list[Sentence]:
+        """Return each text's tokens. One that has more than `limit` may lose some, but keeps more than that."""
+        if limit:
+            texts = [_first_words(text, limit + 1) for text in texts]  # as each has a token
         word_tokens = self._tokenize_words(texts, limit)
-        rows = []
-        for text in texts:
-            rows.append([token for word in _words(text) for token in word_tokens[word]])
+        return [[token for word in _words(text) for token in word_tokens[word]] for text in texts]
 
-        if self.join_sentences:
-            rows = self._pack(rows)
-        else:
+    def _sentences(self, texts: list[str], split: str) -> _Sentences:
+        """Return them as the model reads them: truncated, unless they are to be joined."""
+        rows = self._tokenize(texts, None if self.join_sentences else self.max_length)
+        if not self.join_sentences:
             room = self.max_length - len(self.ending)
-            truncated = sum(len(row) > room for row in rows)
-            note_truncated(split, truncated, len(rows), "max_length", self.max_length)
-            rows = [row[:room] + self.ending for row in rows]
-        return InfillingDataset(rows, self.blank_share)
+            note_truncated(split, sum(len(row) > room for row in rows), len(rows), "max_length", self.max_length)
+            rows = [row[:room] for row in rows]
+        self._check_unknown(rows, split)
+        return _Sentences(rows, row_keys(text_keys(texts), ([token.id for token in row] for row in rows)))
+
+    def _check_unknown(self, rows: list[Sentence], split: str) -> None:
+        """Count the unknown tokens, which are easy to predict. Refuse to begin training on little else."""
+        unknown_id = unknown_token_id(self.tokenizer)
+        unknown = sum(token.id == unknown_id for row in rows for token in row)
+        tokens = sum(map(len, rows))
+        counted = f"{split}: {unknown:,} of {tokens:,} tokens are unknown to the tokenizer"
+        if split == "train" and not self.history.checkpoint and unknown > max(tokens / 2, 100):
+            raise DataError(f"{counted}. Set tokenizer.type to bpe, which reads any text.")
+        if unknown:
+            log.info(f"{counted}, and count as one word.")
+
+    def _dataset(self, sentences: _Sentences) -> InfillingDataset:
+        if self.join_sentences:
+            dataset = InfillingDataset(self._pack(sentences.tokens), self.blank_share)
+            dataset.joined = sentences
+        else:
+            dataset = InfillingDataset([row + self.ending for row in sentences.tokens], self.blank_share)
+            dataset.row_keys = sentences.row_keys
+        return dataset
 
     def _pack(self, rows: list[Sentence]) -> list[Sentence]:
         """Join the sentences end to end, and cut the result into rows of `max_length`."""
@@ -335,6 +370,24 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
         for key in ("lengths", "words"):
             target[key] = torch.tensor(target[key])
         return data, cast(_Target, target)
+
+    # A row of joined sentences is known by those sentences.
+
+    def trained_keys(self) -> np.ndarray:
+        if self.join_sentences and self.dataset.joined:
+            return self.dataset.joined.row_keys
+        return super().trained_keys()
+
+    def without_seen(self, seen: np.ndarray) -> Self:
+        sentences = self.dataset.joined if self.join_sentences else None
+        if sentences is None or self.score_trained_rows:
+            return super().without_seen(seen)
+        unseen = np.flatnonzero(~is_seen(sentences.row_keys, seen))
+        if len(unseen) == len(sentences.tokens):
+            return self
+        loader = self.for_evaluation(self._dataset(sentences.at(unseen)))
+        loader.rows_left_out = len(sentences.tokens) - len(unseen)
+        return loader
 
     # For checkpoints.
 
@@ -367,10 +420,10 @@ class InfillingLoader(TextLoader[Record, list[_Filling]]):
 
         too_long = sum(len(row) > self.max_length for row in rows)
         if too_long:
-            log.warning("%d inputs have more tokens than any that the model was trained on.", too_long)
+            log.info("%d inputs have more tokens than any that the model was trained on.", too_long)
         without_blank = sum(not BLANK.search(text) for text in texts)
         if without_blank:
-            log.warning("%d inputs have no blank. Write one as ___, <blank> or, for LBLM, <blank_3>.", without_blank)
+            log.info("%d inputs have no blank. Write one as ___, <blank> or, for LBLM, <blank_3>.", without_blank)
         return self.for_evaluation(InfillingDataset(rows, blank_share=None))
 
     def _input_text(self, item: Record | str) -> str:

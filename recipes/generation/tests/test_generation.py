@@ -1,6 +1,7 @@
 """The generation recipe, against transformers' own loss and `generate`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -149,9 +150,7 @@ def test_cutting_keeps_the_prompt_and_is_counted(pairs, capsys, kind, expected):
     example = loader.split_validation().dataset[0]
     assert loader.tokenizer.batch_decode([example.context, example.target]) == expected
     err = capsys.readouterr().err
-    assert all(
-        f"valid: 1 of 2 texts are cut by data_loader.args.max_{side}_length" in err for side in ("input", "target")
-    )
+    assert all(re.search(f"valid: 1 of 2 .*max_{side}_length", err) for side in ("input", "target"))
 
 
 def test_every_layout_of_the_data_gives_the_same_examples(project, pairs):
@@ -180,7 +179,7 @@ def test_merged_references_stay_on_one_side_of_the_split(project, pairs):
     rows = [[text, answer] for answer in ANSWERS.values() for text, _ in topic_rows(20, 3)]
     file = write_csv(pairs / "several.csv", rows, ["text", "target"])
     result = project.train(tiny(pairs, "t5", data_loader={"args": {"merge_references": True}}), "--data", file)
-    assert "also occur in train" not in result.err
+    assert "not scored" not in result.err
     (saved,) = (result.folder / "predictions").iterdir()
     assert [row["references"] for row in records(saved)] == [list(ANSWERS.values())] * 2
 
@@ -226,12 +225,13 @@ def test_a_plain_language_model_continues_half_of_a_text_and_counts_cuts(pairs, 
         "[CLS] purr swim",
         [" ".join(["bark"] * 10)],
     )
-    assert "valid: 1 of 2 texts are cut by data_loader.args.max_input_length" in capsys.readouterr().err
+    assert re.search("valid: 1 of 2 .*max_input_length", capsys.readouterr().err)
 
 
 def test_plain_language_modelling(project, pairs):
     (pairs / "lines.txt").write_text("my old puppy is near the bone\nthe kitten was very small\n" * 20)
     config = tiny(pairs, "llama", data_loader={"args": {"input_column": None, "task_prompt": None}}, trainer=LONG)
+    config["data_loader"]["args"]["score_trained_rows"] = True
     valid = f"data_loader.data_files.valid={pairs / 'lines.txt'}"  # neither of two texts can be held out
     folder = project.train(config, "--data", pairs / "lines.txt", "--set", valid).folder
     rows = project.run("predict", "-r", folder, "my old", "the kitten").rows

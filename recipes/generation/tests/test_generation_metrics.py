@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import jiwer
 import pytest
 import sacrebleu
+import torch
 import transformers
 from nltk.translate import gleu_score, meteor_score
 from rouge_score.rouge_scorer import RougeScorer
+from support import last
 
 from recipes.generation import metrics
 from recipes.generation.tests.tiny import tiny, write_pairs
@@ -51,7 +53,25 @@ def test_exact_match_wer_and_gleu():
     assert score(metrics.wer(), references=ONE) == pytest.approx(jiwer.wer(FIRST, TEXTS))
     assert score(metrics.wer()) == pytest.approx(jiwer.wer([FIRST[0], SECOND[1], SECOND[2], FIRST[3]], TEXTS))
     expected = gleu_score.corpus_gleu([[r.split() for r in refs] for refs in TWO], [text.split() for text in TEXTS])
-    assert score(metrics.gleu()) == pytest.approx(expected)
+    assert score(metrics.google_bleu()) == score(metrics.gleu(has_old_rules=True)) == pytest.approx(expected)
+
+
+def test_gleu_is_refused_as_ambiguous_except_in_an_older_run(project):
+    config = tiny(write_pairs(project.root / "pairs"), "t5")
+    assert "google_bleu" in project.refused(config | {"metrics": ["gleu"]})
+    checkpoint = last(project.train(config).folder)
+    del checkpoint["rules_version"], checkpoint["data_loader"]["has_old_rules"]
+    checkpoint["config"]["metrics"] = ["gleu"]
+    torch.save(checkpoint, project.root / "old.pth")
+    assert "gleu" in project.run("test", "-r", project.root / "old.pth", "--resamples", 0).out
+
+
+def test_rouge_lsum_takes_sentences_on_one_line_or_on_several():
+    text, reference = "Fog held the ferry. The bridge was open.", "The bridge stayed open all day.\nFog held the ferry."
+    expected = RougeScorer(["rougeLsum"]).score(reference, text.replace(". ", ".\n"))["rougeLsum"].fmeasure
+    for written in (text, text.replace(". ", ".\n")):
+        assert score(metrics.rougeLsum(), [written], [[reference]]) == pytest.approx(expected)
+    assert expected > score(metrics.rougeL(), [text], [[reference]]) + 0.2
 
 
 class Thesaurus:
@@ -104,7 +124,9 @@ def test_chinese_uses_sacrebleus_tokenizer_for_it():
     assert score(metrics.bleu(), [text], [[reference]]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", ["exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "gleu", "wer"])
+@pytest.mark.parametrize(
+    "name", ["exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "rougeLsum", "google_bleu", "wer"]
+)
 def test_empty_generations(name):
     assert score(getattr(metrics, name)(), [""] * 4) == (1 if name == "wer" else 0)
 

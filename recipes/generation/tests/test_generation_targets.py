@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 
 import pytest
 import sentencepiece
@@ -41,7 +40,7 @@ def loader_of(folder, tokenizer, pairs=PAIRS, **args):
 def byte_level(*special):
     """Every byte is a token, with merges for the spaces and line breaks that meet at a boundary."""
     texts = [" ".join(pair) for pair in PAIRS] * 3 + ["\n\n", "    y"] * 9
-    tokenizer = fit_tokenizer(UntrainedTokenizer("bpe", {"vocab_size": 300}), lambda: texts)
+    tokenizer = fit_tokenizer(UntrainedTokenizer("bpe", {"vocab_size": 300, "min_frequency": 1}), lambda: texts)
     tokenizer.add_special_tokens({"eos_token": "</s>", "additional_special_tokens": list(special)})
     return tokenizer
 
@@ -136,6 +135,20 @@ def test_translation_has_the_tokenizer_s_labels_and_transformers_loss(project, f
         assert code in (generation.forced_bos_token_id, generation.decoder_start_token_id)
         with pytest.raises(ConfigError, match="target_language: the tokenizer has no 'french'"):
             loader_of(project.root, exported, encoder_decoder=True, target_language="french")
+        with pytest.raises(ConfigError, match="target_language is missing"):
+            loader_of(project.root, load_tokenizer(name, "name"), encoder_decoder=True)
+
+
+@pytest.mark.filterwarnings("ignore:Recommended")
+def test_a_marian_model_needs_a_target_language_only_if_it_has_several(tmp_path):
+    tokenizer = load_tokenizer(translator(tmp_path, "marian")[0], "name")
+    with pytest.raises(ConfigError, match="target_language"):
+        loader_of(tmp_path, tokenizer, encoder_decoder=True, target_language="fra")
+    tokenizer.supported_language_codes = [">>fra<<", ">>spa<<"]
+    with pytest.raises(ConfigError, match="target_language is missing"):
+        loader_of(tmp_path, tokenizer, encoder_decoder=True)
+    for args in ({"target_language": "fra"}, {"task_prompt": ">>fra<< "}):
+        assert loader_of(tmp_path, tokenizer, encoder_decoder=True, **args).format.task_prompt == ">>fra<< "
 
 
 TEMPLATES = {
@@ -189,21 +202,40 @@ def test_an_input_is_cut_on_the_tokenizer_s_side_with_or_without_offsets(tmp_pat
         tmp_path, tokenizer, [("0123456789", "a")], encoder_decoder=True, max_input_length=limit
     ).dataset
     assert example.context == tokenizer.encode(kept)
-    assert "1 of 1 texts are cut" in capsys.readouterr().err
+    assert "1 of 1 texts are truncated" in capsys.readouterr().err
 
 
-@pytest.mark.pretrained
-def test_characters_that_t5_cannot_write_are_counted_and_the_remedy_works(tmp_path, capsys):
-    pairs = [("a", "{x}"), ("b", "x < y\nz"), ("c", "a{b"), ("d", "fine<extra_id_0> too")]
-    loader_of(tmp_path, load_tokenizer("google-t5/t5-small", "name"), pairs, encoder_decoder=True, max_target_length=4)
-    warning = capsys.readouterr().err
-    assert "3 of 4 training targets" in warning
-    assert "'{' (2), '\\n' (1), '<' (1), '}' (1)" in warning
-    (setting,) = shlex.split(warning.rpartition("--set ")[2])
-    tokenizer = load_tokenizer("google-t5/t5-small", "name", add_tokens=json.loads(setting.partition("=")[2]))
-    loader = loader_of(tmp_path, tokenizer, pairs, encoder_decoder=True)
-    assert "cannot write" not in capsys.readouterr().err
-    assert loader.output_format["learnt_tokens"] == [tokenizer.convert_tokens_to_ids("<extra_id_0>")]
+def write_t5(folder):
+    """A saved random model whose tokenizer, like T5's own, has no braces, line breaks or accents."""
+    pieces = [(piece, -1.0) for piece in ["<pad>", "</s>", "<unk>", *LETTERS[4:], *'":1']]
+    tokenizer = transformers.T5Tokenizer(vocab=[*pieces, ("<extra_id_0>", 0.0)], extra_ids=1)
+    size = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+    torch.manual_seed(0)
+    config = transformers.T5Config(**size, vocab_size=len(tokenizer), decoder_start_token_id=0)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def test_characters_that_t5_cannot_write_are_added(project):
+    pairs = [("a", '{"a": 1}'), ("b", "x {y\n  z"), ("c", "naïve is my name"), ("d", "so<extra_id_0> on")]
+    ours, folder, result = memorise(project, pairs, name=write_t5(project.root / "base"), steps=120)
+    assert ours[0] == pairs[0][1]
+    exported = transformers.AutoTokenizer.from_pretrained(folder)
+    assert all(exported.decode(exported.encode(target)) == f"{target}</s>" for _, target in pairs)
+
+    write_pairs(project.root, [*pairs, ("e", "a < b")])
+    again = ["-c", result.folder / "config.json", "--init", result.folder, "--set", "trainer.epochs=1"]
+    assert "add_characters" in project.refused(*again)
+    project.train(*again, "--set", "data_loader.args.add_characters=false")
+
+
+@pytest.mark.parametrize("pair", [("สวัสดี ครับ", "good day to you"), ("good day to you", "สวัสดี ครับ")])
+def test_a_language_that_the_tokenizer_does_not_know_is_refused(project, pair):
+    write_pairs(project.root, [pair] * 4)
+    model = {"args": {"name": write_t5(project.root / "base"), "architecture": None}}
+    config = tiny(project.root, "t5", model=model) | {"tokenizer": None}
+    assert "model.args.name" in project.refused(config, "--data", project.root / "pairs.jsonl")
 
 
 def test_several_fields_as_the_input_and_as_references(tmp_path):
@@ -241,3 +273,29 @@ def test_a_mixture_of_experts_trains_on_transformers_loss(project):
     assert expected.aux_loss > 1
     _, _, result = memorise(project, PAIRS, name=str(project.root / "model"), steps=1)
     assert logged(result.folder, "loss")[1] == pytest.approx(expected.loss.item(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["switch_transformers", "nllb-moe"])
+def test_an_encoder_decoder_of_experts_trains_on_transformers_loss(tmp_path, kind):
+    loader = loader_of(tmp_path, byte_level(), encoder_decoder=True, max_input_length=30, max_target_length=30)
+    fields = {"num_experts": 2, "router_aux_loss_coef": 1.0, "router_z_loss_coef": 0.5, "output_router_logits": True}
+    if kind == "nllb-moe":
+        fields |= SEQ2SEQ | {"encoder_sparse_step": 1, "decoder_sparse_step": 1}
+    else:
+        fields |= {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2}
+        fields |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    ids = {"vocab_size": len(loader.tokenizer), "pad_token_id": 0, "decoder_start_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **fields, **ids)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path / "model")
+    model = TextGenerator(loader.tokenizer, name=str(tmp_path / "model"), **loader.describe()).train()
+    speed_up(model)
+    data, target = next(iter(loader))
+
+    torch.manual_seed(0)
+    output = model(**data)
+    ours = TokenCrossEntropy()(output, target)["tokens"] / (target["labels"] != -100).sum()
+    torch.manual_seed(0)
+    theirs = model.transformer(data["input_ids"], data["attention_mask"], labels=target["labels"])
+    assert output["auxiliary_loss"] > 1 and ours.item() == pytest.approx(theirs.loss.item(), 1e-5)
+    inputs = loader.for_inputs(["a bridge"])
+    assert model.eval().predict(next(iter(inputs))[0])

@@ -44,9 +44,10 @@ def tiny(data_dir, kind, **changes):
     small = {
         "n_gpu": 0,
         "model": {"args": {"name": None, "architecture": architecture}},
-        "tokenizer": {"type": "word"},
+        "tokenizer": {"type": "word", "args": {"min_frequency": 1}},
         "data_loader": {
-            "args": {"data_dir": str(data_dir), "batch_size": 8, "eval_batch_size": 4, "task_prompt": " answer: "},
+            "args": {"data_dir": str(data_dir), "batch_size": 8, "eval_batch_size": 4, "task_prompt": " answer: "}
+            | {"max_input_length": 32, "max_target_length": 12},
             "data_files": {split: f"{split}.jsonl" for split in ("train", "valid", "test")},
         },
         "optimizer": {"args": {"lr": 0.01}},
@@ -72,7 +73,7 @@ def write_chats(folder):
 
 def write_base(folder, kind="llama", chat_template=None, dtype=torch.float32, **fields):
     """A pretrained model in all but its weights, with a byte-level tokenizer."""
-    words = UntrainedTokenizer("bpe", {"vocab_size": 330})
+    words = UntrainedTokenizer("bpe", {"vocab_size": 330, "min_frequency": 1})
     tokenizer = fit_tokenizer(words, lambda: [text for text, _ in topic_rows(50, 0)])
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     tokenizer.chat_template = chat_template

@@ -10,13 +10,15 @@ import pytest
 import torch
 from support import ROOT, last, logged, records, write_csv
 
+import train
+from parse_config import ConfigParser
 from recipes.infilling import models
 from recipes.infilling.loader import InfillingLoader
 from recipes.infilling.scores import InfillingBLEU
 from recipes.infilling.tests.tiny import KINDS, tiny
 from utils.config.read import read_config
 from utils.errors import ConfigError, DataError
-from utils.log import start_logging
+from utils.log import log
 from utils.pretrained import UntrainedTokenizer
 from utils.tensors import has_rows
 
@@ -35,7 +37,7 @@ def make_loader(tmp_path):
             files[split] = str(tmp_path / f"{split}.txt")
             (tmp_path / f"{split}.txt").write_text("\n".join(rows), encoding="utf-8")
         if isinstance(tokenizer, str):
-            tokenizer = UntrainedTokenizer(tokenizer, {"vocab_size": size, "lowercase": True})
+            tokenizer = UntrainedTokenizer(tokenizer, {"vocab_size": size, "lowercase": True, "min_frequency": 1})
         return InfillingLoader(tokenizer, data_files=files, **{"batch_size": 100, "seed": 0} | options)
 
     return make
@@ -96,7 +98,7 @@ def test_joined_sentences_make_chunks_and_lose_nothing(make_loader):
 
 
 def test_what_a_model_cannot_write_is_read_as_unknown(make_loader):
-    loader = make_loader(["a [PAD] ___ <blank> [MASK] [SEP]"], UntrainedTokenizer("word", {}))
+    loader = make_loader(["a [PAD] ___ <blank> [MASK] [SEP]"], UntrainedTokenizer("word", {"min_frequency": 1}))
     assert tokens_of(loader) == ["a [UNK] [UNK] [UNK] [UNK] [SEP]"]
     model = make_model("BLM", loader, decoding="sample")
     written = {word for row in fill(model, loader, ["___"] * 50) for word in row["prediction"].split()}
@@ -129,17 +131,46 @@ def test_a_share_of_whole_words_is_blanked(make_loader, tokenizer, size):
     assert data["word_ends"][:, :-1][edges].all() and not data["hidden"][:, -1].any()
 
 
-def test_overlap_is_dropped_from_training_only_or_else_reported(make_loader, capsys):
-    start_logging(main_process=True)
+def test_overlap_is_dropped_from_training_only_or_else_not_scored(make_loader):
     others = {"valid": ["a  b", "x"], "test": ["c"]}
     loader = make_loader(["a b", "c", "d", "a b"], other_splits=others, drop_overlap=True)
     assert tokens_of(loader) == ["d"] and loader.split_validation().n_samples == 2
     assert "test" in loader.fingerprints()  # so that a resumed run notices when it changes
-    assert make_loader(["a b", "c", "d", "a b"], other_splits=others).n_samples == 4
-    err = capsys.readouterr().err
-    assert err.count("1 of 2 valid texts also occur") == err.count("1 of 1 test texts also occur") == 1
+    loader = make_loader(["a b", "c", "d", "a b"], other_splits=others)
+    assert loader.n_samples == 4 and loader.split_validation().without_seen(loader.trained_keys()).n_samples == 1
     with pytest.raises(DataError, match="leaves nothing"):
         make_loader(["c"], other_splits=others, drop_overlap=True)
+
+
+@pytest.mark.parametrize("join_sentences", [False, True])
+def test_a_trained_sentence_is_not_scored_in_any_case_or_at_any_place(make_loader, join_sentences):
+    options = {"other_splits": {"valid": ["b", "A B c", "c a", "d e"]}, "join_sentences": join_sentences}
+    loader = make_loader(["a b c", "d e"], max_length=4, **options)
+    scored = loader.split_validation().without_seen(loader.trained_keys())
+    assert whole(scored).target["text"] == ["b c a"] if join_sentences else list(scored.sampler) == [0, 2]
+    assert scored.rows_left_out == 2
+    loader = make_loader(["a b c", "d e"], score_trained_rows=True, **options)
+    assert not loader.split_validation().without_seen(loader.trained_keys()).rows_left_out
+
+
+@pytest.mark.parametrize("join_sentences", [False, True])
+def test_copies_that_give_the_same_tokens_are_held_out_together(make_loader, join_sentences):
+    lines = [case(f"word{number}") for number in range(20) for case in (str.lower, str.upper, str.title)]
+    loader = make_loader(lines, validation_split=0.3, join_sentences=join_sentences)
+    valid = loader.split_validation()
+    kept, held_out = ({t.id for index in part.sampler for t in part.dataset.rows[index]} for part in (loader, valid))
+    assert (len(kept), len(held_out)) == (14, 6)
+
+
+def test_max_length_follows_the_sentences(make_loader):
+    assert make_loader().max_length == 64
+    assert make_loader([*LINES, "tea " * 700]).dataset.lengths.max() == 700
+    assert make_loader([*LINES * 50, "tea " * 700]).max_length == 512
+
+
+def test_a_vocabulary_that_lacks_most_words_is_refused(make_loader):
+    with pytest.raises(DataError, match=r"tokenizer\.type"):
+        make_loader([f"今天天气很好{number}" for number in range(200)], UntrainedTokenizer("word", {}))
 
 
 def test_a_tokenizer_like_gpt2s(make_loader):
@@ -279,7 +310,7 @@ def test_it_learns_and_the_scripts_agree(project, kind):
         write_csv(project.root / f"data/{split}.csv", [[row] for row in rows], ["text"])
     changes = {
         "model": {"args": {"architecture": {"width": 32, "layers": 1}, "n_mc": 8}},
-        "data_loader": {"args": {"batch_size": 32, "eval_batch_size": 4}},
+        "data_loader": {"args": {"batch_size": 32, "eval_batch_size": 4, "score_trained_rows": True}},
         "optimizer": {"args": {"lr": 0.02}},
         "test_metrics": [{"type": "InfillingBLEU", "name": "bleu"}],
         "trainer": {"epochs": 120, "eval_every": 60, "save_period": 120},
@@ -326,6 +357,7 @@ def test_the_other_configs_run(project, topics, name):
     config = ROOT / f"configs/{name}.json"
     settings = {
         "data_loader.data_files": json.dumps({"train": str(topics / "train.csv"), "test": str(topics / "test.csv")}),
+        "data_loader.args.sha256": "null",
         "model.args.architecture.layers": 1,
         "model.args.architecture.width": 16,
         "trainer": json.dumps({"max_steps": 2, "save_dir": str(project.saved), "tensorboard": False}),
@@ -340,6 +372,26 @@ def test_the_other_configs_run(project, topics, name):
 def test_the_config_runs_on_the_sample_data(project, kind):
     settings = [f"--set=model.type={kind}", f"--set=trainer.save_dir={project.saved}", "--debug"]
     assert logged(project.train("-c", ROOT / "configs/infilling.json", *settings).folder, "val_perplexity")
+
+
+@pytest.mark.parametrize("data", ["own", pytest.param("yelp", marks=pytest.mark.exhaustive)])
+def test_the_config_takes_a_file_whole(project, request, monkeypatch, data):
+    if data == "own":
+        file = project.root / "long.txt"
+        file.write_text("\n".join(" ".join(f"w{(row + n) % 2500}" for n in range(150)) for row in range(0, 2500, 25)))
+    else:
+        file = request.getfixturevalue("public_data") / "yelp-shen/sentiment.dev.0"
+    changes = {"trainer.save_dir": str(project.saved), "n_gpu": 0, "data_loader.args.validation_split": 0.1}
+    changes["data_loader.data_files"] = {"train": str(file), "valid": None, "test": None}
+    monkeypatch.setattr(log, "warning", lambda *message: pytest.fail(str(message)))
+    with ConfigParser.for_training(ROOT / "configs/infilling.json", changes, None, (), None, None, False) as parser:
+        trainer = train.build_trainer(parser)
+
+    loader, lines = trainer.data_loader, file.read_text().splitlines()
+    assert loader.n_samples + trainer.eval_loaders["val"].n_samples == len(lines)
+    assert [[token.text for token in row] for row in loader.dataset.rows] == [line.split() for line in lines]
+    counts = Counter(" ".join(lines).split())
+    assert {word for word, count in counts.items() if count > 1} <= loader.tokenizer.get_vocab().keys()
 
 
 @pytest.mark.exhaustive

@@ -37,7 +37,7 @@ def no_gradients():
 
 @functools.cache
 def tokenizer():
-    return fit_tokenizer(UntrainedTokenizer("word", {}), lambda: ["a b"])
+    return fit_tokenizer(UntrainedTokenizer("word", {"min_frequency": 1}), lambda: ["a b"])
 
 
 def make_loader():

@@ -9,6 +9,7 @@ def tiny(data_dir, kind="BLM", **changes):
     small = {
         "n_gpu": 0,
         "model": {"args": {"architecture": {"width": 16, "inner_width": 16, "heads": 2, "dropout": 0.0}}},
+        "tokenizer": {"args": {"min_frequency": 1}},
         "data_loader": {"args": {"data_dir": str(data_dir), "batch_size": 8, "max_length": 16}},
         "optimizer": {"groups": []},
         "trainer": {"epochs": 1, "tensorboard": False},
