@@ -14,6 +14,7 @@ class OutputFormat:
     opening: list[int] = field(default_factory=list)  # the ids that an encoder-decoder's target has before its text
     closing: list[int] = field(default_factory=list)  # and after it
     lead: str = ""  # what a decoder writes between the prompt and the text, such as a space
+    tail: str = ""  # and what a chat model writes between the text and its end token
     learnt_tokens: list[int] = field(default_factory=list)  # special tokens that are part of the text
     keeps_whitespace: bool = False  # whether targets begin or end with any, as code does
 
@@ -22,7 +23,7 @@ class OutputFormat:
             ids = ids[len(self.opening) :]
         ids = list(itertools.takewhile(lambda token_id: token_id not in end_tokens, ids))
         if not self.keeps_whitespace:
-            return self._decode(tokenizer, ids).strip().removeprefix(self.lead.strip()).strip()
+            return self._decode(tokenizer, ids).strip().removeprefix(self.lead.strip()).removesuffix(self.tail).strip()
         if self.closing:
             return self._decode(tokenizer, ids)
         # A decoder's output goes on from its prompt. Alone, it would lose a first space to many tokenizers.
