@@ -3,35 +3,69 @@
 import functools
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from model.transformer import check_length
 from recipes.generation import unpadded
 from recipes.generation.generator import TextGenerator
 from recipes.generation.log_probs import log_probs_in_chunks
+from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE, logits_of, on_host, take
-from utils.types import Json
+from utils.types import Json, JsonObject
 
 
 class ChatModel(TextGenerator):
     """TextGenerator, with no padding in its passes, and without ever holding the logits of a whole batch."""
 
     def __init__(
-        self, tokenizer: Tokenizer, skip_padding: bool = True, return_logits: bool = False, **options: Json
+        self,
+        tokenizer: Tokenizer,
+        skip_padding: bool = True,
+        return_logits: bool = False,
+        stop_tokens: list[int] | None = None,
+        template_tokens: list[int] | None = None,
+        **options: Json,
     ) -> None:
+        """The loader gives `stop_tokens`, which end a turn, and `template_tokens`, which the chat template writes."""
         super().__init__(tokenizer, **options)
         if self.encoder_decoder:
             raise ConfigError("model.args: ChatModel takes a decoder-only model.")
-        # Chat models list further tokens that end a turn, such as one after a tool call.
+
+        # The base may list further tokens that end a turn, such as one after a tool call.
         settings = self.transformer.generation_config
+        stops = {*settings.eos_token_id, *validate(stop_tokens or [], list[NonNegativeInt], "model.args.stop_tokens")}
         listed = getattr(self.transformer.config, "eos_token_id", None)
-        if isinstance(listed, list):
-            settings.eos_token_id = sorted({*settings.eos_token_id, *listed})
+        stops.update(listed if isinstance(listed, list) else [], self.base_stops)
+        settings.eos_token_id = sorted(stops)
+        self.template_tokens = template_tokens or []
         self.return_logits = return_logits
         self.skip_padding = skip_padding
+
+    def describe(self) -> JsonObject:
+        return super().describe() | {"stop_tokens": self.transformer.generation_config.eos_token_id}
+
+    @torch.no_grad()
+    def untrained_tokens(self) -> list[int]:
+        """Return the template's tokens that pretraining never saw, for LoRA to train their rows.
+
+        Such a row is nearly zero, or nearly that of another added token, so no adapter could tell them apart.
+        """
+        added = sorted(self.tokenizer.added_tokens_decoder)
+        untrained: set[int] = set()
+        for layer in (self.transformer.get_input_embeddings(), self.transformer.get_output_embeddings()):
+            table = layer.weight
+            usual_norm = table[:: len(table) // 1000 + 1].float().norm(dim=1).median()
+            others = F.pad(table[added].float(), (0, 0, 0, 1))  # and a row of zeros
+            for token in self.template_tokens:
+                is_near = (others - table[token]).norm(dim=1) < usual_norm / 20
+                if is_near.sum() > 1:  # as it is near itself
+                    untrained.add(token)
+        return sorted(untrained)
 
     @property
     def skips_padding(self) -> bool:  # type: ignore[override]

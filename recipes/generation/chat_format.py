@@ -1,42 +1,23 @@
-"""A conversation as the tokens of its chat template, and which of them are the assistant's.
+"""A conversation as the tokens of its chat template, and which of them are learnt.
 
-Few templates mark the assistant's turns, and many rewrite the earlier ones, so rendering a conversation turn by turn
-would give other tokens. It is rendered whole, and then once more with a mark after each message to find the turns.
+What is trained is the very prompt that predicting gives for the last reply, and then that reply. For most templates
+this is also what they write for the whole conversation.
 """
 
 import bisect
-import contextlib
-import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from options.tokens.special import end_token_id
+from recipes.generation.chat_template import MAX_CHARACTERS, QUESTION, ChatTemplate, common_length
+from recipes.generation.chat_text import ChatText, split_reasoning
 from recipes.generation.conversations import Conversation
-from utils.errors import ConfigError, DataError, one_line
-from utils.log import log
-from utils.pretrained import Tokenizer
+from recipes.generation.turns import KNOWN, is_learnt, unknown_key
+from utils.errors import DataError
+from utils.text.long_texts import LONG, cut_text
 from utils.types import Json, JsonObject
 
-# For a model that has none. It needs no new tokens.
-DEFAULT_TEMPLATE = (
-    "{{ bos_token or '' }}"
-    "{% if tools %}Tools:\n{{ tools | tojson }}\n{% endif %}"
-    "{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
-    "{% if message.role == 'assistant' %}{{ eos_token or sep_token }}{% endif %}{{ '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
-_MARK = "xMARKx{}xMARKx"  # letters and digits, which no filter escapes
-_ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
-_QUESTION = {"role": "user", "content": "QUESTION"}
-_ANSWER = {"role": "assistant", "content": "ANSWER"}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "123456789", "type": "function", "function": {"name": "FUNCTION", "arguments": {}}}],
-}
+Droppable = Literal["text", "reasoning", "tool_calls", "tools"]
 
 
 @dataclass
@@ -44,215 +25,217 @@ class Rendering:
     ids: list[int]
     is_learnt: list[bool]  # for each token
     last_reply: str  # as the template writes it
+    prompt_length: int  # the tokens before that reply
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = DEFAULT_TEMPLATE
-            log.info('The tokenizer has no chat template, so it gets one with "User:" and "Assistant:" lines.')
-        if isinstance(tokenizer.chat_template, dict):
-            tokenizer.chat_template = _as_one_template(tokenizer.chat_template)
-        self.tokenizer = tokenizer
-        self.unwritten = Counter[str]()  # the kinds of message that the template has passed over
-        try:
-            self._study_template()
-        except DataError as error:
-            raise ConfigError(str(error)) from None
-
-    def _study_template(self) -> None:
-        """What comes before and after an answer, from trials."""
-        trial = Conversation([], "tokenizer")
-        asked = self._render(trial, [_QUESTION])
-        prompt = self._render(trial, [_QUESTION], for_reply=True)
-        answered = self._render(trial, [_QUESTION, _ANSWER])
-        continued = self._render(trial, [_QUESTION, _ANSWER, _QUESTION])
-        if "ANSWER" not in answered:
-            raise ConfigError("tokenizer: its chat template does not write the assistant's content.")
-
-        start = _common_length(prompt, answered)
-        self.header = answered[_common_length(asked, prompt) : start]
-        self.lead = answered[start:].partition("ANSWER")[0]  # such as an empty thinking block
-
-        last, earlier = (self._first_added_token(text.partition("ANSWER")[2]) for text in (answered, continued))
-        if last is None:
-            log.warning("The chat template ends an answer with no special token, so the model cannot learn to stop.")
-        self.end = end_token_id(self.tokenizer) if last is None else last
-        self.stops = {self.end, end_token_id(self.tokenizer)}
-        if last is not None and earlier is not None:
-            self.stops.add(earlier)
-
-        # Some templates close a tool call with a token of its own.
-        self.call_end: int | None = None
-        with contextlib.suppress(DataError):
-            called = self._render(trial, [_QUESTION, _CALL]).partition("FUNCTION")[2]
-            tokens = self._added_tokens(called)
-            if tokens and self.stops.isdisjoint(tokens):
-                self.call_end = tokens[-1]
-
-    def _added_tokens(self, text: str) -> list[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return [token for token in self.encode(text) if token in added and added[token].content.strip()]
-
-    def _first_added_token(self, text: str) -> int | None:
-        return next(iter(self._added_tokens(text)), None)
-
-    def encode(self, text: str) -> list[int]:
-        """The template writes the special tokens itself."""
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def _render(self, conversation: Conversation, messages: list[JsonObject], for_reply: bool = False) -> str:
-        options: dict[str, Json] = {"tools": conversation.tools, "add_generation_prompt": for_reply}
-        try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except Exception as error:  # a template can fail in any way
-            roles = ", ".join(message["role"] for message in messages[:12])
-            problem = f"the chat template refuses these turns ({roles}): {one_line(error)}"
-            raise DataError(f"{conversation.place}: {problem}") from None
+    def __init__(self, template: ChatTemplate, may_drop: Collection[str] = (), is_strict: bool = True) -> None:
+        """`is_strict` is false for a run that began before it was refused that the template leave something out."""
+        self.template = template
+        self.may_drop = may_drop
+        self.is_strict = is_strict
+        self.earlier_reasoning = 0  # how many turns have lost theirs, as a later question has come
 
     # Training
 
-    def render(self, conversation: Conversation) -> Rendering:
-        messages = conversation.messages
-        text = self._render(conversation, messages)
-        ids, token_ends = self._tokenize(text)
-        # Equal messages get one mark, as a template may compare them.
-        marks = [messages.index(message) for message in messages]
-        marked = list(map(_with_mark, messages, marks))
-        content_ends = _find_marks(self._render(conversation, marked), text, marks)
-        self._note_unwritten(messages, text, content_ends)
+    def render(self, conversation: Conversation, limit: int | None = None) -> Rendering:
+        """Return the tokens up to the end of the last reply. Those past `limit` may differ, or be missing."""
+        conversation = replace(conversation, messages=self._first_turns(conversation.messages, limit))
+        last = conversation.last_reply()
+        if last is None:
+            return Rendering([], [], "", 0)
+        whole = ChatText(self.template, conversation, conversation.messages[: last + 1])
+        prompt = self.template.write(conversation, whole.messages[:last], for_reply=True) if last else ""
 
-        rendering = Rendering(ids, [False] * len(ids), "")
-        done = 0  # characters, to the end of the last turn that was found
-        for number, message in enumerate(messages):
-            if message["role"] != "assistant":
-                done = max(done, content_ends.get(number, 0))
-                continue
-            start = self._start_of_turn(conversation, marked[:number], text, content_ends, done)
-            content_end = max(start, content_ends.get(number, 0))
-            limit = min((end for end in content_ends.values() if end > content_end), default=len(text))
+        earlier = whole
+        start, lacking = len(prompt), ""
+        if not last:
+            start, _ = whole.start_of(last)
+            prompt = whole.text[:start]
+        elif not whole.text.startswith(prompt):  # it goes on, as with <think>, or has the earlier turns in another way
+            start, lacking = whole.start_of(last)
+            earlier = ChatText(self.template, conversation, whole.messages[:last], for_reply=True)
+        if self.is_strict:
+            self._check_pieces(earlier, whole, lacking)
+            self._check_fields(whole)
 
-            # A token belongs to the turn if any of its characters does. An end token inside the content ends nothing.
-            first = bisect.bisect_right(token_ends, start)
-            after_content = bisect.bisect_right(token_ends, content_end)
-            stop = self._end_of_turn(message, ids, range(after_content, bisect.bisect_right(token_ends, limit)))
-            after = after_content if stop is None else stop + 1
-            if after <= first and (message["content"].strip() or message.get("tool_calls")):
-                self.unwritten["assistant turns"] += 1
-            rendering.is_learnt[first:after] = [True] * (after - first)
-            reply_end = content_end if stop is None else max(content_end, token_ends[stop - 1])
-            rendering.last_reply = text[start:reply_end].strip().removeprefix(self.lead.strip()).strip()
-            done = max(start, token_ends[after - 1])
-        rendering.is_learnt[0] = False  # nothing comes before it to predict it from
-        return rendering
+        # A last space is tokenized with the reply's first word.
+        reply, stop = self._reply(whole, start)
+        kept = prompt.rstrip(" ")
+        ids, token_ends = self.template.tokenize(kept)
+        joined = self.template.encode(prompt + reply)
+        is_prefix = joined[: len(ids)] == ids
+        reply_ids = [*(joined[len(ids) :] if is_prefix else self.template.encode(prompt[len(kept) :] + reply)), stop]
 
-    def _end_of_turn(self, message: JsonObject, ids: list[int], places: range) -> int | None:
-        """Which of `places`, between this turn's content and the next one's, holds its last token."""
-        end = None
-        for place in places:
-            if ids[place] in self.stops:
-                return place if end is None else end
-            if ids[place] == self.call_end and message.get("tool_calls"):
-                end = place
-        return end
+        learnt = [False] * len(ids) + [True] * len(reply_ids)
+        for turn in range(last):
+            if is_learnt(whole.messages[turn]):
+                for first, after in self._spans(earlier, turn, ids, token_ends):
+                    learnt[first:after] = [True] * (after - first)
+        learnt[0] = False  # nothing comes before it to predict it from
+        text = reply.strip().removeprefix(self.template.lead.strip()).removesuffix(self.template.tail).strip()
+        return Rendering(ids + reply_ids, learnt, text, len(ids))
 
-    def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids, and the character at which each ends."""
-        if not self.tokenizer.is_fast:
-            raise ConfigError("tokenizer: conversations need a fast one, which says where its tokens are.")
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+    def render_reply(self, conversation: Conversation, turn: int, limit: int) -> Rendering:
+        """Render one reply of a long conversation, after only the last question and the calls that it answers."""
+        messages = conversation.messages[: turn + 1]
+        question = _last_question(messages)
+        before = max((earlier for earlier in range(turn) if messages[earlier]["role"] == "assistant"), default=0)
+        recent = messages[question : question + 1] + messages[max(question + 1, before) :]
+        shortened = [self._shortened(message, limit, "right") for message in recent]
+        return self.render(replace(conversation, messages=shortened))
 
-    def _start_of_turn(
-        self, conversation: Conversation, earlier: list[JsonObject], text: str, content_ends: dict[int, int], done: int
-    ) -> int:
-        """Where the prompt for this turn would end. `earlier` are the marked messages before it."""
-        previous = len(earlier) - 1
-        if previous in content_ends and earlier[-1]["role"] != "assistant":
-            prompt = self._render(conversation, earlier, for_reply=True)
-            after_content = _ANY_MARK.split(prompt)[-1]
-            start = content_ends[previous]
-            shared = _common_length(after_content, text[start : start + len(after_content)])
-            if shared < len(after_content):  # the prompt goes on, as with <think>, and half a token is no match
-                shared = max((end for end in self._tokenize(after_content)[1] if end <= shared), default=0)
-            return start + shared
+    def _reply(self, whole: ChatText, start: int) -> tuple[str, int]:
+        """Return the text of the last turn, and the token that ends it, which the template may not have written."""
+        pieces_end = max([start, *(end for end, _ in whole.written[len(whole.messages) - 1])])
+        ids, token_ends = self.template.tokenize(whole.text[pieces_end:])
+        for token, length in zip(ids, [0, *token_ends], strict=False):
+            if token in self.template.turn_ends:
+                name = self.template.tokenizer.convert_ids_to_tokens(token)
+                place = whole.text.find(name, pieces_end)
+                return whole.text[start : place if place >= 0 else pieces_end + length], token
+        if "tool_calls" in whole.messages[-1]:
+            return whole.text[start:], self.template.call_end
+        return whole.text[start:pieces_end], self.template.end
 
-        # It opens the conversation, follows another of the assistant's, or follows a message with no text.
-        header = text.find(self.header, done)
-        if header < 0 or not self.header:
+    def _spans(self, text: ChatText, turn: int, ids: list[int], token_ends: list[int]) -> Iterator[tuple[int, int]]:
+        """Yield the tokens of an earlier turn. It has two parts if its text comes after the results of its calls."""
+        start, _ = text.start_of(turn)
+        parts = [[start, start]]
+        for end, piece in text.written[turn]:
+            if text.next_end(parts[-1][1]) < end:
+                parts.append([end - len(piece.text), end])
+            parts[-1][1] = max(end, start)
+
+        # A token belongs to the turn if any of its characters does. An end token inside the content ends nothing.
+        for start, end in parts:
+            first, after, limit = (bisect.bisect_right(token_ends, at) for at in (start, end, text.next_end(end)))
+            stop = next((place for place in range(after, limit) if ids[place] in self.template.turn_ends), None)
+            ends_in_call = any(piece.kind == "tool_calls" and at == end for at, piece in text.written[turn])
+            if stop is None and ends_in_call and self.is_strict:
+                raise DataError(
+                    f"{text.conversation.place}: cannot tell where the chat template ends the call in turn {turn + 1}."
+                )
+            yield first, after if stop is None else stop + 1
+
+    # What the template leaves out
+
+    def _check_pieces(self, earlier: ChatText, whole: ChatText, lacking: str) -> None:
+        """Refuse a text, a call or reasoning that is not in the tokens. `lacking` is what only the prompt has."""
+        messages = whole.messages
+        last = len(messages) - 1
+        missing = [(piece.turn, piece.kind) for piece in earlier.pieces if piece.end is None and piece.turn < last]
+        missing += [(piece.turn, piece.kind) for piece in whole.pieces if piece.end is None and piece.turn == last]
+
+        # It is usual to drop the reasoning from before the last question.
+        question = _last_question(messages)
+        for turn, kind in missing:
+            if kind == "reasoning" and (turn < question or messages[turn].get("weight") == 0):
+                self.earlier_reasoning += 1
+            else:
+                self._left_out(whole.conversation, kind, f"the {kind} of turn {turn + 1} ({messages[turn]['role']})")
+
+        if lacking.strip() and any(piece.kind == "reasoning" for _, piece in whole.written[last]):
             raise DataError(
-                f"{conversation.place}: cannot tell where the chat template begins turn {len(earlier) + 1}. "
-                "Put a user's turn with some text before it."
+                f"{whole.conversation.place}: turn {last + 1} has reasoning, and the chat template's prompt leaves no "
+                f"room for it, as it ends with {lacking!r}. Turn thinking on in data_loader.args.chat_template_kwargs, "
+                'as with {"enable_thinking": true}.'
             )
-        return header + len(self.header)
 
-    def _note_unwritten(self, messages: list[JsonObject], text: str, content_ends: dict[int, int]) -> None:
-        for number, message in enumerate(messages):
-            is_missing = content_ends and number not in content_ends and message["content"].strip() not in text
-            if is_missing and message["role"] != "assistant":
-                self.unwritten[f"{message['role']} turns"] += 1
-            for call in message.get("tool_calls", []):
-                if str(call.get("function", call).get("name")) not in text:
-                    self.unwritten["tool calls"] += 1
+    def _check_fields(self, whole: ChatText) -> None:
+        """Refuse the tools, or an unknown key on a turn, if the text is the same without them."""
+        conversation, messages = whole.conversation, whole.messages
+        if conversation.tools and self.template.write(replace(conversation, tools=None), messages) == whole.text:
+            self._left_out(conversation, "tools", "its tools")
+        first_turn_with: dict[str, int] = {}
+        for turn, message in enumerate(messages):
+            for key in message.keys() - KNOWN:
+                first_turn_with.setdefault(key, turn)
+        for key, turn in sorted(first_turn_with.items()):
+            others = [{name: value for name, value in message.items() if name != key} for message in messages]
+            if self.template.write(conversation, others) == whole.text:
+                raise unknown_key(f"{conversation.place}, turn {turn + 1}", key)
 
-        # It is usual to drop the thinking of earlier turns, but not that of the last.
-        thought, has_thought, _ = messages[-1]["content"].partition("</think>")
-        if has_thought and messages[-1]["role"] == "assistant" and thought.split("<think>")[-1].strip() not in text:
-            self.unwritten["thinking blocks of last turns"] += 1
+    def _left_out(self, conversation: Conversation, kind: str, what: str) -> None:
+        if kind not in self.may_drop:
+            raise DataError(
+                f"{conversation.place}: the chat template leaves out {what}. Give it another in "
+                f'tokenizer.args.chat_template, or list "{kind}" in data_loader.args.template_may_drop.'
+            )
 
     # Generating
 
     def prompt(self, conversation: Conversation, turns: int, limit: int) -> tuple[list[int], bool]:
-        """The ids that ask for a reply to the first `turns`, and whether they were cut. The oldest turns go first."""
+        """Return the ids that ask for a reply to the first `turns`, and whether they were truncated.
+
+        The oldest turns go first, and then the start of the last question. The system's turn stays.
+        """
         messages = conversation.messages[:turns]
-        system = [message for message in messages[:1] if message["role"] == "system"]
-        questions = [number for number, message in enumerate(messages) if message["role"] == "user"]
-        for first in [len(system), *questions[1:]]:
-            # A last space is tokenized with the reply's first word.
-            ids = self.encode(self._render(conversation, system + messages[first:], for_reply=True).rstrip(" "))
-            if len(ids) <= limit:
-                return ids, first > len(system)
-        return ids[-limit:], True
+        system = [self._shortened(message, limit, "right") for message in messages[:1] if message["role"] == "system"]
+        recent = self._last_turns(messages[len(system) :], limit)
+
+        def ids_of(messages: list[JsonObject]) -> list[int]:
+            return self.template.encode(self.template.write(conversation, system + messages, True).rstrip(" "))
+
+        ids = ids_of(recent)
+        if len(ids) <= limit:
+            return ids, len(system + recent) < len(messages)
+        questions = [turn for turn, message in enumerate(recent) if message["role"] == "user"][1:]
+        if questions:
+            fits = bisect.bisect_left(questions[:-1], True, key=lambda turn: len(ids_of(recent[turn:])) <= limit)
+            ids = ids_of(recent[questions[fits] :])
+        if len(ids) > limit:
+            opening = min(common_length(ids, ids_of([QUESTION])), limit * 3 // 4) if self.is_strict else 0
+            ids = ids[:opening] + ids[opening - limit :]
+        return ids, True
+
+    # Keeping from the template and the tokenizer what is far past the limit
+
+    def _first_turns(self, messages: list[JsonObject], limit: int | None) -> list[JsonObject]:
+        """Return the turns up to the first reply that is sure to begin after `limit` tokens."""
+        if limit is None or _is_short(messages):
+            return messages
+        kept = []
+        tokens = 0
+        for message in messages:
+            kept.append(self._shortened(message, limit, "right"))
+            if tokens > limit and is_learnt(message):
+                break
+            tokens += self._least_tokens(kept[-1]) if tokens <= limit else 0
+        return kept
+
+    def _last_turns(self, messages: list[JsonObject], limit: int) -> list[JsonObject]:
+        """Return the turns from the last question that is sure to begin over `limit` tokens before the end."""
+        if _is_short(messages):
+            return messages
+        kept = []
+        tokens = 0
+        for message in reversed(messages):
+            kept.append(self._shortened(message, limit, "left"))
+            tokens += self._least_tokens(kept[-1]) if tokens <= limit else 0
+            if tokens > limit and message["role"] == "user":
+                break
+        return kept[::-1]
+
+    def _least_tokens(self, message: JsonObject) -> int:
+        """A template writes something between turns, and may drop their reasoning."""
+        return 1 + len(self.template.encode(split_reasoning(message)[1].strip()[:MAX_CHARACTERS]))
+
+    def _shortened(self, value: Json, limit: int, side: str) -> Json:
+        """Return it with each long text cut to a little over `limit` tokens. The reasoning in one is cut by itself."""
+        if isinstance(value, str):
+            parts = value.split("</think>", 1)
+            return "</think>".join(cut_text(self.template.tokenizer, part, limit, side) for part in parts)
+        if isinstance(value, list):
+            return [self._shortened(item, limit, side) for item in value]
+        if isinstance(value, dict) and not _is_short(value):
+            return {key: self._shortened(item, limit, side) for key, item in value.items()}
+        return value
 
 
-def _with_mark(message: JsonObject, number: int) -> JsonObject:
-    """Before any last white space, which the template may trim."""
-    content = message["content"]
-    kept = content.rstrip()
-    if not kept and message["role"] != "user":  # a template may well ask whether those are empty
-        return message
-    return message | {"content": kept + _MARK.format(number) + content[len(kept) :]}
+def _last_question(messages: list[JsonObject]) -> int:
+    return max((turn for turn, message in enumerate(messages) if message["role"] == "user"), default=-1)
 
 
-def _find_marks(marked: str, text: str, marks: list[int]) -> dict[int, int]:
-    """Where in `text` each message's content ends. Empty if the marks have changed what the template wrote."""
-    pieces = _ANY_MARK.split(marked)  # text, a mark's number, text and so on
-    if "".join(pieces[::2]) != text:
-        return {}
-    places = defaultdict(list)
-    length = 0
-    for piece, mark in zip(pieces[::2], pieces[1::2], strict=False):
-        length += len(piece)
-        places[int(mark)].append(length)
-
-    ends: dict[int, int] = {}
-    for mark, found in places.items():
-        numbers = [number for number, own in enumerate(marks) if own == mark]
-        if len(numbers) == len(found):
-            ends |= dict(zip(numbers, found, strict=True))
-    return ends
-
-
-def _as_one_template(named: dict[str, str]) -> str:
-    """A checkpoint keeps only one. transformers takes "tool_use" for a conversation with tools."""
-    if "default" not in named:
-        raise ConfigError("tokenizer: none of its chat templates is the default. Set tokenizer.args.chat_template.")
-    if "tool_use" not in named:
-        return named["default"]
-    with_tools, without = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
-    return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
-
-
-def _common_length(one: str, other: str) -> int:
-    differences = (place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differences, min(len(one), len(other)))
+def _is_short(value: Json) -> bool:
+    return len(repr(value)) <= LONG

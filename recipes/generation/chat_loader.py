@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,26 +12,29 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from base.batching import MicroBatch
-from base.holding_out import Rows, text_key
+from base.holding_out import Rows
+from base.seen_rows import row_keys, text_key
 from data_loader.readers import Record
 from data_loader.sources import find_files
-from data_loader.text_loader import TextLoader, group_of, pad, text_keys
+from data_loader.text_loader import TextLoader, group_of, note_truncated, pad, text_keys
 from options.tokens.special import special_tokens
-from recipes.generation.chat_format import ChatFormat
-from recipes.generation.conversations import Columns, Conversation, as_messages, conversation_of
+from recipes.generation.chat_format import ChatFormat, Droppable
+from recipes.generation.chat_template import ChatTemplate
+from recipes.generation.conversations import LATER_KEYS, Conversation, ConversationReader
 from recipes.generation.loader import Generated, evenly_spaced, prediction_fields
 from recipes.generation.terminal import converse
+from recipes.generation.turns import function_of, is_learnt
 from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
 from utils.options import load_option
-from utils.pretrained import Tokenizer
+from utils.pretrained import Tokenizer, UntrainedTokenizer
 from utils.tensors import IGNORE, has_rows, on_host
-from utils.text.records import NoSuchRows, select
+from utils.text.records import NoSuchRows, fold, select
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested, Unfinished
 
-MAX_REPLY = 256  # tokens, unless model.args.generation says otherwise
+MAX_REPLY = 256  # tokens, unless model.args.generation or the training replies say otherwise
 
 Input = str | list[JsonObject] | Conversation
 
@@ -48,138 +51,205 @@ class _Example:
 
 class _Examples(list[_Example]):
     lengths: np.ndarray  # the tokens that the model reads of each
+    row_keys: np.ndarray
 
 
 class ChatLoader(TextLoader[Input, list[Generated]]):
-    """A batch is as GenerationLoader's. The text metrics score the last of the assistant's turns."""
+    """A batch is as GenerationLoader's. The text metrics score the last turn that is learnt."""
 
     dataset: _Examples
     takes_group_column = True
     takes_pseudo_targets = True
     input_types = (str, list)  # of what predict takes: a question, or a list of messages
     shown_columns = ("text",)
+    key_columns = ("messages",)
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        max_length: PositiveInt = 1024,
+        max_length: PositiveInt | None = None,
         messages_column: str | None = None,
         input_column: str | None = None,
         target_column: str | None = None,
         generate_limit: PositiveInt | None = None,
-        output_format: JsonObject | None = None,  # from a checkpoint
+        ignore_keys: list[str] | None = None,
+        template_may_drop: list[Droppable] | None = None,
+        chat_template_kwargs: JsonObject | None = None,
+        # From a checkpoint:
+        output_format: JsonObject | None = None,
+        lengths: list[int] | None = None,
+        template_date: str | None = None,
         **options: Json,
     ) -> None:
         super().__init__(**options)
-        if max_length < 4:
-            raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for a question and a reply.")
-        self.max_length = max_length
-        self.max_reply = min(MAX_REPLY, max_length // 4)
-        self.max_prompt = max_length - self.max_reply
-        self.columns = Columns(messages_column, input_column, target_column)
-        self.key_columns = ["messages"]
+        self.is_strict = not self.history.has_old_rules
+        ignored = [*map(fold, ignore_keys or ()), *(() if self.is_strict else LATER_KEYS)]
+        self.reader = ConversationReader(ignored, self.is_strict, messages_column, input_column, target_column)
+        conversations = self.read_splits(self._read)
+        if self.reader.unread_columns:
+            log.info(f"The model does not read these columns: {format_names(sorted(self.reader.unread_columns))}.")
 
-        conversations = self._read_splits()
+        # A new tokenizer learns nothing from held-out rows. With any other, rows that it cannot tell apart go together.
+        if isinstance(tokenizer, UntrainedTokenizer):
+            self._hold_out(conversations, by_tokens=False)
         self.tokenizer = fit_tokenizer(tokenizer, lambda: _tokenizer_texts(conversations))
-        self.format = ChatFormat(self.tokenizer)
+        # A run keeps its first date. Predicting takes the day's, as a server would.
+        self.template = ChatTemplate(self.tokenizer, chat_template_kwargs, template_date if self.splits else None)
+        self.format = ChatFormat(self.template, template_may_drop or (), self.is_strict)
+        self._set_lengths(max_length, lengths)
+        self._hold_out(conversations, by_tokens=True)
+
+        datasets = {split: self._examples(conversations[split], split) for split in self.splits}
+        if self.format.earlier_reasoning:
+            count = self.format.earlier_reasoning
+            log.info(f"The chat template drops the reasoning of {count:,} earlier turns, as it does in a prompt.")
+        if "train" in datasets and not (max_length or lengths):
+            self._make_room_for_replies(datasets["train"])
 
         # Generating is slow, so validation may do it for only some conversations. None means all of them.
-        generate_limits = {"train": 0, "valid": generate_limit, "test": None}
-        datasets = {split: self._examples(conversations[split], split, generate_limits[split]) for split in self.splits}
-        for kind, count in self.format.unwritten.items():
-            log.warning(
-                f"The chat template leaves out {count:,} {kind}. Give it another: tokenizer.args.chat_template."
-            )
+        for split, examples in datasets.items():
+            limit = {"train": 0, "valid": generate_limit, "test": None}[split]
+            chosen = [examples[index] for index in sorted(evenly_spaced(len(examples), limit))]
+            self._add_prompts(chosen, [example.conversation.last_reply() or 0 for example in chosen], split)
 
         earlier = (output_format or {}).get("learnt_tokens", [])
         self.learnt_tokens = set(validate(earlier, list[int], "output_format.learnt_tokens"))
         self._note_learnt_tokens(datasets.get("train", []))
         self.start(datasets, self.collate)
 
+    # Lengths
+
+    def _set_lengths(self, max_length: int | None, stored: list[int] | None) -> None:
+        """Follow the config's max_length, or else the checkpoint's lengths, or else the model's limit."""
+        if stored and not max_length:
+            max_prompt, self.max_reply = validate(tuple(stored), tuple[PositiveInt, PositiveInt], "lengths")
+            self.max_length = max_prompt + self.max_reply
+            return
+        self.max_length = max_length or self.model_limit()
+        self.max_reply = min(MAX_REPLY, self.max_length // 4)
+        if not self.max_reply:
+            raise ConfigError(f"data_loader.args.max_length: {max_length} leaves no room for a question and a reply.")
+
+    def _make_room_for_replies(self, examples: _Examples) -> None:
+        """Let a reply be as long as any in training: a quarter of max_length, or half if the prompts leave that."""
+        prompts = [np.flatnonzero(~example.is_learnt)[-1] + 1 for example in examples]
+        longest = max(len(example.ids) - prompt for example, prompt in zip(examples, prompts, strict=True))
+        room = np.clip(self.max_length - max(prompts), self.max_length // 4, self.max_length // 2)
+        self.max_reply = int(np.clip(longest, self.max_reply, room))
+
+    @property
+    def max_prompt(self) -> int:
+        return self.max_length - self.max_reply
+
     # Reading
 
-    def _read_splits(self) -> dict[str, list[Conversation]]:
-        conversations = self.read_splits(self._read)
-        if amount := self.take_validation_split():
-            everything = conversations["train"]
-            groups = None
-            if self.group_column:
-                groups = text_keys(self._group_of(conversation) for conversation in everything)
-            rows = Rows(len(everything), keys=np.array(list(map(_opening_key, everything))), groups=groups)
-            split = self.split_training_rows(rows, amount)
-            conversations["train"] = [everything[index] for index in split.kept]
-            conversations["valid"] = [everything[index] for index in split.held_out]
-            self.splits.append("valid")
-
-        return conversations
-
     def _read(self, split: str) -> list[Conversation]:
-        conversations = []
+        conversations: list[Conversation] = []
         for path in self.files.paths(split):
             with contextlib.suppress(NoSuchRows):  # in one shard of several
-                conversations += [
-                    conversation_of(row, self.columns) for row in self.files.records(path, [], split=split)
-                ]
+                conversations += self.reader.read(self.files, path, split=split)
         if not conversations:
             raise NoSuchRows(format_names(self.files.paths(split)), split, self.files.options["split_column"])
         return conversations
+
+    def _hold_out(self, conversations: dict[str, list[Conversation]], by_tokens: bool) -> None:
+        """Move the validation_split from train to valid, unless that has been done."""
+        if not (amount := self.take_validation_split()):
+            return
+        everything = conversations["train"]
+        rows = Rows(len(everything), keys=np.array([text_key(*_opening(each)) for each in everything]))
+        if self.group_column:
+            rows.groups = text_keys(map(self._group_of, everything))
+        rows.row_keys = self._row_keys(everything) if by_tokens else np.array([[_text_key(row)] for row in everything])
+        split = self.split_training_rows(rows, amount)
+        conversations["train"] = [everything[index] for index in split.kept]
+        conversations["valid"] = [everything[index] for index in split.held_out]
+        self.splits.append("valid")
 
     def _group_of(self, conversation: Conversation) -> str:
         assert self.group_column and conversation.record is not None
         (record,) = select([conversation.record], [self.group_column])
         return group_of(record, self.group_column)
 
+    def _row_keys(self, conversations: Sequence[Conversation]) -> np.ndarray:
+        """A conversation is known by all that comes before its last reply."""
+        prompts = (self.format.prompt(each, _turns_in_key(each), self.max_length)[0] for each in conversations)
+        return row_keys(map(_text_key, conversations), prompts)
+
     # Tokenizing
 
-    def _examples(self, conversations: list[Conversation], split: str, generate_limit: int | None) -> _Examples:
+    def _examples(self, conversations: list[Conversation], split: str) -> _Examples:
         examples = []
-        cut = []
         left_out = []
+        truncated = 0
         for conversation in conversations:
-            rendering = self.format.render(conversation)
-            if len(rendering.ids) > self.max_length:
-                cut.append(conversation.place)
-            learnt = np.flatnonzero(rendering.is_learnt[: self.max_length])
-            if not len(learnt):
+            example, is_truncated = self._example(conversation) if self._has_reply(conversation) else (None, False)
+            truncated += is_truncated
+            if example:
+                examples.append(example)
+            else:
                 left_out.append(conversation.place)
-                continue
-            end = learnt[-1] + 1  # what follows cannot change the loss
-            ids = np.array(rendering.ids[:end], dtype=np.int32)
-            examples.append(
-                _Example(conversation, ids, np.array(rendering.is_learnt[:end]), reference=rendering.last_reply)
-            )
 
-        total = len(conversations)
-        if cut:
-            problem = f"{len(cut)} of {total} conversations lose their end to data_loader.args.max_length"
-            log.warning("%s: %s, the first at %s.", split, problem, cut[0])
-        reason = f"no assistant's turn in the first {self.max_length} tokens"
         if not examples:
-            raise DataError(f"{left_out[0]}: this conversation, like all in {split}, has {reason}.")
+            raise DataError(f"{left_out[0]}: this conversation, like all in {split}, has no reply to learn.")
         if left_out:
-            problem = f"{len(left_out)} of {total} conversations are left out, as they have {reason}"
-            log.warning("%s: %s. The first is at %s.", split, problem, left_out[0])
+            count = f"{len(left_out)} of {len(conversations)} conversations"
+            log.info(f"{split}: {count} are left out, as they have no reply to learn. The first is at {left_out[0]}.")
+        note_truncated(split, truncated, len(conversations), "max_length", self.max_length)
+        sample = [example for example in examples[:1000] if len(example.ids) < self.max_length]
+        if sample:
+            texts = (message["content"] for example in sample for message in example.conversation.messages)
+            self.check_tokens(split, texts, (example.ids for example in sample))
 
-        chosen = [examples[index] for index in sorted(evenly_spaced(len(examples), generate_limit))]
-        self._add_prompts(chosen, [example.conversation.last_reply() or 0 for example in chosen], split)
-        return _as_dataset(examples)
+        dataset = _as_dataset(examples)
+        dataset.row_keys = self._row_keys([example.conversation for example in examples])
+        return dataset
+
+    def _has_reply(self, conversation: Conversation) -> bool:
+        """Return whether it has one to learn. Raises if that is not because of its marks, or of skip_empty."""
+        replies = list(filter(is_learnt, conversation.messages))
+        if any(reply["content"].strip() or "tool_calls" in reply or not self.is_strict for reply in replies):
+            return True
+        is_marked = not replies and conversation.messages[-1]["role"] == "assistant"
+        if self.is_strict and not is_marked and not self.files.skip_empty:
+            raise DataError(
+                f"{conversation.place}: the assistant has no reply to learn. "
+                "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
+            )
+        return False
+
+    def _example(self, conversation: Conversation) -> tuple[_Example | None, bool]:
+        """Return its example, and whether it is truncated."""
+        rendering = self.format.render(conversation, self.max_length)
+        ids, learnt = rendering.ids[: self.max_length], rendering.is_learnt[: self.max_length]
+        if len(rendering.ids) <= self.max_length:
+            return _Example(conversation, np.array(ids, np.int32), np.array(learnt), "", rendering.last_reply), False
+
+        replies = [turn for turn, message in enumerate(conversation.messages) if is_learnt(message)]
+        if not any(learnt):  # so the first reply gets the shorter prompt that predicting would give it
+            if not self.is_strict:
+                return None, True
+            prompt, _ = self.format.prompt(conversation, replies[0], self.max_prompt)
+            reply = self.format.render_reply(conversation, replies[0], self.max_length)
+            ids = (prompt + reply.ids[reply.prompt_length :])[: self.max_length]
+            learnt = [place >= len(prompt) for place in range(len(ids))]
+        end = np.flatnonzero(learnt)[-1] + 1  # what follows cannot change the loss
+        reference = self.format.render_reply(conversation, replies[-1], self.max_length).last_reply
+        return _Example(conversation, np.array(ids[:end], np.int32), np.array(learnt[:end]), "", reference), True
 
     def _add_prompts(self, examples: list[_Example], turns: list[int], source: str) -> None:
         """Each is to reply to so many of its first `turns`."""
-        cut = 0
+        truncated = 0
         for example, count in zip(examples, turns, strict=True):
             if count:  # or the assistant's only turn opens the conversation
-                example.prompt, was_cut = self.format.prompt(example.conversation, count, self.max_prompt)
+                example.prompt, is_truncated = self.format.prompt(example.conversation, count, self.max_prompt)
                 example.question = example.conversation.messages[count - 1]["content"]
-                cut += was_cut
-        if cut:
-            log.warning(
-                "%s: %d of %d prompts lose their start to data_loader.args.max_length.", source, cut, len(turns)
-            )
+                truncated += is_truncated
+        note_truncated(f"{source} prompts", truncated, len(turns), "max_length", self.max_prompt)
 
     def _note_learnt_tokens(self, examples: Sequence[_Example]) -> None:
         """Special tokens inside the assistant's turns, such as one that opens a tool call, stay in its replies."""
-        special = special_tokens(self.tokenizer).keys() - self.format.stops
+        special = special_tokens(self.tokenizer).keys() - self.template.stops
         for example in examples:
             self.learnt_tokens |= special.intersection(example.ids[example.is_learnt].tolist())
 
@@ -209,19 +279,24 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
     def describe(self) -> JsonObject:
         return {
             "lengths": [self.max_prompt, self.max_reply],
-            "end_token": self.format.end,
-            "output_format": {"lead": self.format.lead, "learnt_tokens": sorted(self.learnt_tokens)},
+            "end_token": self.template.end,
+            "stop_tokens": sorted(self.template.stops) if self.is_strict else [],
+            "template_tokens": sorted(self.template.own_tokens),
+            "template_date": self.template.date,
+            "output_format": {
+                "lead": self.template.lead,
+                "tail": self.template.tail,
+                "learnt_tokens": sorted(self.learnt_tokens),
+            },
         }
 
     def show_example(self) -> str:
         """Return the first conversation with its learnt tokens marked, for --debug."""
         example = self.dataset[self.sampler[0]]
-        rendering = self.format.render(example.conversation)
         text = ""
-        tokens = list(zip(rendering.is_learnt, rendering.ids, strict=True))[: self.max_length]
-        for is_learnt, run in itertools.groupby(tokens, key=lambda token: token[0]):
+        for learnt, run in itertools.groupby(zip(example.is_learnt, example.ids, strict=True), lambda pair: pair[0]):
             piece = self.tokenizer.decode([token_id for _, token_id in run], clean_up_tokenization_spaces=False)
-            text += f"[[{piece}]]" if is_learnt else piece
+            text += f"[[{piece}]]" if learnt else piece
         return f"{example.conversation.place}, with what is learnt in [[double brackets]]:\n{text}"
 
     # Testing and predicting
@@ -245,8 +320,9 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
 
     def stream_inputs(self, path: str) -> Iterator[tuple[Input, JsonObject]]:
         for file in find_files(None, path):
-            for record in self.files.records(file, [], split="test", split_column=None):
-                yield conversation_of(record, self.columns, is_input=True), self.other_columns_of(record)
+            for conversation in self.reader.read(self.files, file, is_input=True, split="test", split_column=None):
+                assert conversation.record is not None
+                yield conversation, self.other_columns_of(conversation.record)
 
     def other_columns(self, index: int) -> JsonObject:
         record = self.dataset[index].conversation.record
@@ -257,10 +333,10 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         examples = []
         turns = []
         for number, item in enumerate(inputs, self.inputs_before + 1):
-            conversation = _as_conversation(item, f"input {number}")
+            conversation = self._as_conversation(item, f"input {number}")
             example = _Example(conversation, np.zeros(2, dtype=np.int32), np.zeros(2, dtype=bool))
             count = len(conversation.messages)
-            if conversation.last_reply() == count - 1:
+            if count and conversation.messages[-1]["role"] == "assistant":
                 example.reference = conversation.messages[-1]["content"]
                 count -= 1
             if count < 1:
@@ -272,6 +348,13 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         dataset.lengths = np.array([len(example.prompt or []) for example in examples])
         return self.for_evaluation(dataset)
 
+    def _as_conversation(self, item: Input, place: str) -> Conversation:
+        if isinstance(item, Conversation):
+            return item
+        if isinstance(item, str):
+            item = [{"role": "user", "content": item}]
+        return Conversation(self.reader.messages(item, place), place)
+
     def inputs_at(self, index: int) -> list[Conversation]:
         """For a teacher: the example's turns before the reply to learn or to write."""
         example = self.dataset[index]
@@ -281,7 +364,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
             raise DataError(f"{conversation.place}: the teacher or the student would have nothing to reply to.")
         if example.reference is not None:
             turns = conversation.last_reply() or turns
-        return [Conversation(conversation.messages[:turns], "input", conversation.tools)]
+        return [replace(conversation, messages=conversation.messages[:turns], place="input", record=None)]
 
     def opening_at(self, index: int) -> Sequence[object]:
         return _opening(self.dataset[index].conversation)
@@ -290,11 +373,11 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         """Each example is a prompt and then its reply, which alone is learnt."""
         examples = []
         for item, reply in zip(inputs, targets, strict=True):
-            conversation = _as_conversation(item, source)
+            conversation = self._as_conversation(item, source)
             prompt, _ = self.format.prompt(conversation, len(conversation.messages), self.max_prompt)
-            reply_ids = self.format.encode(self.format.lead + reply)
+            reply_ids = self.template.encode(self.template.lead + reply)
             if not (reply_ids and isinstance(reply, Unfinished)):
-                reply_ids.append(self.format.end)
+                reply_ids += [*self.template.encode(self.template.tail), self.template.end]
             ids = np.array(prompt + reply_ids, dtype=np.int32)[: self.max_length]
             examples.append(_Example(conversation, ids, np.arange(len(ids)) >= len(prompt), reference=reply))
         return self.for_evaluation(_as_dataset(examples))
@@ -319,18 +402,22 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         return rows
 
     def usage(self, model: nn.Module) -> str:
+        options = {"add_generation_prompt": True, "tokenize": False} | self.template.options
         return f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
+special = {{number for number, token in tokenizer.added_tokens_decoder.items() if token.special}}
+hidden = special.difference({sorted(self.learnt_tokens)}).union(model.generation_config.eos_token_id)
 
 
 def predict(text):  # trained on conversations of up to {self.max_length} tokens
-    messages = [{{"role": "user", "content": text}}]
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template([{{"role": "user", "content": text}}], **{options!r})
+    inputs = tokenizer(prompt.rstrip(" "), add_special_tokens=False, return_tensors="pt")
     output = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"])
-    reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    return reply.strip().removeprefix({self.format.lead.strip()!r}).strip()
+    ids = [number for number in output[0, inputs["input_ids"].shape[1] :].tolist() if number not in hidden]
+    reply = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return reply.strip().removeprefix({self.template.lead.strip()!r}).removesuffix({self.template.tail!r}).strip()
 """
 
 
@@ -338,14 +425,6 @@ def _as_dataset(examples: list[_Example]) -> _Examples:
     dataset = _Examples(examples)
     dataset.lengths = np.array([len(example.ids) - 1 for example in examples])
     return dataset
-
-
-def _as_conversation(item: Input, place: str) -> Conversation:
-    if isinstance(item, Conversation):
-        return item
-    if isinstance(item, str):
-        item = [{"role": "user", "content": item}]
-    return Conversation(as_messages(item, place), place)
 
 
 def _opening(conversation: Conversation) -> list[str]:
@@ -358,8 +437,16 @@ def _opening(conversation: Conversation) -> list[str]:
     return texts
 
 
-def _opening_key(conversation: Conversation) -> int:
-    return text_key(*_opening(conversation))
+def _turns_in_key(conversation: Conversation) -> int:
+    """Return how many come before the last reply. If none does, they all count."""
+    return conversation.last_reply() or len(conversation.messages)
+
+
+def _text_key(conversation: Conversation) -> int:
+    texts = [str(conversation.tools)] if conversation.tools else []
+    for message in conversation.messages[: _turns_in_key(conversation)]:
+        texts += [message["content"], *(str(function_of(call)) for call in message.get("tool_calls", []))]
+    return text_key(*texts)
 
 
 def _tokenizer_texts(conversations: dict[str, list[Conversation]]) -> Iterator[str]:

@@ -1,198 +1,216 @@
-"""Reading conversations, in any of their usual layouts, as the messages that a chat template takes."""
+"""Reading a file's rows, in any of their usual layouts, as conversations."""
 
-import contextlib
-import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from data_loader.readers import Record, is_empty
-from data_loader.sample_data import AREAS, docstrings, split_of
+from data_loader.data_files import DataFiles
+from data_loader.readers import Record, data_file
 from data_loader.text_loader import text_of
-from utils.errors import DataError, format_names, shorten
-from utils.text.records import look_up
+from recipes.generation.turns import MARKS, REASONING, TurnReader, is_learnt, is_missing, is_turn, parsed, unknown_key
+from utils.errors import DataError, format_names
+from utils.text.json_files import has_an_object_a_line, read_document
+from utils.text.records import cleaned, fold, look_up
 from utils.types import Json, JsonObject
 
-ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
-}
 _LISTS_OF_TURNS = ("messages", "conversations", "conversation")
+_ANSWERS = ("completion", "output", "response", "answer", "chosen", "target")  # columns that may hold a last reply
+_TURNS_AS_JSON = re.compile(r'\s*(\[\s*)?\{.*"(role|from)"\s*:', re.DOTALL)
+# What a run that began before these were read goes on without.
+LATER_KEYS = (*MARKS, "functions", "chat_template_kwargs", "system_prompt", "context")
 
 
 @dataclass
 class Conversation:
-    messages: list[JsonObject]  # each has a role and a content, and perhaps tool_calls and the like
+    messages: list[JsonObject]  # see turns.py
     place: str  # the file and line, for messages
     tools: list[Json] | None = None
     record: Record | None = field(default=None, repr=False)
+    options: JsonObject = field(default_factory=dict)  # for the template
 
     def last_reply(self) -> int | None:
-        """The number of its last assistant turn."""
-        numbers = [number for number, message in enumerate(self.messages) if message["role"] == "assistant"]
-        return max(numbers, default=None)
+        """Return the number of the last turn that is learnt."""
+        return max((number for number, message in enumerate(self.messages) if is_learnt(message)), default=None)
 
 
 @dataclass
-class Columns:
-    """The loader's settings, for files with names of their own."""
+class ConversationReader(TurnReader):
+    # The loader's settings, for files with names of their own.
+    messages_column: str | None = None
+    input_column: str | None = None
+    target_column: str | None = None
 
-    messages: str | None = None
-    input: str | None = None
-    target: str | None = None
+    unread_columns: set[str] = field(default_factory=set)  # found so far
 
+    def read(self, files: DataFiles, path: Path, is_input: bool = False, **options: Json) -> Iterator[Conversation]:
+        """Yield a file's conversations. An input to predict on needs no answer, and may be a plain `text`."""
+        file = data_file(path, **files.options)
+        rows = []
+        if file.format in ("json", "jsonl") and not has_an_object_a_line(file, file.format == "jsonl"):
+            rows = self._whole_conversations(read_document(file))
+        records = [cleaned(Record(row, path, number, "row")) for number, row in enumerate(rows, 1)]
 
-def conversation_of(record: Record, columns: Columns, is_input: bool = False) -> Conversation:
-    """An input to predict on needs no answer, and may be a plain `text`."""
-    row = record.with_values(dict(record.raw or record))  # texts are neither trimmed nor normalised
-    messages = _messages_of(row, columns, is_input)
-    if not messages:
-        raise DataError(f"{record.place}: the conversation is empty.")
-    if messages[0]["role"] != "system":
-        messages = _turns(row, "system", "system") + messages
-    tools = _list_in(row, "tools")
-    return Conversation(messages, record.place, tools or None, record)
+        for record in records or files.records(path, [], **options):
+            values = dict(record.raw or record)  # texts are neither trimmed nor normalised
+            if file.format in ("parquet", "datasets") and self.is_strict:  # whose objects all get every key
+                values = {name: _without_nulls(value) for name, value in values.items()}
+            row = _Row(record, {name: value for name, value in values.items() if fold(name) not in self.ignored})
+            yield self._conversation(row, is_input)
+            self.unread_columns |= {name for name in row.values if fold(name) not in row.read}
 
-
-def _messages_of(row: Record, columns: Columns, is_input: bool) -> list[JsonObject]:
-    for name in [columns.messages] if columns.messages else _LISTS_OF_TURNS:
-        if not _is_missing(turns := look_up(row, name)):
-            return as_messages(_parsed(turns, list, row.place, name), row.place)
-
-    question = columns.input or "prompt"
-    answer = columns.target or "completion"
-    if not columns.input and look_up(row, "instruction") is not None:
-        question = "instruction"
-        answer = columns.target or "output"
-    elif is_input and look_up(row, question) is None:
-        question = "text"
-    if look_up(row, question) is None or (not is_input and look_up(row, answer, missing=...) is ...):
-        raise DataError(
-            f"{row.place}: found no conversation in the columns {format_names(row)}. It may be under messages or "
-            "conversations, prompt and completion, or instruction, input and output. For other names, set "
-            "data_loader.args.messages_column, or input_column and target_column."
-        )
-
-    messages = _turns(row, question, "user")
-    if question == "instruction":
-        messages = _alpaca_turns(row, messages)
-    return messages + _turns(row, answer, "assistant")
-
-
-def _alpaca_turns(row: Record, instruction: list[JsonObject]) -> list[JsonObject]:
-    """The input follows the instruction after a blank line. `history` holds earlier [question, answer] pairs."""
-    turns = []
-    for pair in _list_in(row, "history"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise DataError(f"{row.place}: 'history' should hold [question, answer] pairs.")
-        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-    text = "\n\n".join(message["content"] for message in instruction + _turns(row, "input", "user"))
-    return as_messages([*turns, {"role": "user", "content": text}], row.place)
-
-
-def _turns(row: Record, column: str, role: str) -> list[JsonObject]:
-    """A column's text as one turn, or the turns that it lists."""
-    value = look_up(row, column)
-    if isinstance(value, list):
-        return as_messages(value, row.place)
-    if _is_missing(value):
+    def _whole_conversations(self, documents: list[Json]) -> list[JsonObject]:
+        """Return the rows of JSON whose lists are of turns, which would be taken for rows. Empty for any other."""
+        if len(documents) == 1 and isinstance(documents[0], list) and not _is_turns(documents[0]):
+            documents = documents[0]
+        names = [*_LISTS_OF_TURNS, *(fold(name) for name in (self.messages_column, self.input_column) if name)]
+        if all(map(_is_turns, documents)):
+            return [{self.messages_column or "messages": turns} for turns in documents]
+        if len(documents) == 1 and isinstance(row := documents[0], dict):
+            return [row] * any(fold(name) in names and _is_turns(value, pairs=True) for name, value in row.items())
         return []
-    return [{"role": role, "content": text_of(row.with_values({column: value}), column)}]
+
+    def _conversation(self, row: "_Row", is_input: bool) -> Conversation:
+        messages = self._messages_of(row, is_input)
+        if not messages:
+            raise DataError(f"{row.place}: the conversation is empty.")
+        for name in ("system", "system_prompt"):
+            system = self._turns(row, name, "system")
+            if messages[0]["role"] != "system":
+                messages = system + messages
+            elif self.is_strict and system and system[0]["content"].strip() not in messages[0]["content"]:
+                raise unknown_key(row.place, name, "differs from the conversation's own system turn")
+        if not is_input and not self._is_row_wanted(row):
+            messages = _as_context(messages)
+
+        tools = row.parsed("tools", list)
+        tools = tools + [{"type": "function", "function": function} for function in row.parsed("functions", list)]
+        options = self.fields(row.parsed("chat_template_kwargs", dict))
+        options = {key: value for key, value in options.items() if value not in ("", [], {})}
+        return Conversation(messages, row.place, tools or None, row.record, options)
+
+    def _is_row_wanted(self, row: "_Row") -> bool:
+        """A `label` is a mark only if it is true or false, as in KTO's files. Any other names a class."""
+        label = None if "label" in row.read else str(look_up(row.values, "label")).strip().lower()
+        if label in ("0", "0.0"):
+            raise unknown_key(row.place, "label", "is 0, which may be a class, or a bad answer (write false for that)")
+        keys = [key for key in MARKS if key not in row.read and (key != "label" or label in ("true", "false"))]
+        return self.is_wanted({key: row.get(key) for key in keys}, row.place)
+
+    def _messages_of(self, row: "_Row", is_input: bool) -> list[JsonObject]:
+        has_named_input = self.is_strict and self.input_column and row.get(self.input_column) is not None
+        names = [self.messages_column] if self.messages_column else _LISTS_OF_TURNS
+        name = next((name for name in names if not is_missing(look_up(row.values, name))), None)
+        if has_named_input or not name:
+            return self._from_columns(row, is_input)
+
+        messages = self.messages(row.parsed(name, list), row.place)
+        if not self.is_strict:
+            return messages
+        if self.target_column:
+            return self._with_answer(row, messages, self.target_column, is_input)
+        if messages and messages[-1]["role"] != "assistant" and not is_input:
+            for name in _ANSWERS:
+                if not is_missing(look_up(row.values, name)):
+                    advice = "may hold the last reply. If it does, name it in data_loader.args.target_column"
+                    raise unknown_key(row.place, name, advice)
+        return messages
+
+    def _from_columns(self, row: "_Row", is_input: bool) -> list[JsonObject]:
+        question = self.input_column or "prompt"
+        answer = self.target_column or "completion"
+        if not self.input_column and row.get("instruction") is not None:
+            question = "instruction"
+            answer = self.target_column or "output"
+        elif is_input and row.get(question) is None:
+            question = "text"
+        if row.get(question) is None:
+            raise _no_conversation(row)
+
+        messages = self._turns(row, question, "user")
+        if question == "instruction":  # Alpaca's input, or Dolly's context, follows it after a blank line
+            parts = messages + self._turns(row, "input", "user") + self._turns(row, "context", "user")
+            messages = [{"role": "user", "content": "\n\n".join(part["content"] for part in parts)}]
+        messages = self._with_answer(row, messages, answer, is_input)
+        if question == "instruction":
+            messages = self.messages(row.parsed("history", list), f"{row.place}, history") + messages
+        return messages
+
+    def _with_answer(self, row: "_Row", prompt: list[JsonObject], column: str, is_input: bool) -> list[JsonObject]:
+        """Return the prompt, of which nothing is learnt, and then the column's turns."""
+        if not is_input and look_up(row.values, column, missing=...) is ...:
+            raise _no_conversation(row)
+        answer = self._turns(row, column, "assistant")
+        if not self.is_strict:
+            return prompt + answer
+        if answer[: len(prompt)] == prompt:  # files of preferences repeat it
+            answer = answer[len(prompt) :]
+        for name in REASONING:
+            if answer and name not in row.read and "reasoning_content" not in answer[-1]:
+                for reasoning in self._turns(row, name, "assistant"):
+                    answer[-1]["reasoning_content"] = reasoning["content"]
+        return _as_context(prompt) + answer
+
+    def _turns(self, row: "_Row", column: str, role: str) -> list[JsonObject]:
+        """Return a column's text as one turn, or the turns that it holds."""
+        value = row.get(column)
+        if self.is_strict and row.record.delimiter and _TURNS_AS_JSON.match(value or ""):
+            value = _turns_in_cell(value, row.place, column)
+        if isinstance(value, list) or is_turn(value):
+            return self.messages(value if isinstance(value, list) else [value], row.place)
+        if is_missing(value):
+            return []
+        return [{"role": role, "content": text_of(row.values.with_values({column: value}), column)}]
 
 
-def _list_in(row: Record, column: str) -> list[Json]:
-    """Empty if the row has none."""
-    value = look_up(row, column)
-    if _is_missing(value):
-        return []
-    return _parsed(value, list, row.place, column)
+class _Row:
+    """A record's values, and which of its columns have been asked for."""
+
+    def __init__(self, record: Record, values: JsonObject) -> None:
+        self.record = record
+        self.place = record.place
+        self.values = record.with_values(values)
+        self.read: set[str] = set()
+
+    def get(self, name: str) -> Json:
+        self.read |= {fold(name), fold(name.partition(".")[0])}
+        return look_up(self.values, name)
+
+    def parsed(self, name: str, kind: type) -> Json:
+        """Return the column's list or object, which is empty if the row has none."""
+        value = self.get(name)
+        return kind() if is_missing(value) else parsed(value, kind, self.place, name)
 
 
-def _is_missing(value: Json) -> bool:
-    return is_empty(value) or value != value  # pandas writes NaN
+def _no_conversation(row: _Row) -> DataError:
+    return DataError(
+        f"{row.place}: found no conversation in the columns {format_names(row.values)}. It may be under messages or "
+        "conversations, prompt and completion, or instruction, input and output. For other names, set "
+        "data_loader.args.messages_column, or input_column and target_column."
+    )
 
 
-def _parsed(value: Json, kind: type, place: str, name: str) -> Json:
-    """A table's cell holds it as JSON."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    if not isinstance(value, kind):
-        expected = "a list" if kind is list else "an object"
-        raise DataError(f"{place}: {name!r} should be {expected}, or JSON for one, but is {shorten(repr(value))}.")
-    return value
+def _is_turns(value: Json, pairs: bool = False) -> bool:
+    """A list of whole exchanges counts only with `pairs`, as they could as well be rows."""
+    if not isinstance(value, list) or not value or not is_turn(value[0]):
+        return False
+    return pairs or bool({"role", "from"} & set(map(fold, value[0])))
 
 
-def as_messages(turns: list[Json], place: str) -> list[JsonObject]:
-    return [_message(turn, f"{place}, turn {number}") for number, turn in enumerate(turns, 1)]
+def _turns_in_cell(text: str, place: str, column: str) -> Json:
+    """Return the turns that a table's cell holds as JSON. Any other text, even if it is JSON, stays text."""
+    try:
+        turns = parsed(text if text.lstrip().startswith("[") else f"[{text}]", list, place, column)
+    except DataError:
+        return text
+    return turns if _is_turns(turns) else text
 
 
-def _message(turn: Json, place: str) -> JsonObject:
-    """From {"role", "content"} or ShareGPT's {"from", "value"}. Other keys go to the template as they are."""
-    if not isinstance(turn, dict):
-        raise DataError(f"{place}: expected an object with a role and a content, got {shorten(repr(turn))}.")
-    # Parquet gives each turn every key, and pandas writes NaN for what is missing.
-    message = {key: value for key, value in turn.items() if value is not None and value == value}
-    speaker = message.pop("role", None) or message.pop("from", None)
-    role = ROLES.get(str(speaker).strip().lower())
-    if role is None:
-        raise DataError(f"{place}: unknown role {shorten(repr(speaker))}. The roles are {format_names(ROLES, 20)}.")
-
-    content = message.pop("content") if "content" in message else message.pop("value", None)
-    if speaker == "function_call":
-        is_list = isinstance(content, list) or str(content).lstrip().startswith("[")
-        functions = _parsed(content, list, place, "value") if is_list else [content]
-        message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
-        content = None
-    if call := message.pop("function_call", None):  # OpenAI's older form
-        message["tool_calls"] = [{"type": "function", "function": call}]
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [_tool_call(call, place) for call in _parsed(calls, list, place, "tool_calls")]
-    elif content is None:
-        raise DataError(f"{place}: it has no content.")
-    return {"role": role, "content": _text(content, role, place), **message}
+def _as_context(messages: list[JsonObject]) -> list[JsonObject]:
+    return [message | {"weight": 0} if is_learnt(message) else message for message in messages]
 
 
-def _tool_call(call: Json, place: str) -> JsonObject:
-    """Templates take the arguments as an object, where OpenAI's files have them as JSON."""
-    call = _parsed(call, dict, place, "tool_calls")
-    function = _parsed(call.get("function", call), dict, place, "function")
-    if isinstance(function.get("arguments"), str):
-        function = function | {"arguments": _parsed(function["arguments"] or "{}", dict, place, "arguments")}
-    if "function" in call:
-        return call | {"function": function}
-    return function
-
-
-def _text(content: Json, role: str, place: str) -> str:
-    if content is None:
-        return ""
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        return "".join(str(part.get("text") or "") for part in content)
-    if isinstance(content, dict | list) and role == "tool":
-        return json.dumps(content, ensure_ascii=False)
-    if isinstance(content, dict | list | bytes):
-        raise DataError(f"{place}: its content should be text, but is {shorten(repr(content))}.")
-    return str(content)
-
-
-def sample_chat(folder: Path) -> None:
-    """sample://chat: the user describes a function, and asks for its name and then for its area."""
-    rows: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
-    seen = set()
-    for area, modules in AREAS.items():
-        for name, text in docstrings(modules.split()):
-            sentence = text.partition(". ")[0].rstrip(".") + "."
-            if not name.islower() or name.startswith("_") or len(sentence) > 60 or sentence in seen:
-                continue
-            seen.add(sentence)
-            messages = [
-                {"role": "user", "content": f"Name this function: {sentence}"},
-                {"role": "assistant", "content": f"Call it `{name}`."},
-                {"role": "user", "content": "And its area?"},
-                {"role": "assistant", "content": f"It is about {area}."},
-            ]
-            rows[split_of(sentence)].append(json.dumps({"messages": messages}) + "\n")
-    for split, lines in rows.items():
-        (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
+def _without_nulls(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

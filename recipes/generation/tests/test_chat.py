@@ -204,7 +204,7 @@ def test_debug_marks_what_is_learnt_and_one_file_is_enough(project, chats, base)
     (path := project.root / "mine.jsonl").write_text("\n".join(lines))
     result = project.train(tiny_chat(chats, base), "--data", path, "--debug")
     assert "line 1, with what is learnt" in result.err or "line 2, with what is learnt" in result.err
-    assert "\nAssistant:\n[[purr</s>]]\nUser:\nand\n" in result.err
+    assert "\nAssistant:\n[[purr</s>]]\n" in result.err
     assert "val_perplexity" in result.err and "in no checkpoint" not in result.err
 
 

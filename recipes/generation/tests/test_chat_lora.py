@@ -49,7 +49,7 @@ def test_lora_trains_as_it_does_in_plain_peft(project, chats, base):
     changes = {"lr_scheduler": None, "data_loader": {"args": {"batch_size": 64}}}
     config = merge(config_of(chats, base, steps=2, **SGD), changes | {"trainer": {"max_grad_norm": None, "epochs": 2}})
     run = project.train_until(1, config).folder
-    start, _ = project.export(run / "checkpoint-step1.pth", "--adapter")
+    project.run("export", "-r", run / "checkpoint-step1.pth", "-o", start := project.root / "start", "--adapter")
     project.train("-r", run)
 
     model = peft.PeftModel.from_pretrained(

@@ -8,11 +8,12 @@ import pytest
 from support import write_csv
 from transformers import AutoTokenizer
 
-from recipes.generation.chat_format import DEFAULT_TEMPLATE, ChatFormat
+from recipes.generation.chat_format import ChatFormat
 from recipes.generation.chat_loader import ChatLoader
+from recipes.generation.chat_template import DEFAULT_TEMPLATE, ChatTemplate
 from recipes.generation.conversations import Conversation
 from recipes.generation.tests.tiny import write_base
-from utils.errors import DataError
+from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.stored_tokenizer import tokenizer_from_data, tokenizer_to_data
 
@@ -100,6 +101,10 @@ def unmarked(template):
     return template.replace("«", "").replace("»", "")
 
 
+def format_of(tokenizer):
+    return ChatFormat(ChatTemplate(tokenizer), may_drop=["text", "reasoning", "tools"])
+
+
 @pytest.fixture(scope="module")
 def plain_tokenizer(tmp_path_factory):
     tokenizer = AutoTokenizer.from_pretrained(write_base(tmp_path_factory.mktemp("base")))
@@ -115,9 +120,9 @@ def tokenizer(plain_tokenizer):
 
 
 @pytest.fixture
-def warnings(monkeypatch):
+def notes(monkeypatch):
     said = []
-    monkeypatch.setattr(log, "warning", lambda text, *values: said.append(text % values if values else text))
+    monkeypatch.setattr(log, "info", lambda text, *values: said.append(text % values if values else text))
     return said
 
 
@@ -137,17 +142,25 @@ def conversations(with_tools):
 def assert_learns_as_marked(tokenizer, marked, conversation, format):
     template = marked.replace("«", "{% generation %}").replace("»", "{% endgeneration %}")
     options = {"tools": conversation.tools, "chat_template": template, "return_assistant_tokens_mask": True}
-    expected = tokenizer.apply_chat_template(conversation.messages, **options)
+    messages = conversation.messages[: conversation.last_reply() + 1]
+    expected = tokenizer.apply_chat_template(messages, **options)
+    assert expected["input_ids"] == tokenizer.apply_chat_template(messages, tools=conversation.tools)["input_ids"]
+    tokens = list(zip(expected["input_ids"], map(bool, expected["assistant_masks"]), strict=True))
+    while not tokens[-1][1]:
+        tokens.pop()
+    if "<|head|><think>" in marked:  # whose prompt for the last reply goes on
+        start = max(place for place, (_, is_learnt) in enumerate(tokens) if not is_learnt) + 1
+        tokens[start:start] = [(token, False) for token in tokenizer.encode("<think>\n", add_special_tokens=False)]
     rendering = format.render(conversation)
-    assert rendering.ids == tokenizer.apply_chat_template(conversation.messages, tools=conversation.tools)["input_ids"]
-    assert rendering.ids == expected["input_ids"]
-    assert list(map(int, rendering.is_learnt)) == expected["assistant_masks"], tokenizer.decode(rendering.ids)
+    assert list(zip(rendering.ids, rendering.is_learnt, strict=True)) == tokens, tokenizer.decode(rendering.ids)
+    prompt, _ = format.prompt(conversation, len(messages) - 1, 1000)
+    assert rendering.ids[: rendering.prompt_length] == prompt
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_the_assistant_s_turns_are_learnt_and_nothing_else(tokenizer, style):
     tokenizer.chat_template = None if style == "default" else unmarked(TEMPLATES[style])
-    format = ChatFormat(tokenizer)
+    format = format_of(tokenizer)
     for conversation in conversations(with_tools=style not in ("gemma", "smollm2")):
         assert_learns_as_marked(tokenizer, TEMPLATES[style], conversation, format)
 
@@ -164,14 +177,14 @@ def test_the_assistant_may_speak_first_twice_or_say_nothing(tokenizer, style):
         ("assistant", "c"),
     ]
     conversation = Conversation([{"role": role, "content": text} for role, text in turns], "here")
-    assert_learns_as_marked(tokenizer, TEMPLATES[style], conversation, ChatFormat(tokenizer))
+    assert_learns_as_marked(tokenizer, TEMPLATES[style], conversation, format_of(tokenizer))
 
 
 @pytest.mark.pretrained
 def test_smollm2_s_own_template():
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
-    format = ChatFormat(tokenizer)
+    format = format_of(tokenizer)
     for conversation in conversations(with_tools=False):
         if not any(message["content"][0].isspace() for message in conversation.messages):  # a token would straddle
             assert_learns_as_marked(
@@ -210,6 +223,9 @@ LAYOUTS = [
     ({"conversations": [{"from": "human", "value": "Sort\n\nb a"}, {"from": "gpt", "value": "  a e\u0301"}]}, EXCHANGE),
     ({"prompt": "Sort\n\nb a", "completion": "  a e\u0301"}, EXCHANGE),
     ({"prompt": SYSTEM + EXCHANGE[:1], "completion": EXCHANGE[1:]}, SYSTEM + EXCHANGE),
+    ({"instruction": "Sort", "context": "b a", "output": "  a e\u0301"}, EXCHANGE),
+    ({"conversation": [{"assistant": "b", "human": "a"}, {"human": "c", "assistant": "d"}]}, turns(*"abcd")),
+    ({"messages": turns([{"type": "text", "value": "a"}], [{"type": "output_text", "text": "b"}])}, turns(*"ab")),
     ({"instruction": "Sort", "input": "b a", "output": "  a e\u0301"}, EXCHANGE),
     ({"instruction": "Sort\n\nb a", "input": "", "output": "  a e\u0301", "system": "Be brief"}, SYSTEM + EXCHANGE),
     ({"conversations": [{"from": "function_call", "value": json.dumps([CALL["function"]])}]}, WITH_CALL[1:2]),
@@ -222,8 +238,6 @@ LAYOUTS = [
 @pytest.mark.parametrize("name", ["train.jsonl", "train.csv", "train.parquet"])
 @pytest.mark.parametrize(("row", "messages"), LAYOUTS)
 def test_each_layout_needs_no_setting(tokenizer, tmp_path, row, messages, name):
-    if name == "train.csv" and isinstance(row.get("prompt"), list):  # a prompt may well be JSON, so it stays text
-        messages = turns(json.dumps(row["prompt"]), json.dumps(row["completion"]))
     (example,) = loader_of(tokenizer, tmp_path, [row], name).dataset
     assert example.conversation.messages == messages
 
@@ -239,11 +253,21 @@ def test_other_columns_can_be_named_and_tools_reach_the_template(tokenizer, tmp_
     ("row", "message"),
     [
         ({"messages": turns("a", "b", roles=["user", "robot"])}, "line 2, turn 2: unknown role 'robot'"),
-        ({"messages": turns("a", "b", roles=["user"])}, r"line 2: the chat template refuses .*Roles must alternate"),
+        (
+            {"messages": turns("a", roles=["user"]) + EXCHANGE},
+            r"line 2: the chat template refuses .*Roles must alternate",
+        ),
         ({"messages": ["a", "b"]}, "line 2, turn 1: expected an object"),
         ({"messages": turns("a", float("nan"))}, "line 2, turn 2: it has no content"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}, "'function' should be an object"),
         ({"messages": "a"}, "line 2: 'messages' should be a list"),
+        ({"messages": turns("a")}, "line 2: .*no reply.*skip_empty"),
+        ({"prompt": "a", "completion": " "}, "line 2: .*no reply.*skip_empty"),
+        ({"messages": turns("a"), "answer": "b"}, "line 2: 'answer' .*target_column"),
+        ({"messages": SYSTEM + EXCHANGE, "system": "Be long"}, "line 2: 'system' .*ignore_keys"),
+        ({"messages": EXCHANGE, "tools": "[" * 100_000}, "line 2: nested more than 100 levels deep"),
+        ({"messages": "[" * 200 + "]" * 200}, "line 2: nested more than 100 levels deep"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a":' * 5000}]}]}, "nested"),
         ({"messages": []}, "line 2: the conversation is empty"),
         ({"messages": [{"role": "user"}]}, "line 2, turn 1: it has no content"),
         ({"messages": turns([{"type": "image"}], "b")}, "line 2, turn 1: its content should be text"),
@@ -257,34 +281,52 @@ def test_a_faulty_row_names_its_line(tokenizer, tmp_path, row, message):
         loader_of(tokenizer, tmp_path, [{"messages": EXCHANGE}, row])
 
 
-def test_a_long_conversation_loses_its_end_and_is_taught_no_end_token_there(tokenizer, tmp_path, warnings):
+def test_a_long_conversation_loses_its_end_and_a_long_question_its_start(tokenizer, tmp_path, notes):
     tokenizer.chat_template = unmarked(TEMPLATES["gemma"])
-    rows = [turns("a", "b", "c", "purr " * 50), turns("meow " * 50, "b"), turns("a"), turns("a", "b")]
+    rows = [turns("a", "b", "c", "purr " * 50), SYSTEM + turns("meow " * 50 + "why", "b"), turns("a", "b")]
     loader = loader_of(tokenizer, tmp_path, [{"messages": messages} for messages in rows], max_length=48)
     data, target = loader.collate(list(loader.dataset))
     assert data["input_ids"][0].tolist() == tokenizer.apply_chat_template(rows[0])["input_ids"][:47]
     learnt = [tokenizer.decode(row[row != -100]) for row in target["labels"]]
     assert learnt[0].startswith("b</turn>purr purr") and learnt[0].count("</turn>") == 1
-    assert learnt[1:] == ["b</turn>"]
-    assert "2 of 4 conversations lose their end" in warnings[0] and "line 1" in warnings[0]
-    assert "2 of 4 conversations are left out" in warnings[1] and "line 2" in warnings[1]
+    assert learnt[1:] == ["b</turn>"] * 2
+    second = tokenizer.decode(loader.dataset[1].ids)
+    assert second.startswith("<s><turn>user\nBe brief") and second.endswith("why</turn>\n<turn>model\nb</turn>")
+    assert target["references"] == [[("purr " * 50).strip()], ["b"], ["b"]]
+    assert any("2 of 3" in note and "max_length" in note for note in notes)
 
 
 def test_a_long_prompt_loses_its_oldest_turns_and_keeps_the_system_s(tokenizer):
     messages = SYSTEM + turns("meow " * 50, "b", "c", "d", "e")
     expected = tokenizer.apply_chat_template(SYSTEM + messages[3:], add_generation_prompt=True)["input_ids"]
-    format = ChatFormat(tokenizer)
+    format = format_of(tokenizer)
     assert format.prompt(Conversation(messages, "here"), 6, len(expected)) == (expected, True)
-    assert format.prompt(Conversation(messages, "here"), 6, 5) == (expected[-5:], True)
+    ids, _ = format.prompt(Conversation(messages, "here"), 2, 60)
+    assert len(ids) == 60 and tokenizer.decode(ids).startswith("<|im_start|>system\nBe brief<|im_end|>\n")
+    assert tokenizer.decode(ids).endswith(" <|im_end|>\n<|im_start|>assistant\n")
 
 
-def test_thinking_that_is_dropped_from_a_last_turn_is_counted(tokenizer, tmp_path, warnings):
+def test_thinking_may_be_dropped_only_from_before_the_last_question(tokenizer, tmp_path, notes):
     rows = [{"messages": turns("a", "<think>why</think>b", "c", "<think>how</think>d")}]
     loader_of(tokenizer, tmp_path, rows)
-    assert not warnings
+    assert any("reasoning of 1 earlier" in note for note in notes)
     tokenizer.chat_template = unmarked(TEMPLATES["reasoning"])
-    loader_of(tokenizer, tmp_path, rows)
-    assert "leaves out 1 thinking blocks" in warnings[0]
+    with pytest.raises(DataError, match=r"line 1: .* reasoning of turn 4.*template_may_drop"):
+        loader_of(tokenizer, tmp_path, rows)
+
+
+def test_turns_are_found_where_the_template_looks_at_how_a_question_ends(tokenizer):
+    marked = "{% for m in messages if m.content.endswith('?') %}Asked.{% endfor %}" + TEMPLATES["smollm2"]
+    tokenizer.chat_template = unmarked(marked)
+    conversation = Conversation(turns("who?", "the cat", "why?", "for fish"), "here")
+    assert_learns_as_marked(tokenizer, marked, conversation, format_of(tokenizer))
+
+
+def test_a_template_with_no_end_token_is_taught_the_tokenizer_s(tokenizer, tmp_path):
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:\n{{ m.content + '\n' }}{% endfor %}"
+    tokenizer.chat_template += "{{ 'assistant:\n' if add_generation_prompt }}"
+    (example,) = loader_of(tokenizer, tmp_path, [{"messages": turns("a", "b")}]).dataset
+    assert tokenizer.decode(example.ids[example.is_learnt]) == "b</s>"
 
 
 def test_named_templates_outlive_a_checkpoint(tokenizer):
@@ -293,16 +335,17 @@ def test_named_templates_outlive_a_checkpoint(tokenizer):
         "tool_use": unmarked(TEMPLATES["llama3"]) + "\n",
     }
     expected = [tokenizer.apply_chat_template(EXCHANGE, tools=tools)["input_ids"] for tools in (None, TOOLS)]
-    restored = ChatFormat(tokenizer_from_data(tokenizer_to_data(ChatFormat(tokenizer).tokenizer)))
+    expected[0].pop()  # the line break after the last turn
+    restored = format_of(tokenizer_from_data(tokenizer_to_data(ChatTemplate(tokenizer).tokenizer)))
     assert [restored.render(Conversation(EXCHANGE, "here", tools)).ids for tools in (None, TOOLS)] == expected
 
 
-def test_what_a_template_passes_over_is_counted(tokenizer, tmp_path, warnings):
-    tokenizer.chat_template = unmarked(TEMPLATES["smollm2"]).replace(
-        "m in messages", "m in messages if m.role != 'tool'"
-    )
-    loader_of(tokenizer, tmp_path, [{"messages": WITH_CALL}] * 3)
-    assert "leaves out 3 tool calls" in warnings[0] and "leaves out 3 tool turns" in warnings[1]
+def test_a_turn_that_the_template_passes_over_is_refused(tokenizer, tmp_path):
+    tokenizer.chat_template = unmarked(TEMPLATES["gemma"]).replace("{{ system if loop.first }}", "")
+    rows = [{"messages": SYSTEM + EXCHANGE}]
+    with pytest.raises(DataError, match=r"line 1: .* text of turn 1 \(system\)"):
+        loader_of(tokenizer, tmp_path, rows)
+    assert len(loader_of(tokenizer, tmp_path, rows, template_may_drop=["text"]).dataset) == 1
 
 
 @pytest.mark.parametrize("fork", [1, 3], ids=["at the first reply", "at a later reply"])
@@ -319,8 +362,7 @@ def test_branches_of_one_conversation_are_held_out_together(tokenizer, tmp_path,
     assert len(held_out) == 3 and len(kept) == 7
 
 
-def test_conversations_that_all_open_alike_are_split_with_a_warning(tokenizer, tmp_path, warnings):
+def test_conversations_that_all_open_alike_cannot_be_split(tokenizer, tmp_path):
     rows = [{"messages": turns("Hi", f"reply {number}")} for number in range(10)]
-    loader = loader_of(tokenizer, tmp_path, rows, validation_split=0.3)
-    assert (len(loader.dataset), len(loader.valid_dataset)) == (7, 3)
-    assert "those held out are also trained on" in warnings[0]
+    with pytest.raises(ConfigError, match="validation_split"):
+        loader_of(tokenizer, tmp_path, rows, validation_split=0.3)
