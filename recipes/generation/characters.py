@@ -17,8 +17,8 @@ def missing_characters(tokenizer: Tokenizer, targets: Iterable[str]) -> list[str
     whole_tokens = re.compile("|".join(map(re.escape, tokenizer.get_added_vocab())))
     characters = {character for target in targets for character in whole_tokens.sub("", target)}
 
-    missing = []
-    rewritten = []  # in lower case, say
+    missing: list[str] = []
+    rewritten: list[str] = []  # in lower case, say
     for character in sorted(characters):
         if character in tokenizer.decode(_encode(tokenizer, f"a {character} a"), skip_special_tokens=True):
             continue

@@ -182,7 +182,7 @@ class TextGenerator(TransformerModel):
         else:
             output = self.passes.output_at(self.transformer, positions, **inputs)
         terms = self._router_losses(output)
-        return {"logits": output.logits, "auxiliary_loss": sum(terms)} if terms else output.logits
+        return {"logits": output.logits, "auxiliary_loss": sum(terms[1:], terms[0])} if terms else output.logits
 
     def _router_losses(self, output: Mapping[str, Tensor]) -> list[Tensor]:
         """Return the weighted terms that a mixture of experts adds to its loss in transformers."""
