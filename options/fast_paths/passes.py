@@ -59,7 +59,20 @@ class FastPasses(Passes):
         return has_only_known_code(transformer)
 
     def packs_sequences(self, transformer: PretrainedModel) -> bool:
-        return transformer.config._attn_implementation == ATTENTION
+        return transformer.config._attn_implementation == ATTENTION and _layers_know_their_masks(transformer)
+
+
+def _layers_know_their_masks(transformer: PretrainedModel) -> bool:
+    """A stock layer gets the mask of its entry in `layer_types`. A packed one has only the window that it passes on."""
+    config = transformer.config
+    windows = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
+    kinds = getattr(config, "layer_types", None) or []
+    attentions = [vars(module) for module in transformer.modules() if "layer_idx" in vars(module)]
+    return set(kinds) <= windows.keys() and all(
+        attention["sliding_window"] == windows[kinds[attention["layer_idx"]]]
+        for attention in attentions
+        if kinds and "sliding_window" in attention
+    )
 
 
 def _reads_first_position(transformer: PretrainedModel) -> bool:

@@ -1,6 +1,9 @@
-"""Labels as files publish them: in a 0/1 column each, as 0/1 vectors, or as numbers with a file of names."""
+"""Labels as files publish them: in a 0/1 column each, as 0/1 vectors or objects, or as numbers with a file of names."""
 
+import ast
+import contextlib
 import itertools
+import json
 
 from data_loader import labels
 from data_loader.data_files import DataFiles
@@ -21,7 +24,7 @@ def read_label_names(files: DataFiles, name: str) -> list[Json]:
 
 
 class CodedLabels(LabelLayout):
-    """A layout that also decodes 0/1 columns, 0/1 vectors, and numbers that are places in a file of names, from 0."""
+    """A layout that also decodes 0/1 columns and vectors, objects of scores, and places in a file of names, from 0."""
 
     def __init__(self, layout: LabelLayout, files: DataFiles, names_file: str | None) -> None:
         """Take the settings of `layout`. Any label names that it has win over those of the file or the columns."""
@@ -45,6 +48,8 @@ class CodedLabels(LabelLayout):
         return [labels.label_name(record[name], record) for name in self.source]
 
     def apply(self, records: list[Record]) -> list[Record]:
+        if isinstance(self.source, str) and any(_scores_in(record[self.column]) for record in records):
+            return self.labelled(self._from_scores(records))
         records = self.labelled(records)
         if not isinstance(self.source, str):
             for record in records:
@@ -55,6 +60,22 @@ class CodedLabels(LabelLayout):
         elif self.is_numbered:
             for record in records:
                 record[self.column] = [self._name_of(number, record) for number in self.values(record)]
+        return records
+
+    def _from_scores(self, records: list[Record]) -> list[Record]:
+        """Give each row the labels whose score is at least a half, from an object such as spaCy's `cats`."""
+        names: set[str] = set()
+        for record in records:
+            value = record[self.column]
+            scores = {} if is_empty(value) else _scores_in(value)
+            if scores is None or not all(
+                isinstance(score, int | float) and 0 <= score <= 1 for score in scores.values()
+            ):
+                problem = f"should give each label a score from 0 to 1, but is {shorten(str(value))}"
+                raise DataError(f"{record.place}: {self.column!r} (data_loader.args.label_column) {problem}.")
+            record[self.column] = [name for name, score in scores.items() if score >= 0.5]
+            names.update(scores)
+        self.names = self.names or labels.sort_labels(names - (self.ignored or set()))
         return records
 
     def _marked_columns(self, record: Record) -> list[str]:
@@ -99,6 +120,17 @@ class CodedLabels(LabelLayout):
             return label
         problem = f"the label {shorten(label)!r} is not a number from 0 to {len(self.names) - 1}"
         raise DataError(f"{record.place}: {problem}, as label_names_file needs. {self.advice_on(label)}".rstrip())
+
+
+def _scores_in(value: Json) -> dict[str, Json] | None:
+    """Return the object that a value is, or that a table's cell spells as JSON or as Python does, without its nulls."""
+    for parse in (json.loads, ast.literal_eval):
+        if isinstance(value, str) and value.startswith("{"):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(value)
+    if not isinstance(value, dict):
+        return None
+    return {labels.label_name(name): score for name, score in value.items() if score is not None}
 
 
 def _flags_in(record: Record, column: str, separator: str) -> list[str]:

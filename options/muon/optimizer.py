@@ -39,7 +39,7 @@ class MuonAdamW(Optimizer):
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"muon": muon})
         if muon and not any(group["muon"] for group in self.param_groups):
-            log.warning(
+            log.info(
                 "optimizer: no matrix is in an nn.ModuleList of layers, so AdamW trains them all. "
                 'Choose some for Muon in optimizer.groups, with "muon": true.'
             )

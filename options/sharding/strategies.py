@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from utils.errors import ConfigError, format_names
 from utils.hardware.parallel import Parallel
 from utils.hardware.processes import is_main, rank, world_size
-from utils.log import warn_once
+from utils.log import log
 from utils.tensors import map_tensors
 from utils.types import State
 
@@ -167,10 +167,11 @@ def _check_can_shard(model: nn.Module, optimizer: torch.optim.Optimizer) -> None
 
 def _turn_off_layer_drop(model: nn.Module) -> None:
     """Each process would skip other layers, and gathering a layer takes them all."""
-    for module in model.modules():
-        if getattr(module, "layerdrop", 0):
-            module.layerdrop = 0.0  # type: ignore[assignment]
-            warn_once("LayerDrop is off under fsdp, as every process must run the same layers.")
+    dropping = [module for module in model.modules() if getattr(module, "layerdrop", 0)]
+    for module in dropping:
+        module.layerdrop = 0.0  # type: ignore[assignment]
+    if dropping:
+        log.info("LayerDrop is off under fsdp, as every process must run the same layers.")
 
 
 def _shard_like(value: object, parameter: Tensor) -> object:

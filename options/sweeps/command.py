@@ -28,13 +28,14 @@ from trainer import Trainer
 from utils import shell
 from utils.config.check import changed_config
 from utils.config.command_line import changes_from
-from utils.config.read import read_config
+from utils.config.read import parse_override, read_config
 from utils.errors import ConfigError, RunError, UserError, printable
 from utils.files import to_json, write_lines
 from utils.hardware.devices import prepare_device
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log, start_logging
+from utils.options import load_option
 from utils.publish.predictions import with_other_columns
 from utils.run.result import read_result
 from utils.text.files import local_path
@@ -142,8 +143,11 @@ def write_held_out_predictions(run: Run, checkpoint: Path) -> None:
 
 
 def sweep(args: argparse.Namespace, build_trainer: BuildTrainer) -> None:
-    base = changed_config(read_config(args.config), changes_from(vars(args), (), training=True))
+    given = read_config(args.config), changes_from(vars(args), (), training=True)
+    base = changed_config(*given)
     start_logging(main_process=True)
+    if base["trainer"].get("teacher"):  # so that a sweep which goes on later cannot have another
+        load_option("distillation", "trainer.teacher").pin_teacher(base)
     folder = SweepFolder(local_path(args.output))
     folder.check_base(base)
     folder.retry_failures()
@@ -168,11 +172,12 @@ def sweep(args: argparse.Namespace, build_trainer: BuildTrainer) -> None:
             by_first_run.setdefault(setting.runs[0].id, setting)
         return list(by_first_run.values())
 
-    with Worker(folder, plan.goal, Processes(share_machine(args.jobs, base["n_gpu"]))) as worker:
-        worker.check(
-            [*grid, *(setting for search in searches for setting in search.extremes())],
-            functools.partial(try_run, build_trainer=build_trainer),
-        )
+    to_check = [*grid, *(setting for search in searches for setting in search.extremes())]
+    plan.check_comparable(to_check)
+    command = [*given, args.data, dict(map(parse_override, args.grid))]
+    processes = Processes(share_machine(args.jobs, base["n_gpu"]), command)
+    with Worker(folder, plan.goal, processes) as worker:
+        worker.check(to_check, functools.partial(try_run, build_trainer=build_trainer))
         folder.create(base, worker.data)
         task = functools.partial(
             do_run, folder=folder, goal=plan.goal, keep_optimizer=args.keep_optimizer, build_trainer=build_trainer
@@ -189,7 +194,7 @@ def write_summary(settings: list[Setting], plan: Plan, folder: SweepFolder) -> N
     write_best(best if has_best else None, plan, folder)
     report.write()
 
-    warn_if_unfair(settings, folder, plan.goal)
+    warn_if_unfair(settings, folder)
     if others := folder.all_results().keys() - {run.id for setting in settings for run in setting.runs}:
         log.info("The table leaves out %d earlier run(s) that this command does not ask for.", len(others))
     print(as_text(report.table(most=20)))

@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from utils.addresses import without_secrets
 from utils.config.check import changed_config
 from utils.config.read import parse_override
 from utils.config.schema import TrainerSettings
@@ -92,6 +93,13 @@ class Plan:
         seed = own_config["seed"]
         return Run(f"{digest_of(config)}-seed{seed}{suffix}", own_config, seed, fold)
 
+    def check_comparable(self, settings: Sequence[Setting]) -> None:
+        if self.goal.name == "val_loss" and len({to_json(setting.config["loss"]) for setting in settings}) > 1:
+            raise ConfigError(
+                "The settings have different losses, so val_loss cannot compare them. "
+                'Set trainer.monitor to a metric, such as "max val_accuracy".'
+            )
+
     def final_config(self, setting: Setting) -> Config:
         """For train.py. What was validated on folds still needs something to validate on."""
         if not self.folds:
@@ -111,8 +119,10 @@ def _parse_grid(flags: Sequence[str]) -> dict[str, list[Json]]:
         path, values = parse_override(flag) if "=" in flag else (flag, None)
         if not isinstance(values, list) or not values:
             example = "'optimizer.args.lr=[1e-4, 3e-4]' or 'loss=[\"a\", \"b\"]'"
-            raise UserError(f"--grid {flag}: give KEY= and a JSON list of values, such as {example}.")
+            raise UserError(f"--grid {without_secrets(flag)}: give KEY= and a JSON list of values, such as {example}.")
         check_may_vary(path, list(grid))
+        if path.startswith("data_loader"):  # as in a config
+            values = without_secrets(values)
         grid[path] = list({to_json(value): value for value in values}.values())  # each once
     return grid
 

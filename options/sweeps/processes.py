@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from options.fast_paths.shielding import exit_with_parent
+from utils.addresses import without_secrets
 from utils.errors import Interrupted, RunError, UserError, one_line
 from utils.files import writing
 from utils.run.signals import STOP_SIGNALS
@@ -60,7 +61,9 @@ class _Job:
 
 
 class Processes:
-    def __init__(self, shares: list[Resources]) -> None:
+    def __init__(self, shares: list[Resources], given: Json = None) -> None:
+        """`given` holds the texts of the user's command. A process learns from them the secret parts of addresses."""
+        self.given = given
         self.free = list(shares)
         self.running: dict[str, _Job] = {}
 
@@ -70,7 +73,7 @@ class Processes:
             log_file.touch()
         share = self.free.pop(0)
         answer, sender = multiprocessing.Pipe(duplex=False)
-        arguments = task, sender, share, dict(os.environ), log_file
+        arguments = task, sender, share, dict(os.environ), self.given, log_file
 
         process: BaseProcess
         if sys.platform == "linux" and not torch.cuda.device_count():
@@ -127,9 +130,10 @@ def _start_shielded(process: BaseProcess) -> None:
 
 
 def _work(
-    task: Callable[[], Json], answer: Connection, share: Resources, environ: dict[str, str], log_file: Path
+    task: Callable[[], Json], answer: Connection, share: Resources, environ: dict[str, str], given: Json, log_file: Path
 ) -> None:
     exit_with_parent(0)
+    without_secrets(given)  # which keeps them for as long as this process lasts
     with log_file.open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from collections.abc import Iterator, Sequence
 
 from options.statistics.summaries import mean_and_std
@@ -27,9 +28,11 @@ def mean_score(setting: Setting, folder: SweepFolder, goal: Goal) -> float | Non
 
 
 def best_first(settings: Sequence[Setting], folder: SweepFolder, goal: Goal) -> list[Setting]:
-    def rank(setting: Setting) -> tuple[bool, float]:
-        score = mean_score(setting, folder, goal)
-        return score is None, goal.signed_score(score or 0.0)
+    """A tie is broken by val_loss."""
+
+    def rank(setting: Setting) -> tuple[bool, float, float]:
+        score, loss = (mean_score(setting, folder, each) for each in (goal, Goal("min", "val_loss")))
+        return score is None, goal.signed_score(score or 0.0), math.inf if loss is None else loss
 
     return sorted(settings, key=rank)
 
@@ -78,7 +81,7 @@ def _held_out_predictions(setting: Setting, folder: SweepFolder) -> Iterator[str
         yield from map(to_json, sorted(entries, key=lambda entry: entry.get("example", 0)))
 
 
-def warn_if_unfair(settings: Sequence[Setting], folder: SweepFolder, goal: Goal) -> None:
+def warn_if_unfair(settings: Sequence[Setting], folder: SweepFolder) -> None:
     rows_by_fold: dict[int | None, set[str]] = {}
     for setting in settings:
         for run, result in zip(setting.runs, results_of(setting, folder), strict=True):
@@ -86,5 +89,3 @@ def warn_if_unfair(settings: Sequence[Setting], folder: SweepFolder, goal: Goal)
                 rows_by_fold.setdefault(run.fold, set()).add(result.validation_rows)
     if any(len(rows) > 1 for rows in rows_by_fold.values()):
         log.warning("The runs were not all validated on the same rows, so some may have had easier ones.")
-    if goal.name == "val_loss" and len({to_json(setting.config["loss"]) for setting in settings}) > 1:
-        log.warning("The settings have different losses, so val_loss cannot compare them. Monitor a metric instead.")

@@ -1,17 +1,18 @@
 """Weights & Biases and MLflow. Each finds its run by the run folder's id, so resuming continues the same one."""
 
 import contextlib
-import copy
 import functools
 import os
 import queue
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from utils.addresses import without_secrets
 from utils.config.schema import TrainerSettings
 from utils.config.validation import check_section
 from utils.errors import require, shorten
@@ -48,6 +49,7 @@ class _Wandb:
         import wandb
 
         settings = wandb.Settings(console="off", quiet=True)
+        settings.x_disable_meta = without_secrets(sys.argv) != sys.argv  # which has the command line
         if not self.is_local():  # or it would hold up the end of the process. `wandb sync` sends what is left.
             settings.finish_timeout = SERVER_WAIT
         self.run = wandb.init(
@@ -183,7 +185,7 @@ class _Background(threading.Thread):
                     break
             tracker.close(self.run_failed)
         except Exception as error:
-            cause = " ".join(str(error).split())
+            cause = without_secrets(" ".join(str(error).split()))
             self.drop(re.sub(r"://[^/\s]*@", "://", cause))  # without an address's password
 
     def drop(self, cause: str) -> None:
@@ -201,7 +203,7 @@ class Trackers:
         for name, options in wanted_trackers(settings).items():
             # Its jitter would draw from Python's generator, which is the step's.
             self._environment.enter_context(_environment_default("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0"))
-            start = functools.partial(_KINDS[name], options, copy.deepcopy(config), folder, info)
+            start = functools.partial(_KINDS[name], options, without_secrets(config), folder, without_secrets(info))
             self.live[name] = _Background(name, start)
             self.live[name].start()
 

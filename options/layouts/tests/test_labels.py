@@ -77,3 +77,22 @@ def test_a_file_of_labels_beside_a_file_of_texts(load, tmp_path):
     for name in ("one.txt", "two.txt"):  # two tables are shards
         (tmp_path / name).write_text("text\tlabel\nlate\tbad\nfine\tgood\n")
     assert len(load(TextClassificationLoader, files=["one.txt", "two.txt"]).dataset) == 4
+
+
+@pytest.mark.parametrize("spelling", ["jsonl", json.dumps, repr])
+def test_an_object_of_scores_gives_its_labels(load, tmp_path, spelling):
+    objects = [{"late": 1.0, "dented": True}, {"late": 0.9, "dented": 0.0}, {"dented": 1, "late": None}, {"lost": 0}]
+    rows = list(zip(TEXTS, objects, strict=True))
+    if spelling == "jsonl":
+        (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text, "cats": cats}) for text, cats in rows))
+        loader = load(MultiLabelLoader, files="a.jsonl", label_column="cats")
+    else:
+        loader = load(MultiLabelLoader, [(text, spelling(cats)) for text, cats in rows])
+    assert loader.label_names == ["dented", "late", "lost"]
+    assert loader.dataset.targets.tolist() == [[1, 1, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("value", ['{"late": 3}', '{"late": "yes"}', "late"])
+def test_an_object_of_other_things_is_refused(load, value):
+    with pytest.raises(DataError, match=r"line 3: .*label_column"):
+        load(MultiLabelLoader, [("a", '{"late": 1, "lost": 0}'), ("b", value)])

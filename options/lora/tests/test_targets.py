@@ -12,7 +12,7 @@ EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "num_key_value_head
 
 
 def config_of(project, kind, lora, **fields):
-    base = write_base(project.root / "base", kind, **fields)
+    base = write_base(project.root / "base", kind, num_hidden_layers=2, intermediate_size=16, **fields)
     trainer = {"max_steps": 2, "monitor": "off"}
     return tiny_chat(write_chats(project.root / "chats"), base, model={"args": {"lora": lora}}, trainer=trainer)
 
@@ -41,7 +41,8 @@ def test_a_target_that_matches_nothing_is_refused(project, kind, fields, targets
         ("mixtral", ["w1", "w2", "w3"]),
     ],
 )
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
+@pytest.mark.filterwarnings("ignore:target_modules=.* no module was matched")  # peft's, where only experts are targets
 def test_experts_are_trained_and_exported(project, kind, targets):
     config = config_of(project, kind, {"targets": targets}, **EXPERTS)
     run = project.train(config).folder

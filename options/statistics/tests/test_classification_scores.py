@@ -123,7 +123,7 @@ def test_the_fitted_values_are_the_best_there_are(is_multi_label, seed):
 
 @pytest.mark.parametrize(
     ("kind", "wanted"),
-    [("three", ["temperature"]), ("two", ["thresholds"]), ("several", ["temperature", "thresholds"])],
+    [("two", ["thresholds"]), ("three", ["temperature"]), ("several", ["temperature", "thresholds"])],
 )
 @pytest.mark.quick_cases(2)
 def test_what_was_fitted_is_used_by_test_predict_and_export_until_it_is_removed(project, kind, wanted):

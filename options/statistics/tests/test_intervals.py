@@ -138,7 +138,9 @@ def test_the_interval_of_macro_f1_on_many_small_classes_is_not_too_low():
     assert covered >= 88
 
 
-@pytest.mark.parametrize(("function", "count"), [(metric.accuracy, 6), (plain_accuracy, 20)])
+@pytest.mark.parametrize(
+    ("function", "count"), [(metric.accuracy, 6), pytest.param(plain_accuracy, 20, marks=pytest.mark.exhaustive)]
+)
 def test_intervals_over_groups_cover_the_truth(function, count, monkeypatch):
     """Each group has an accuracy of its own. Resampling single rows covers the mean about half of the time."""
     monkeypatch.setattr(rescoring, "SAMPLE_SIZE", 50)

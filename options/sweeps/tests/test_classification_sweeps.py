@@ -117,6 +117,7 @@ def test_folds_hold_out_every_row_once_and_keep_groups_whole(project):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--grid", 'loss=["cross_entropy", "mse_loss"]', "--set", "trainer.monitor=min val_loss"], "trainer.monitor"),
         (["--grid", 'loss=["cross_entropy", "mse_loss"]'], "With loss=mse_loss: loss: mse_loss needs"),
         (["--grid", "trainer.epochs=[1, -1]"], "With trainer.epochs=-1"),
         (["--grid", "lr=[1]"], "Did you mean optimizer.args.lr?"),
@@ -129,7 +130,7 @@ def test_folds_hold_out_every_row_once_and_keep_groups_whole(project):
         (["--set", "data_loader.data_files.valid=null"], "needs --folds"),
     ],
 )
-@pytest.mark.quick_cases(1)
+@pytest.mark.quick_cases(2)
 def test_a_bad_setting_is_refused_before_any_run_and_leaves_nothing(project, topics, flags, message):
     assert message in project.refused(tiny(topics), "-o", project.root / "sweep", *flags, script="sweep")
     assert not (project.root / "sweep").exists()

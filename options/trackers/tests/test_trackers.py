@@ -123,3 +123,11 @@ def test_a_silent_mlflow_server_holds_up_neither_training_nor_its_end(project, m
     waiting.join()
     assert "mlflow failed, and the run goes on without it: it has not answered" in result.err
     assert_same_run(result.folder, project.train(toy_config()).folder)
+
+
+def test_the_secret_of_an_address_in_the_command_reaches_no_tracker(project, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--data", "https://files.invalid/a.csv?sig=INVENTED123"])
+    result = project.train(toy_config(trainer={"wandb": True, "mlflow": True, "epochs": 1}))
+    sys.modules["wandb"].teardown()
+    assert "failed" not in result.err
+    assert not [path for path in project.root.rglob("*") if path.is_file() and b"INVENTED123" in path.read_bytes()]
