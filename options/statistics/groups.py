@@ -1,7 +1,9 @@
 """The groups of the scored examples. Rows of one author or document go together, so intervals resample whole groups."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,7 +14,19 @@ from data_loader.text_loader import TextLoader, group_of
 from options.statistics.tested_rows import column_values
 from utils.config.paths import args_of
 from utils.errors import UserError
+from utils.text.records import fold
 from utils.types import Config, Json
+
+
+class _Sentence(Protocol):
+    record: Record
+
+
+@runtime_checkable
+class KeepsSentences(Protocol):
+    """A tagger's data set. In a CoNLL file, a sentence's group is in no column, and only its record has it."""
+
+    sentences: Sequence[_Sentence]
 
 
 def group_column(config: Config) -> str | None:
@@ -31,6 +45,8 @@ def groups_of(loader: BaseDataLoader, result: Evaluation, config: Config) -> np.
         values = keys[np.sort(loader.sampler)].tolist()
     else:
         values = column_values(column, loader, result, config)
+    if all(value is None for value in values) and isinstance(loader.dataset, KeepsSentences):
+        values = [loader.dataset.sentences[index].record.get(fold(column)) for index in np.sort(loader.sampler)]
     if all(value is None for value in values) and _has_groups(loader, column):
         return None
     numbers: dict[str | int, int] = {}
