@@ -43,6 +43,7 @@ class ChatModel(TextGenerator):
         stops.update(listed if isinstance(listed, list) else [], self.base_stops)
         settings.eos_token_id = sorted(stops)
         self.template_tokens = template_tokens or []
+        self.added_tokens = sorted(tokenizer.added_tokens_decoder)
         self.return_logits = return_logits
         self.skip_padding = skip_padding
 
@@ -55,12 +56,11 @@ class ChatModel(TextGenerator):
 
         Such a row is nearly zero, or nearly that of another added token, so no adapter could tell them apart.
         """
-        added = sorted(self.tokenizer.added_tokens_decoder)
         untrained: set[int] = set()
         for layer in (self.transformer.get_input_embeddings(), self.transformer.get_output_embeddings()):
             table = layer.weight
             usual_norm = table[:: len(table) // 1000 + 1].float().norm(dim=1).median()
-            others = F.pad(table[added].float(), (0, 0, 0, 1))  # and a row of zeros
+            others = F.pad(table[self.added_tokens].float(), (0, 0, 0, 1))  # and a row of zeros
             for token in self.template_tokens:
                 is_near = (others - table[token]).norm(dim=1) < usual_norm / 20
                 if is_near.sum() > 1:  # as it is near itself

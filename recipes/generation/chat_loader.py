@@ -194,7 +194,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
             raise DataError(f"{left_out[0]}: this conversation, like all in {split}, has no reply to learn.")
         if left_out:
             count = f"{len(left_out)} of {len(conversations)} conversations"
-            log.info(f"{split}: {count} are left out, as they have no reply to learn. The first is at {left_out[0]}.")
+            log.info(f"{split}: {count} are left out, as they have nothing to learn. The first is at {left_out[0]}.")
         note_truncated(split, truncated, len(conversations), "max_length", self.max_length)
         sample = [example for example in examples[:1000] if len(example.ids) < self.max_length]
         if sample:
@@ -206,14 +206,20 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         return dataset
 
     def _has_reply(self, conversation: Conversation) -> bool:
-        """Return whether it has one to learn. Raises if that is not because of its marks, or of skip_empty."""
-        replies = list(filter(is_learnt, conversation.messages))
-        if any(reply["content"].strip() or "tool_calls" in reply or not self.is_strict for reply in replies):
+        """Return whether it has one to learn. Raises if its replies or its questions are empty, unless skip_empty."""
+        messages = conversation.messages
+        replies = list(filter(is_learnt, messages))
+        is_marked = not replies and messages[-1]["role"] == "assistant"
+        if is_marked or not self.is_strict:
+            return bool(replies)
+
+        others = [message["content"].strip() for message in messages if message["role"] != "assistant"]
+        is_answered = any(reply["content"].strip() or "tool_calls" in reply for reply in replies)
+        if is_answered and (any(others) or not others):
             return True
-        is_marked = not replies and conversation.messages[-1]["role"] == "assistant"
-        if self.is_strict and not is_marked and not self.files.skip_empty:
+        if not self.files.skip_empty:
             raise DataError(
-                f"{conversation.place}: the assistant has no reply to learn. "
+                f"{conversation.place}: it has no {'question' if is_answered else 'reply to learn'}. "
                 "Fill it in, or set data_loader.args.skip_empty to true to leave such rows out."
             )
         return False

@@ -128,6 +128,8 @@ class ConversationReader(TurnReader):
             raise _no_conversation(row)
 
         messages = self._turns(row, question, "user")
+        if not messages and self.is_strict and question != "instruction":
+            messages = [{"role": "user", "content": ""}]
         if question == "instruction":  # Alpaca's input, or Dolly's context, follows it after a blank line
             parts = messages + self._turns(row, "input", "user") + self._turns(row, "context", "user")
             messages = [{"role": "user", "content": "\n\n".join(part["content"] for part in parts)}]
@@ -187,6 +189,7 @@ def _no_conversation(row: _Row) -> DataError:
         f"{row.place}: found no conversation in the columns {format_names(row.values)}. It may be under messages or "
         "conversations, prompt and completion, or instruction, input and output. For other names, set "
         "data_loader.args.messages_column, or input_column and target_column."
+        + (" If lines come before the header, set data_loader.args.skip_rows." if row.record.delimiter else "")
     )
 
 

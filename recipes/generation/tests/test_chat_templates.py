@@ -262,6 +262,7 @@ def test_other_columns_can_be_named_and_tools_reach_the_template(tokenizer, tmp_
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}, "'function' should be an object"),
         ({"messages": "a"}, "line 2: 'messages' should be a list"),
         ({"messages": turns("a")}, "line 2: .*no reply.*skip_empty"),
+        ({"prompt": "", "completion": "b"}, "line 2: .*no question.*skip_empty"),
         ({"prompt": "a", "completion": " "}, "line 2: .*no reply.*skip_empty"),
         ({"messages": turns("a"), "answer": "b"}, "line 2: 'answer' .*target_column"),
         ({"messages": SYSTEM + EXCHANGE, "system": "Be long"}, "line 2: 'system' .*ignore_keys"),
