@@ -6,6 +6,7 @@ Run from the project's folder: python -m benchmarks.ranking_memory
 
 import argparse
 import gzip
+import json
 import os
 import random
 import re
@@ -17,6 +18,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 LAYOUTS = {"log.csv": "RankingLoader", "part-00000.gz": "BaiduULTRLoader"}
+SMALL_BERT = {
+    "model_type": "bert",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "max_position_embeddings": 64,
+}
 
 
 def baidu_line(position: int, title: Iterable[int], abstract: Iterable[int], click: int) -> str:
@@ -46,6 +55,7 @@ def peak_of_training(log: Path, loader: str) -> float:
     """In megabytes, of a real train.py. Its batches are small, so that they do not hide the conversion's peak."""
     settings = [f"data_loader.type={loader}", f'data_loader.data_files={{"train": "{log}"}}', "trainer.verbosity=0"]
     settings += ['tokenizer={"type": "word"}', "trainer.max_steps=10", f"trainer.save_dir={log.parent}", "n_gpu=0"]
+    settings += [f"model.args={json.dumps({'architecture': SMALL_BERT})}"]
     command = [sys.executable, "train.py", "-c", "configs/ranking.json", "--bs", "1", *(f"--set={s}" for s in settings)]
     peak, environment = 0, os.environ | {"FIRELIGHTER_CACHE": str(log.parent)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:

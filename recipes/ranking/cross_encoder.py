@@ -1,6 +1,7 @@
 """The cross-encoder of Hager et al., "Unbiased Learning to Rank Meets Reality" (SIGIR 2024)."""
 
 import copy
+import functools
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +71,8 @@ class CrossEncoder(TransformerModel):
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
         if masked is None or self.token_head is None:
-            output = {"relevance": self.passes.sequence_logits(self.transformer, **inputs)[:, 0].float()}
+            logits = self.by_length(functools.partial(self.passes.sequence_logits, self.transformer), inputs)
+            output = {"relevance": logits[:, 0].float()}
         else:
             logits, states = self.passes.sequence_logits_and_states(self.transformer, masked, **inputs)
             output = {"relevance": logits[:, 0].float()}

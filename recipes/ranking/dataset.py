@@ -1,6 +1,6 @@
 """A query's documents as one row of the token cache, as an example, and as part of a batch.
 
-A row is the number of documents, then HEADER numbers for each, then each one's ids.
+A row is the number of documents, the query's two keys, HEADER numbers for each document, and then each one's ids.
 """
 
 import itertools
@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from base.seen_rows import row_keys, text_key
 from data_loader.text_loader import note_truncated
 from options.tokens.cache import TokenRows
 from options.tokens.masking import Masker
 from recipes.ranking.logs import Result
-from utils.pretrained import Tokenizer, unknown_token_id
-from utils.text.long_texts import cut_texts
+from utils.pretrained import Tokenizer
+from utils.text.long_texts import cut_text, cut_texts
 
+KEY_PARTS = 8  # two keys of 64 bits, in numbers of 16
 HEADER = 5  # length, where the document starts, position, click, grade
 
 # An example: columns with an entry for each document, which is an array over its tokens or else one number.
@@ -31,10 +33,9 @@ class Summary:
     clicks: int = 0
     rows: int = 0  # documents
     cut: int = 0  # documents truncated to max_length
-    tokens: int = 0
-    unknown: int = 0  # tokens
+    lone: int = 0  # lists of one document that is not at position 1
 
-    def warn(self, source: str, max_length: int) -> None:
+    def note_truncated(self, source: str, max_length: int) -> None:
         note_truncated(source, self.cut, self.rows, "max_length", max_length)
 
 
@@ -42,9 +43,8 @@ def encode_lists(
     lists: Iterable[list[Result]], tokenizer: Tokenizer, max_length: int, summary: Summary
 ) -> Iterator[list[int]]:
     """A row of the cache for each list. `summary` is filled in along the way."""
-    separator = tokenizer.sep_token
-    separator_id = tokenizer.sep_token_id
-    unknown_id = unknown_token_id(tokenizer)
+    separator = tokenizer.sep_token or tokenizer.eos_token
+    separator_id = tokenizer.convert_tokens_to_ids(separator)
     for results in lists:
         queries = []
         documents = []
@@ -56,7 +56,7 @@ def encode_lists(
         # The very call that an exported model is given, so the two cannot differ.
         pairs = tokenizer(queries, documents, truncation=True, max_length=max_length, return_token_type_ids=True)
 
-        header = [len(results)]
+        header = [len(results), *_key_parts(results[0].query, tokenizer, max_length)]
         all_ids = []
         for result, ids, segments in zip(results, pairs["input_ids"], pairs["token_type_ids"], strict=True):
             start = _document_start(ids, segments, separator_id)
@@ -66,9 +66,26 @@ def encode_lists(
         _count_labels(summary, results)
         encodings = pairs.encodings or []  # only a fast tokenizer has them
         summary.cut += sum(bool(encoding.overflowing) for encoding in encodings)
-        summary.tokens += len(all_ids)
-        summary.unknown += all_ids.count(unknown_id)
         yield header + all_ids
+
+
+def _key_parts(query: str, tokenizer: Tokenizer, max_length: int) -> list[int]:
+    """Return the keys by which every showing of a query is known: see base/seen_rows.py."""
+    ids = tokenizer(cut_text(tokenizer, query, max_length), truncation=True, max_length=max_length)["input_ids"]
+    return row_keys([text_key(query)], [ids]).astype("<i8").view("<u2")[0].tolist()
+
+
+def query_keys(rows: TokenRows) -> np.ndarray:
+    """Return those keys, as int64 [lists, 2]."""
+    parts = np.empty((len(rows), KEY_PARTS), "<u2")
+    for part in range(KEY_PARTS):
+        parts[:, part] = rows.tokens[rows.offsets[:-1] + 1 + part]
+    return parts.view("<i8")
+
+
+def ids_start(n_documents: np.ndarray) -> np.ndarray:
+    """Return where the token ids begin in a row with so many documents."""
+    return 1 + KEY_PARTS + HEADER * n_documents
 
 
 def _document_start(ids: list[int], segments: list[int], separator_id: int) -> int:
@@ -79,6 +96,7 @@ def _document_start(ids: list[int], segments: list[int], separator_id: int) -> i
 
 def _count_labels(summary: Summary, results: list[Result]) -> None:
     summary.rows += len(results)
+    summary.lone += len(results) == 1 < (results[0].position or 0)
     summary.graded = results[0].grade is not None
     for result in results:
         if result.position:
@@ -96,15 +114,19 @@ class QueryDataset:
     source: Callable[[], Iterable[list[Result]]]  # reads the texts again, for readable predictions
     masker: Masker | None = None
     mask_query: bool = False
-    text_keys: np.ndarray | None = None  # of the queries, for holding some out
+    row_keys: np.ndarray | None = None  # of the queries, so that all the showings of one are trained on or scored
+
+    @property
+    def text_keys(self) -> np.ndarray | None:
+        return None if self.row_keys is None else self.row_keys[:, 0]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Query:
         row = np.array(self.rows[index], dtype=np.int64)
-        header_end = 1 + HEADER * row[0]
-        header = row[1:header_end].reshape(-1, HEADER)
+        header_end = ids_start(row[0])
+        header = row[1 + KEY_PARTS : header_end].reshape(-1, HEADER)
         lengths, document_starts, positions, clicks, grades = header.T
         ids = row[header_end:]
 

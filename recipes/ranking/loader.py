@@ -13,31 +13,34 @@ from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from base.contracts import Dataset
-from base.holding_out import text_key
-from data_loader.data_files import DataFiles
+from data_loader.data_files import DataFiles, names_of
 from data_loader.sources import find_files
 from data_loader.text_loader import TextLoader, pad
-from options.tokens.cache import cached_keys, cached_rows, cached_tokenizer
+from options.tokens.cache import cached_rows, cached_tokenizer
 from options.tokens.masking import Masker, warn_about_no_masking
-from recipes.ranking.dataset import HEADER, Query, QueryDataset, Summary, encode_lists
-from recipes.ranking.logs import Columns, Result, by_row_number, gather_lists, read_results
+from recipes.ranking.dataset import KEY_PARTS, Query, QueryDataset, Summary, encode_lists, ids_start, query_keys
+from recipes.ranking.logs import Columns, Result, by_row_number, gather_lists, has_column, read_results
+from recipes.ranking.losses import POINTWISE
 from recipes.ranking.propensities import read_propensities
 from recipes.ranking.report import clicks_by_position, worst_queries
 from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.options import load_option
-from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
+from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of, prepare_for_pairs
 from utils.publish.predictions import with_other_columns
 from utils.publish.sections import Section
 from utils.tensors import IGNORE, on_host
-from utils.text.files import local_path, locate
+from utils.text.files import local_path, locate, stands_alone
 from utils.text.records import clean
 from utils.types import Json, JsonObject, Nested
 from utils.untrusted import check_may_read_data
 
 Objective = Literal["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
 Tensors = dict[str, Tensor]
+
+_LONGEST = 2**16 - 1  # tokens in a pair, as the cache may keep its length in 16 bits
+_LISTS_TO_CHECK = 200  # for text that the tokenizer cannot read
 
 
 class RankingLoader(TextLoader[list[Result], Tensors]):
@@ -54,7 +57,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         tokenizer: Tokenizer,
         objective: Objective = "naive_pointwise",
         propensities: str | None = None,
-        max_length: PositiveInt = 128,
+        max_length: PositiveInt | None = None,
         masked_lm: bool = False,
         mask_rate: Fraction = 0.3,
         mask_query: bool = False,
@@ -70,8 +73,9 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         **options: Json,
     ) -> None:
         super().__init__(**options)
+        if self.history.has_old_rules:  # such a run may have only its training queries to validate on
+            self.options.setdefault("score_trained_rows", True)
         self.objective = objective
-        self.max_length = max_length
         self.masked_lm = masked_lm
         self.columns: Columns = {
             "query_id": query_id_column,
@@ -90,16 +94,17 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             self.propensities = self._find_propensities(propensities, stored_propensities or {})
 
         self.tokenizer = self.fit_tokenizer(tokenizer)
-        self._check_tokenizer()
+        self.max_length = max_length or min(self.model_limit(), _LONGEST)
+        self._prepare_tokenizer()
 
         datasets = {split: self._dataset(split) for split in self.splits}
+        if "train" in datasets and not self.history.checkpoint:
+            self._check_grade_column()
         if masked_lm and "train" in datasets:
             train = datasets["train"]
             train.masker = Masker(self.tokenizer, mask_rate, split=(1, 0, 0))  # always the mask token
             train.mask_query = mask_query
             warn_about_no_masking(mask_rate)
-        if self.options.get("validation_split") and "train" in datasets:
-            datasets["train"].text_keys = self._query_keys(datasets["train"])
         self.start(datasets, self.collate)
 
         # These set the size of the model's position table, so a checkpoint's come before the data's.
@@ -117,8 +122,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         check_may_read_data(name)  # before looking to see whether it exists
 
         # A log given by --data is not in data_dir, so the propensities there are another log's.
-        train_files = str(self.files.patterns.get("train"))
-        log_is_elsewhere = Path(train_files).is_absolute()
+        log_is_elsewhere = any(map(stands_alone, names_of([self.files.patterns.get("train", [])])))
         try:
             if log_is_elsewhere or local_path(name).is_file():
                 name = locate(name)
@@ -145,13 +149,29 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
 
         return cached_tokenizer(self._cache_key(split), tokenizer, texts)
 
-    def _check_tokenizer(self) -> None:
-        if self.tokenizer.sep_token is None or not frame_of(self.tokenizer)[0]:
-            raise ConfigError("tokenizer: ranking needs one like BERT's, with [CLS] first and a separator token.")
-        # A pair needs a token of each text, and the cache may keep its length in 16 bits.
-        shortest = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
-        if not shortest <= self.max_length < 2**16:
+    def _prepare_tokenizer(self) -> None:
+        tokenizer = self.tokenizer
+        # A decoder's end token serves as a separator. T5 would take it for the end of the text.
+        may_use_end = tokenizer.eos_token and not getattr(self.model_config(), "is_encoder_decoder", False)
+        if tokenizer.sep_token is None and not may_use_end:
+            raise ConfigError("tokenizer: ranking needs one with a separator token, such as BERT's, or a decoder's.")
+        if not self.history.has_old_rules:
+            prepare_for_pairs(tokenizer)
+        # XLNet reads its class token from the very end, where it has a segment of its own.
+        self.pads_left = frame_of(tokenizer)[1][-1:] == [tokenizer.cls_token_id]
+        self.last_segment = tokenizer("a", "a", return_token_type_ids=True)["token_type_ids"][-1]
+
+        shortest = tokenizer.num_special_tokens_to_add(pair=True) + 2  # with a token of each text
+        if not shortest <= self.max_length <= _LONGEST:
             raise ConfigError(f"data_loader.args.max_length: {self.max_length} cannot hold a query and a document.")
+
+    def _check_grade_column(self) -> None:
+        """Grades are optional, so a misspelt name would leave the ranking metrics undefined."""
+        name = self.columns["grade"]
+        neighbours = [self.columns["query"] or "", self.columns["title"] or ""]
+        splits = self.files.patterns.keys() & {"train", "valid", "test"}
+        if name and name != "grade" and not any(has_column(self.files, split, name, neighbours) for split in splits):
+            raise ConfigError(f"data_loader.args.grade_column: none of the data files has a column {name!r}.")
 
     def _cache_key(self, split: str) -> list[Json]:
         """Everything that decides what is read. Of a file's name only the suffixes count, as they give its format."""
@@ -169,24 +189,18 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         def encode() -> Iterator[list[int]]:
             return encode_lists(source(), self.tokenizer, self.max_length, notes)
 
-        key = [self._cache_key(split), self.max_length]
+        key = [self._cache_key(split), self.max_length, KEY_PARTS]
         rows = cached_rows(key, self.tokenizer, encode, split, vars(notes))
         summary = Summary(**rows.info["notes"])
         self._check_split(split, summary, n_lists=len(rows))
-        self._warn_about_split(split, summary, n_lists=len(rows))
+        self._check_lists(split, summary, n_lists=len(rows))
+        summary.note_truncated(split, self.max_length)
 
         n_documents = rows.tokens[rows.offsets[:-1]].astype(np.int32)  # the first number of each row
-        lengths = rows.lengths() - 1 - HEADER * n_documents
-        return QueryDataset(rows, lengths, summary, source)
-
-    def _query_keys(self, train: QueryDataset) -> np.ndarray:
-        """Every showing of a query's text has the same key, so they are all held out or all trained on."""
-
-        def keys() -> Iterator[int]:
-            for results in train.source():
-                yield text_key(results[0].query)
-
-        return cached_keys(self._cache_key("train"), keys)
+        starts = ids_start(n_documents)
+        sample = [rows[index][starts[index] :] for index in range(0, len(rows), 1 + len(rows) // _LISTS_TO_CHECK)]
+        self.check_tokens(split, map(self.tokenizer.decode, sample), sample)
+        return QueryDataset(rows, rows.lengths() - starts, summary, source, row_keys=query_keys(rows))
 
     def _check_split(self, split: str, summary: Summary, n_lists: int) -> None:
         first_file = self.files.paths(split)[0]
@@ -204,16 +218,21 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
                     "A checkpoint keeps its own copy of that table, so give a corrected one a new name."
                 )
 
-    def _warn_about_split(self, split: str, summary: Summary, n_lists: int) -> None:
-        if len(summary.positions) > 1 and summary.rows < 1.5 * n_lists:
-            log.warning("Most lists in the %s data hold one document. Check the query ids and the rows' order.", split)
-
+    def _check_lists(self, split: str, summary: Summary, n_lists: int) -> None:
         is_evaluated = split != "train" or self.options.get("validation_split")
+        # A list of one teaches a listwise loss nothing, and is ranked perfectly by any model.
+        needs_lists = (split == "train" and self.objective not in POINTWISE) or (is_evaluated and summary.graded)
+        if 3 * summary.lone > n_lists and needs_lists and not self.history.has_old_rules:
+            raise DataError(
+                f"{self.files.paths(split)[0]}: {summary.lone} of {n_lists} lists hold one document, which is not the "
+                "first that was shown. Set data_loader.args.query_id_column to an id of each showing, or to null. "
+                "A log of single rows needs a pointwise objective, and grade_column null."
+            )
+
         if not summary.positions:
             log.info("The %s data has no clicks, so its loss is 0: go by a ranking metric.", split)
         elif is_evaluated and not summary.graded:
             log.info("The %s data has no grades, so ranking metrics on it are undefined.", split)
-        summary.warn(split, self.max_length)
 
     # Batches.
 
@@ -223,12 +242,15 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         for key in queries[0]:
             columns[key] = [value for query in queries for value in query[key]]
 
+        pad_tokens = functools.partial(self.pad, limit=self.max_length, left=self.pads_left)
         data = {
-            "input_ids": self.pad(columns["input_ids"], self.tokenizer.pad_token_id, self.max_length),
-            "attention_mask": self.pad(columns["attention_mask"], 0, self.max_length),
+            "input_ids": pad_tokens(columns["input_ids"], self.tokenizer.pad_token_id),
+            "attention_mask": pad_tokens(columns["attention_mask"], 0),
         }
         if "token_type_ids" in self.tokenizer.model_input_names:
-            data["token_type_ids"] = self.pad(columns["token_type_ids"], 0, self.max_length)
+            data["token_type_ids"] = pad_tokens(columns["token_type_ids"], 0)
+            if self.pads_left:
+                data["token_type_ids"][:, -1] = self.last_segment
 
         target = {"rows": _rows_by_query(queries)}
         for key in ("click", "grade"):
@@ -243,7 +265,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
                 target["propensity"] = torch.tensor(propensities)
 
         if "labels" in columns:  # of the masked-LM objective
-            target["labels"] = self.pad(columns["labels"], IGNORE, self.max_length)
+            target["labels"] = pad_tokens(columns["labels"], IGNORE)
             data["masked"] = target["labels"] != IGNORE
         return data, target
 
@@ -265,6 +287,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             "masked_lm": self.masked_lm,
             "shown_positions": self.shown_positions,
             "stored_propensities": stored_propensities,
+            "has_old_rules": self.history.has_old_rules,  # for the loss
         }
 
     # Prediction and reports.
@@ -293,9 +316,9 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         summary = Summary()
         encoded = encode_lists(lists, self.tokenizer, self.max_length, summary)
         rows = [np.array(row, np.int32) for row in encoded]
-        summary.warn("input", self.max_length)
+        summary.note_truncated("input", self.max_length)
 
-        lengths = np.array([len(row) - 1 - HEADER * row[0] for row in rows])
+        lengths = np.array([len(row) - ids_start(row[0]) for row in rows])
         source = lists.__iter__  # unlike a lambda, it can be pickled for a worker
         return self.for_evaluation(QueryDataset(rows, lengths, summary, source))
 
@@ -338,6 +361,7 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         return {"query_id": first.query_id, "query": first.query, **first.other_columns()}
 
     def usage(self, model: nn.Module) -> str:
+        separator = "sep_token" if self.tokenizer.sep_token else "eos_token"
         return f"""
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -345,7 +369,7 @@ tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSequenceClas
 
 
 def predict(query, title, abstract=""):
-    document = title + tokenizer.sep_token + abstract
+    document = title + tokenizer.{separator} + abstract
     pair = tokenizer(query, document, truncation=True, max_length={self.max_length}, return_tensors="pt")
     return model(**pair).logits.item()
 """

@@ -141,10 +141,10 @@ def _columns_to_read(files: DataFiles, split: str, columns: Columns, labelled: b
         if field not in names:
             return False
         name = names[field]
-        if _has_column(files, split, name, neighbours=[names["query"], names["title"]]):
+        if has_column(files, split, name, neighbours=[names["query"], names["title"]]):
             return True
-        if name != field and split != "train":  # a name that the user chose may be a mistake
-            log.warning("The %s data has no column %r (%s_column), so it goes without.", split, name, field)
+        if name != field and split != "train":
+            log.info("The %s data has no column %r (%s_column), so it goes without.", split, name, field)
         return False
 
     fields = ["query", "title", "abstract"]
@@ -168,7 +168,7 @@ def _columns_to_read(files: DataFiles, split: str, columns: Columns, labelled: b
     return {field: names[field] for field in fields if field in names}
 
 
-def _has_column(files: DataFiles, split: str, name: str, neighbours: list[str]) -> bool:
+def has_column(files: DataFiles, split: str, name: str, neighbours: list[str]) -> bool:
     """Whether any file has that column. The `neighbours` tell its header from a title above it."""
     for path in files.paths(split):
         try:

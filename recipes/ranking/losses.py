@@ -22,14 +22,23 @@ Weight = Annotated[float, Field(ge=1)]
 
 
 class ClickLoss:
-    """`objective` comes from the loader. `normalize` concerns only ips_listwise and dla."""
+    """`objective` and `has_old_rules` come from the loader.
+
+    `normalize` concerns only ips_listwise and dla. It is off unless a run began when it was the default, as it cancels
+    the weight of a query's only click.
+    """
 
     def __init__(
-        self, objective: str, max_weight: Weight = 10.0, normalize: bool = True, fast_paths: bool = True
+        self,
+        objective: str,
+        max_weight: Weight = 10.0,
+        normalize: bool | None = None,
+        fast_paths: bool = True,
+        has_old_rules: bool = False,
     ) -> None:
         self.objective = objective
         self.max_weight = max_weight
-        self.normalize = normalize
+        self.normalize = has_old_rules if normalize is None else normalize
         self.token_loss = TokenCrossEntropy(fast_paths=fast_paths)
 
     def count(self, target: Tensors) -> dict[str, int]:

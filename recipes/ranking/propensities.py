@@ -21,8 +21,11 @@ def read_propensities(path: Path) -> dict[int, float]:
             raise DataError(f"{record.place}: position {position} is listed twice.")
         table[position] = _propensity_of(record, column, may_be_zero=is_estimate)
     _fill_in_zeros(table, path)
-    if max(table.values()) > 1:  # not an error, as a learnt curve is relative to position 1
-        log.warning("%s has propensities above 1. They should be probabilities, not percentages or weights.", path)
+    if max(table.values()) > 1:
+        raise DataError(
+            f"data_loader.args.propensities: {path} has values above 1, and should hold probabilities. "
+            "Invert weights, divide percentages by 100, and divide ratios by the largest."
+        )
     return table
 
 
@@ -45,7 +48,7 @@ def _fill_in_zeros(table: dict[int, float], path: Path) -> None:
     if missing:
         smallest = min(filter(None, table.values()))
         table.update(dict.fromkeys(missing, smallest))
-        log.warning("%s has no estimate at positions %s, which get its smallest, %.3g.", path, missing, smallest)
+        log.info("%s has no estimate at positions %s, which get its smallest, %.3g.", path, missing, smallest)
 
 
 def _propensity_of(record: Record, column: str, may_be_zero: bool) -> float:

@@ -1,4 +1,4 @@
-"""sample://clicks: simulated searches in a made-up clothes shop."""
+"""sample://searches and sample://clicks: simulated searches in a made-up clothes shop."""
 
 import itertools
 from pathlib import Path
@@ -18,14 +18,14 @@ STOCK = ["sold out", "in stock"]
 _SHOWINGS = {"train": range(300), "valid": range(300, 320), "test": range(320, 340)}
 
 
-def shop_judgments() -> list[list[Result]]:
+def shop_judgments(colours: list[str] = COLOURS, items: list[str] = ITEMS) -> list[list[Result]]:
     """Ten products a query. The right item earns two grades, and the right colour and being in stock one each."""
     rng = generator("shop")
     judged = []
-    for number, (colour, item) in enumerate(itertools.product(COLOURS, ITEMS), 1):
+    for number, (colour, item) in enumerate(itertools.product(colours, items), 1):
         grades: dict[tuple[str, str], int] = {}
         while len(grades) < 10:  # the same product may be drawn twice
-            title, abstract, grade = _draw_product(rng, colour, item)
+            title, abstract, grade = _draw_product(rng, colours, items, colour, item)
             grades[title, abstract] = grade
 
         query = f"{colour} {item}"
@@ -36,10 +36,12 @@ def shop_judgments() -> list[list[Result]]:
     return judged
 
 
-def _draw_product(rng: np.random.Generator, wanted_colour: str, wanted_item: str) -> tuple[str, str, int]:
+def _draw_product(
+    rng: np.random.Generator, colours: list[str], items: list[str], wanted_colour: str, wanted_item: str
+) -> tuple[str, str, int]:
     """Its title, its abstract, and its grade for a query."""
-    colour = _draw_favouring(rng, COLOURS, wanted_colour, 0.3)
-    item = _draw_favouring(rng, ITEMS, wanted_item, 0.4)
+    colour = _draw_favouring(rng, colours, wanted_colour, 0.3)
+    item = _draw_favouring(rng, items, wanted_item, 0.4)
     in_stock = int(rng.integers(2))
     fabric = rng.choice(FABRICS)
 
@@ -60,8 +62,19 @@ def _draw_favouring(rng: np.random.Generator, options: list[str], favourite: str
     return rng.choice(options)
 
 
+def sample_searches(folder: Path) -> None:
+    """Write a log for each split, with queries of its own, and the true propensities."""
+    judged = shop_judgments([*COLOURS, "white", "grey", "pink", "brown"], [*ITEMS, "dress", "skirt", "jacket"])
+    judged = [judged[index] for index in generator("searches").permutation(len(judged))]
+    simulator = ClickSimulator()
+    write_propensities(folder / "propensities.csv", simulator.propensities())
+    write_results(folder / "train.csv", simulator.simulate(judged[:44], range(40)))
+    write_results(folder / "valid.csv", simulator.simulate(judged[44:54], range(5)))
+    write_results(folder / "test.csv", simulator.simulate(judged[54:], range(5)))
+
+
 def sample_clicks(folder: Path) -> None:
-    """The splits are different showings of the same queries."""
+    """Write different showings of the same queries for each split. Scoring them takes score_trained_rows."""
     judged = shop_judgments()
     write_results(folder / "judgments.csv", itertools.chain(*judged), [*TEXT_FIELDS, "grade"])
 

@@ -113,7 +113,8 @@ def propensities(args: argparse.Namespace) -> None:
 
     logits = checkpoint["state_dict"]["examination"]
     curve = examination_curve(logits, description["shown_positions"])
-    write_propensities(args.output, curve)
+    largest = max(curve.values())  # as a propensity is a probability
+    write_propensities(args.output, {position: value / largest for position, value in curve.items()})
     log.info("Wrote the propensities of %d positions to %s", len(curve), args.output)
 
 

@@ -2,12 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from data_loader.readers import Record
+from recipes.tagging.schemes import OUTSIDE, is_entity_tag
 from recipes.tagging.sentences import Sentence
 from utils.errors import ConfigError, DataError, format_names, shorten
+from utils.log import log
 from utils.text.records import clean, fold
 
 DOCUMENT = "document"  # the one group_column that these files have
@@ -15,8 +18,11 @@ CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "depre
 
 Column = str | int | None  # a name, a place from 1 (from -1 at the end), or None for the usual one
 
-# "#" is a token too, so a comment in plain CoNLL must have one of the usual forms, such as "# sent_id = 7".
-_COMMENT = re.compile(r"# (\w[\w .]* =( |$)|id |newdoc|newpar)")
+_LINES_TO_SURVEY = 5000
+
+# "#" is a token too. So a comment has one of the usual forms, or has the mark and does not fit the file's columns.
+_COMMENT = re.compile(r"# (\w[\w .]* =( |$)|id |newdoc|newpar)|#(begin|end) document")
+_COMMENT_MARK = re.compile(r"#+(\s|$)")
 _NEW_DOCUMENT = re.compile(r"-DOCSTART-(\s|$)|# newdoc")
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # the CoNLL-U id of a contraction or of an empty node
 
@@ -31,27 +37,92 @@ def read_conll(
     lines: Iterable[Record], is_conllu: bool, token_column: Column, tag_column: Column, labelled: bool
 ) -> Iterator[Sentence]:
     """`lines` have the file's lines under "text", untrimmed and with the blank ones."""
-    token_index = _index_of(token_column, "token_column", is_conllu, usual=1 if is_conllu else 0)
-    tag_index = _index_of(tag_column, "tag_column", is_conllu, usual=3 if is_conllu else -1)
+    lines = iter(lines)
+    first_lines = list(itertools.islice(lines, _LINES_TO_SURVEY))
+    columns = columns_of([line["text"] for line in first_lines])
+    tag_like = [index for index, values in enumerate(columns) if are_entity_tags(values)]
+
+    def is_comment(text: str, is_in_sentence: bool) -> bool:
+        if is_conllu or not text.startswith("#"):
+            return text.startswith("#")
+        fields = _split_fields(text)
+        fits = len(fields) == len(columns) and " " not in fields[0] and all(is_entity_tag(fields[i]) for i in tag_like)
+        is_marked = bool(columns and _COMMENT_MARK.match(text))
+        return not is_in_sentence and bool(_COMMENT.match(text) or (is_marked and not fits))
+
+    token_index = _index_of(token_column, "token_column", is_conllu)
+    tag_index = _index_of(tag_column, "tag_column", is_conllu)
     first_line = None
     document = ""
-    for block, starts_document in _blocks(lines, is_conllu):
+    for block, starts_document in _blocks(itertools.chain(first_lines, lines), is_conllu, is_comment):
         if first_line is None:
             first_line = block[0]
+            if token_index is None:
+                token_index = 1 if is_conllu else _first_column(columns, first_line)
+            if tag_index is None and labelled:
+                is_standard = is_conllu and len(columns) == len(CONLLU_COLUMNS)
+                tag_index = 3 if is_standard else _find_tags(columns, token_index, first_line)
             _check_columns(first_line, token_index, tag_index if labelled else None)
-            if token_column is None and not is_conllu:
-                _check_not_numbering(block)
         for line in block:
             _check_width(line, first_line)
 
-        words = [line.fields[token_index] for line in block]
+        words = [line.fields[token_index or 0] for line in block]
         tags = None
-        if labelled:
+        if labelled and tag_index is not None:
             tags = [clean(line.fields[tag_index]) for line in block]
         if starts_document or not document:  # it is named by its first sentence, which outlasts edits elsewhere
             document = " ".join(words)
         record = block[0].record.with_values({DOCUMENT: document})
         yield Sentence.from_words(words, record, tags, [line.record.line for line in block])
+
+
+def columns_of(lines: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return the values in each column, from the lines that are surely words and have the commonest width."""
+    texts = (line.removeprefix("\ufeff") for line in lines)
+    rows = [_split_fields(text) for text in texts if text.strip() and not text.startswith(("#", "-DOCSTART-"))]
+    width = statistics.mode(map(len, rows)) if rows else 0
+    return list(zip(*(row for row in rows if len(row) == width), strict=True))
+
+
+def are_entity_tags(values: Sequence[str]) -> bool:
+    return 2 * sum(map(is_entity_tag, values)) > len(values)
+
+
+def _is_numbering(values: Sequence[str]) -> bool:
+    return all(value.isdecimal() or _NOT_A_WORD.fullmatch(value) for value in values)
+
+
+def _first_column(columns: list[tuple[str, ...]], line: _Line) -> int:
+    """Return 0, the usual place of the tokens, unless that column plainly holds something else."""
+    if len(columns) > 2 and _is_numbering(columns[0]):
+        setting = 'format to "conllu"' if len(columns) == len(CONLLU_COLUMNS) else "token_column to 2"
+        raise DataError(
+            f"{line.record.place}: the first column numbers the words. Set data_loader.args.{setting}. "
+            "If the numbers are the tokens, set data_loader.args.token_column to 1."
+        )
+    if len(columns) > 1 and are_entity_tags(columns[0]) and not any(map(are_entity_tags, columns[1:])):
+        raise DataError(f"{line.record.place}: the first column holds tags. Set data_loader.args.token_column to 2.")
+    return 0
+
+
+def _find_tags(columns: list[tuple[str, ...]], token_index: int, line: _Line) -> int:
+    """Return the place of the only column that can be the tags."""
+    others = [index for index in range(len(columns)) if index != token_index % len(columns)]
+    if len(others) < 2:
+        return others[0] if others else -1
+    others = [index for index in others if index or not _is_numbering(columns[0])]
+    tagged = [index for index in others if are_entity_tags(columns[index])]
+    entities = [index for index in tagged if not {"B-NP", "I-NP"}.intersection(columns[index])]  # and not chunks
+    candidates = entities or tagged or others
+    candidates = [index for index in candidates if set(columns[index]) != {OUTSIDE}] or candidates[-1:]
+    if len(candidates) == 1:
+        log.info(f"{line.record.path}: the tags are in column {candidates[0] + 1} (data_loader.args.tag_column).")
+        return candidates[0]
+    choices = [f"to {index + 1} for {format_names(dict.fromkeys(columns[index]), 3)}" for index in candidates[:10]]
+    raise DataError(
+        f"{line.record.place}: several columns could be the tags. "
+        f"Set data_loader.args.tag_column {'; or '.join(choices)}."
+    )
 
 
 def looks_like_conll(lines: list[str], is_tag: Callable[[str], bool]) -> bool:
@@ -77,7 +148,9 @@ def _split_fields(line: str) -> list[str]:
     return re.split(" +", line.lstrip(" "))
 
 
-def _blocks(lines: Iterable[Record], is_conllu: bool) -> Iterator[tuple[list[_Line], bool]]:
+def _blocks(
+    lines: Iterable[Record], is_conllu: bool, is_comment: Callable[[str, bool], bool]
+) -> Iterator[tuple[list[_Line], bool]]:
     """The lines of each sentence, and whether it starts a document."""
     block: list[_Line] = []
     starts_document = False
@@ -92,8 +165,7 @@ def _blocks(lines: Iterable[Record], is_conllu: bool) -> Iterator[tuple[list[_Li
             starts_document = starts_document or is_new_document
             continue
 
-        is_comment = text.startswith("#") if is_conllu else not block and _COMMENT.match(text)
-        if is_comment:
+        if is_comment(text, bool(block)):
             continue
         fields = _split_fields(text)
         if not (is_conllu and _NOT_A_WORD.fullmatch(fields[0])):
@@ -102,9 +174,9 @@ def _blocks(lines: Iterable[Record], is_conllu: bool) -> Iterator[tuple[list[_Li
         yield block, starts_document
 
 
-def _index_of(column: Column, setting: str, is_conllu: bool, usual: int) -> int:
+def _index_of(column: Column, setting: str, is_conllu: bool) -> int | None:
     if column is None:
-        return usual
+        return None
     if isinstance(column, int):
         return column - 1 if column > 0 else column
     if is_conllu and fold(column) in CONLLU_COLUMNS:
@@ -114,7 +186,7 @@ def _index_of(column: Column, setting: str, is_conllu: bool, usual: int) -> int:
             f"data_loader.args.{setting}: CoNLL-U has no column {shorten(column)!r}. "
             f"It has {format_names(CONLLU_COLUMNS, 10)}."
         )
-    return usual  # the name is meant for the run's tables, and a CoNLL file has no names
+    return None  # the name is meant for the run's tables, and a CoNLL file has no names
 
 
 def _check_columns(line: _Line, token_index: int, tag_index: int | None) -> None:
@@ -133,15 +205,4 @@ def _check_width(line: _Line, first: _Line) -> None:
         raise DataError(
             f"{line.record.place}: expected {len(first.fields)} columns, as on line {first.record.line}, but found "
             f"{len(line.fields)}: {shorten(line.record['text'])!r}. CoNLL has a token and its tags on each line."
-        )
-
-
-def _check_not_numbering(first_sentence: list[_Line]) -> None:
-    """Many files start each line with the word's number, which would be learnt from in silence."""
-    firsts = [line.fields[0] for line in first_sentence]
-    numbers = [str(number) for number in range(1, len(firsts) + 1)]
-    if firsts == numbers and len(firsts) > 1 and len(first_sentence[0].fields) > 2:
-        raise DataError(
-            f"{first_sentence[0].record.place}: the first column numbers the words. Set data_loader.args.token_column "
-            'to 2, or data_loader.args.format to "conllu". If the numbers are the tokens, set token_column to 1.'
         )

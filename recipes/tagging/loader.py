@@ -10,20 +10,24 @@ from torch import Tensor, nn
 
 from base.batching import MicroBatch
 from base.holding_out import Rows
+from base.seen_rows import row_keys, text_key
 from data_loader.readers import Format, Record
 from data_loader.sources import find_files
-from data_loader.text_loader import TextLoader, text_keys
-from recipes.tagging import predictions, report, usage
+from data_loader.text_loader import TextLoader
+from recipes.tagging import predictions, report, standoff, usage
 from recipes.tagging.layouts import check_column_settings
+from recipes.tagging.offsets import Offsets, Overlaps
 from recipes.tagging.reading import CONLL_FORMATS, SentenceReader
 from recipes.tagging.schemes import OUTSIDE, Scheme
 from recipes.tagging.sentences import Sentence, SplitOn
 from recipes.tagging.tag_set import TagSet
-from recipes.tagging.windows import Window, WindowCutter
+from recipes.tagging.windows import Window, WindowCutter, WordPiece
 from utils.config.validation import Fraction
-from utils.errors import ConfigError
+from utils.errors import ConfigError, DataError, shorten
+from utils.files import sha256_of
+from utils.log import log
 from utils.options import load_option
-from utils.pretrained import Tokenizer
+from utils.pretrained import PretrainedConfig, Tokenizer
 from utils.publish.sections import Section
 from utils.tensors import IGNORE, logits_of
 from utils.text.records import clean
@@ -31,6 +35,9 @@ from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
 
 _Tensors = dict[str, Tensor]
+
+LONGEST_WINDOW = 512  # unless the config asks for more. A longer one costs memory, and no text needs it.
+MOST_INEXACT = 0.05  # the share of training spans that may be off word boundaries, unless the config sets split_on
 
 
 class TaggingDataset:
@@ -40,11 +47,12 @@ class TaggingDataset:
     is one window, so that a step's memory does not depend on the longest text.
     """
 
-    def __init__(self, examples: list[list[Window]], sentences: Sequence[Sentence] = ()) -> None:
+    def __init__(self, examples: list[list[Window]], sentences: Sequence[Sentence], row_keys: np.ndarray) -> None:
         self.examples = examples
-        self.sentences = sentences  # of each example, where those are whole texts
+        self.sentences = sentences  # the text that each example is, or is a window of
 
         # BaseDataLoader reads these.
+        self.row_keys = row_keys
         self.lengths = np.array([sum(len(window.input_ids) for window in example) for example in examples])
         self.sampling_weights: np.ndarray | None = None
 
@@ -54,13 +62,23 @@ class TaggingDataset:
     def __getitem__(self, index: int) -> list[Window]:
         return self.examples[index]
 
+    def subset(self, indices: Sequence[int], examples: list[list[Window]] | None = None) -> "TaggingDataset":
+        """Return the texts at `indices`, perhaps with other `examples` in place of their own."""
+        examples = examples or [self.examples[index] for index in indices]
+        return TaggingDataset(examples, [self.sentences[index] for index in indices], self.row_keys[list(indices)])
+
+    def by_window(self) -> "TaggingDataset":
+        """Return a data set with an example for each window."""
+        indices = [index for index, example in enumerate(self.examples) for _ in example]
+        return self.subset(indices, [[window] for example in self.examples for window in example])
+
 
 class TaggingLoader(TextLoader[Sentence, Nested]):
     """Reads CoNLL, lists of tokens and tags, a token a row, or text with spans. README.md lists the settings."""
 
     dataset: TaggingDataset
     decides = ("scheme", "output_names")
-    fixed_by_weights = ("scheme", "types")
+    fixed_by_weights = ("scheme", "types", "word_piece")
     takes_group_column = True
 
     def __init__(
@@ -75,10 +93,14 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         scheme: Scheme | None = None,
         types: list[str] | None = None,
         label_names: list[str] | None = None,
-        split_on: SplitOn = "punctuation",
-        max_length: PositiveInt = 128,
+        split_on: SplitOn | None = None,
+        max_length: PositiveInt | None = None,
         overlap: NonNegativeInt | None = None,
         no_entity_weight: Fraction = 1.0,
+        offsets: Offsets | None = None,
+        overlapping_spans: Overlaps = "refuse",
+        ignore_keys: list[str] | None = None,
+        word_piece: WordPiece | None = None,
         **options: Json,
     ) -> None:
         table_format: Json = None if format in CONLL_FORMATS else format
@@ -93,64 +115,76 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         check_column_settings(columns)
         self.key_columns = [str(column) for column in (token_column, text_column) if column] or ["text"]
         label_names = [clean(name) for name in label_names or []]
-        self.reader = SentenceReader(self.files, format, columns, label_names, split_on)
-        self.max_length = max_length
+        is_current = not self.history.has_old_rules  # which scored every row, and guessed where a file was unclear
+        if not is_current:
+            self.options.setdefault("score_trained_rows", True)
+        self.reader = SentenceReader(
+            self.files,
+            format,
+            columns,
+            label_names,
+            split_on or ("script" if is_current else "punctuation"),
+            scheme,
+            offsets,
+            overlapping_spans,
+            ignore_keys or [],
+            is_strict=is_current,
+        )
 
         sentences = self.read_splits(lambda split: self.reader.read(split, self.group_columns(split)))
-        source = self._rows_to_learn_from(sentences)
+        for split, rows in sentences.items():
+            _check_boundaries(rows, may_refuse=split == "train" and not split_on)
+        source = sentences.get("train") or sentences.get("test") or []
         self.tag_set = TagSet.learn(source, scheme, types, label_names)
         self.scheme = self.tag_set.scheme
         self.tokenizer = fit_tokenizer(tokenizer, lambda: (" ".join(map(clean, row.words)) for row in source))
-        self.cutter = WindowCutter(self.tokenizer, max_length, overlap)
-
-        # Whole texts are held out, before they are cut into windows.
-        splits = list(self.splits)
-        if amount := self.take_validation_split():
-            sentences["train"], sentences["valid"] = self._hold_out(sentences["train"], amount)
-            splits.append("valid")
+        self.max_length = max_length or min(self.model_limit(), LONGEST_WINDOW)
+        word_piece = word_piece or ("last" if is_current and _is_decoder(self.model_config()) else "first")
+        self.cutter = WindowCutter(self.tokenizer, self.max_length, overlap, word_piece)
 
         datasets = {}
-        for split in splits:
-            datasets[split] = self._dataset(sentences[split], self.tag_set.numbers(sentences[split]), split)
+        for split in self.splits:
+            rows = sentences[split]
+            if is_current:
+                self.tag_set.respell(rows)
+            datasets[split] = self._dataset(rows, self.tag_set.numbers(rows))
+            ids = (window.input_ids for example in datasets[split].examples for window in example)
+            self.check_tokens(split, (" ".join(row.words) for row in rows), ids)
+
+        # Whole texts are held out, before each window becomes an example.
+        if amount := self.take_validation_split():
+            datasets["train"], datasets["valid"] = self._hold_out(datasets["train"], amount)
         if "train" in datasets:
             datasets["train"] = self._training_dataset(datasets["train"], no_entity_weight)
         self.start(datasets, self.collate)
 
-    def _rows_to_learn_from(self, sentences: dict[str, list[Sentence]]) -> list[Sentence]:
-        """For the tags and a new tokenizer: the training rows, unless a test file has nothing to do with them."""
-        train = sentences.get("train", [])
-        if "train" in self.splits:
-            return train
-        test = sentences.get("test", [])
-        train_tags, test_tags = ({tag for row in rows for tag in row.tags or []} for rows in (train, test))
-        if (train_tags & test_tags) - {OUTSIDE}:
-            return train
-        return test
-
-    def _hold_out(self, sentences: list[Sentence], amount: float) -> tuple[list[Sentence], list[Sentence]]:
-        """(kept, held out)."""
-        keys = text_keys(sentence.key for sentence in sentences)
-        groups = self.group_keys([sentence.record for sentence in sentences])
-        split = self.split_training_rows(Rows(len(sentences), keys=keys, groups=groups), amount)
-        return [sentences[index] for index in split.kept], [sentences[index] for index in split.held_out]
+    def _hold_out(self, texts: TaggingDataset, amount: float) -> tuple[TaggingDataset, TaggingDataset]:
+        """Return (kept, held out)."""
+        groups = self.group_keys([sentence.record for sentence in texts.sentences])
+        rows = Rows(len(texts), keys=texts.row_keys[:, 0], groups=groups, row_keys=texts.row_keys)
+        split = self.split_training_rows(rows, amount)
+        return texts.subset(split.kept.tolist()), texts.subset(split.held_out.tolist())
 
     # From sentences to examples
 
-    def _dataset(self, sentences: Sequence[Sentence], labels: list[list[int]], source: str) -> TaggingDataset:
-        """`source` is what warnings call these rows."""
-        examples = [self.cutter.cut(row.words, numbers) for row, numbers in zip(sentences, labels, strict=True)]
-        return TaggingDataset(examples, sentences)
+    def _dataset(self, sentences: Sequence[Sentence], labels: list[list[int]]) -> TaggingDataset:
+        examples = []
+        for sentence, numbers in zip(sentences, labels, strict=True):
+            first, *others = self.cutter.cut(sentence.words, numbers)
+            examples.append([first._replace(wordless=sum(not words for _, words in sentence.inexact)), *others])
+        ids = (np.concatenate([window.input_ids for window in example]) for example in examples)
+        return TaggingDataset(examples, sentences, row_keys((text_key(row.key) for row in sentences), ids))
 
     def _training_dataset(self, texts: TaggingDataset, no_entity_weight: float) -> TaggingDataset:
-        windows = [window for example in texts.examples for window in example if (window.labels != IGNORE).any()]
-        dataset = TaggingDataset([[window] for window in windows])
+        dataset = texts.by_window()
+        dataset = dataset.subset([i for i, (window,) in enumerate(dataset.examples) if (window.labels != IGNORE).any()])
         if no_entity_weight == 1 or OUTSIDE not in self.tag_set.output_names:
             return dataset
 
         if self.options.get("max_tokens"):
             raise ConfigError("data_loader.args.max_tokens needs no_entity_weight to be 1.")
         outside = self.tag_set.output_names.index(OUTSIDE)
-        is_empty = np.array([np.isin(window.labels, (IGNORE, outside)).all() for window in windows])
+        is_empty = np.array([np.isin(window.labels, (IGNORE, outside)).all() for (window,) in dataset.examples])
         if is_empty.any() and not is_empty.all():
             dataset.sampling_weights = np.where(is_empty, no_entity_weight, 1.0)
         return dataset
@@ -164,11 +198,12 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
             "attention_mask": self.pad([np.ones_like(row) for row in ids], 0, self.max_length),
         }
         gold = self.pad([window.labels for window in windows], IGNORE, self.max_length)
-        is_unknown_type = gold >= len(self.tag_set.output_names)
+        is_out_of_reach = gold >= len(self.tag_set.output_names)
         starts_text = [number == 0 for example in examples for number in range(len(example))]
         target = {
-            "labels": gold.masked_fill(is_unknown_type, IGNORE),
+            "labels": gold.masked_fill(is_out_of_reach, IGNORE),
             "gold": gold,
+            "wordless": torch.tensor([window.wordless for window in windows]),
             "starts_text": torch.tensor(starts_text),
         }
         return data, target
@@ -181,7 +216,17 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
             "types": self.tag_set.types,
             "output_names": self.tag_set.output_names,
             "max_length": self.max_length,
+            "split_on": self.reader.split_on,
+            "word_piece": self.cutter.word_piece,
         }
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """brat's annotations are part of the data, though only their texts are named."""
+        found = {}
+        for split, digests in super().fingerprints().items():
+            annotations = filter(None, map(standoff.annotation_file, self.files.paths(split)))
+            found[split] = digests | {str(path): sha256_of(path) for path in annotations}
+        return found
 
     def read_inputs(self, path: str) -> list[Sentence]:
         return [sentence for sentence, _ in self.stream_inputs(path)]
@@ -207,17 +252,11 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
                 given = Sentence.from_text(given, Record({"text": given}, "input", number), self.reader.split_on)
             sentences.append(given)
         labels = [[0] * len(sentence) for sentence in sentences]  # any will do to mark where the words are
-        return self.for_evaluation(self._dataset(sentences, labels, "input"))
+        return self.for_evaluation(self._dataset(sentences, labels))
 
     def for_unlabelled(self) -> Self:
         """A window to an example, as in training."""
-        texts = super().for_unlabelled()
-        windows: list[list[Window]] = []
-        sentences = []
-        for sentence, example in zip(texts.dataset.sentences, texts.dataset.examples, strict=True):
-            windows += [[window] for window in example]
-            sentences += [sentence] * len(example)
-        return self.for_evaluation(TaggingDataset(windows, sentences))
+        return self.for_evaluation(super().for_unlabelled().dataset.by_window())
 
     def inputs_at(self, index: int) -> list[str]:
         """The words of an example to evaluate on, or of an unlabelled one."""
@@ -237,4 +276,34 @@ class TaggingLoader(TextLoader[Sentence, Nested]):
         return report.sections(predictions)
 
     def usage(self, model: nn.Module) -> str:
-        return usage.pipeline_code(self.scheme, self.reader.split_on)
+        return usage.pipeline_code(self.scheme, self.reader.split_on, self.cutter.word_piece)
+
+
+def _is_decoder(config: PretrainedConfig | None) -> bool:
+    """Return whether a token sees only those before it, so that a word is whole only at its last piece."""
+    from transformers.models.auto import modeling_auto
+
+    if config is None:
+        return False
+    config = config.get_text_config()
+    is_causal_lm = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_encoder = config.model_type in (*modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "xlnet")
+    return is_causal_lm and not is_encoder
+
+
+def _check_boundaries(sentences: Sequence[Sentence], may_refuse: bool) -> None:
+    """Say how many spans start or end inside a word, as a model that tags words can never give those."""
+    inexact = [(sentence, span) for sentence in sentences for span, _ in sentence.inexact]
+    if not inexact:
+        return
+    total = sum(len(sentence.spans) for sentence in sentences)
+    sentence, span = inexact[0]
+    found = f"{span.place}: {len(inexact)} of {total} spans start or end inside a word"
+    found += f", such as {shorten(sentence.text[span.start : span.end])!r}."
+    if may_refuse and len(inexact) > MOST_INEXACT * total:
+        raise DataError(
+            f"{found} Check that the text was not changed after it was annotated. "
+            'To learn them, set data_loader.args.split_on to "characters". '
+            'To leave them out of the loss and count them as missed, set data_loader.args.split_on to "script".'
+        )
+    log.info(f"{found} They are left out of the loss, and count as missed.")

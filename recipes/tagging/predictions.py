@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from recipes.tagging.schemes import Entity, entities_of, tags_of
-from recipes.tagging.sentences import Sentence
+from recipes.tagging.sentences import Sentence, Span
 from recipes.tagging.tag_set import TagSet
 from utils.types import JsonObject
 
@@ -16,13 +16,16 @@ def prediction_row(sentence: Sentence, logits: Tensor, tag_set: TagSet) -> JsonO
     """
     best = logits.argmax(1)
     probabilities = logits.softmax(1).amax(1).tolist()
-    entities = entities_of([tag_set.output_names[number] for number in best.tolist()], tag_set.scheme)
+    names = [tag_set.output_names[number] for number in best.tolist()]
+    entities = entities_of(names, "plain" if tag_set.scheme == "plain" else "bio")
 
     row: JsonObject = {"text": sentence.text}
     if sentence.is_split:
         row["tokens"] = sentence.words
         row["tags"] = tags_of(entities, len(sentence), tag_set.scheme)
-    if sentence.tags is not None:
+    if sentence.inexact:
+        row["label"] = [_json(sentence, span) for span in sentence.spans]
+    elif sentence.tags is not None:
         row["label"] = [_span(sentence, entity) for entity in entities_of(sentence.tags, tag_set.scheme)]
     row["prediction"] = []
     for entity in entities:
@@ -35,4 +38,8 @@ def _span(sentence: Sentence, entity: Entity) -> JsonObject:
     """By character."""
     start = int(sentence.offsets[entity.start, 0])
     end = int(sentence.offsets[entity.end - 1, 1])
-    return {"start": start, "end": end, "text": sentence.text[start:end], "label": entity.type}
+    return _json(sentence, Span(start, end, entity.type))
+
+
+def _json(sentence: Sentence, span: Span) -> JsonObject:
+    return {"start": span.start, "end": span.end, "text": sentence.text[span.start : span.end], "label": span.label}

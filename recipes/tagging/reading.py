@@ -8,10 +8,14 @@ from pathlib import Path
 from data_loader.data_files import DataFiles
 from data_loader.readers import EXTENSIONS, Record, is_empty, read_records
 from data_loader.text_loader import group_of
-from recipes.tagging.conll import DOCUMENT, Column, looks_like_conll, read_conll
-from recipes.tagging.layouts import Layout, as_list, find_layout, stored_tag_names
+from recipes.tagging import standoff
+from recipes.tagging.cells import is_whole_number, parsed_cell
+from recipes.tagging.conll import DOCUMENT, Column, are_entity_tags, columns_of, looks_like_conll, read_conll
+from recipes.tagging.layouts import Layout, find_layout, stored_tag_names
+from recipes.tagging.offsets import Offsets, Overlaps, tag_spans
+from recipes.tagging.schemes import Scheme, is_entity_tag
 from recipes.tagging.sentences import Sentence, SplitOn
-from recipes.tagging.spans import annotated_records, checked_spans, is_whole_number, tag_words
+from recipes.tagging.spans import SpanParser, annotated_records
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.text.compression import data_file_of, extension
@@ -26,28 +30,39 @@ InputRecords = Callable[..., Iterator[Record]]  # TextLoader.input_records
 
 @dataclass
 class SentenceReader:
-    """`format` and `columns` are as the config gives them, and `label_names` are the names of numbered tags."""
+    """Its fields are the loader's settings. Unless it `is_strict`, it guesses where it would otherwise refuse."""
 
     files: DataFiles
     format: str | None
     columns: dict[str, Column]
     label_names: list[str] | None
     split_on: SplitOn
+    scheme: Scheme | None = None
+    offsets: Offsets | None = None
+    overlapping_spans: Overlaps = "refuse"
+    ignore_keys: Sequence[str] = ()
+    is_strict: bool = True
 
     # Labelled files
 
     def read(self, split: str, group_columns: Sequence[str]) -> list[Sentence]:
+        paths = list(map(data_file_of, self.files.paths(split)))
+        if any(map(standoff.annotation_file, paths)):
+            return _with_words(self._read_brat(paths), paths[0])
+        if self._are_words_and_tags(paths):
+            found = standoff.read_pair(*(list(self._lines(path)) for path in paths))
+            _name_numbered_tags(found, self.label_names)
+            return _with_words(found, paths[0])
+
         sentences = []
-        for path in map(data_file_of, self.files.paths(split)):
+        for path in paths:
             if self._kind_of(path) == "table":
                 found = self._read_table(path, split, group_columns)
             else:
                 found = list(self._read_conll(path, labelled=True))
                 _name_documents(found, group_columns)
                 _name_numbered_tags(found, self.label_names)
-            if not any(map(len, found)):
-                raise DataError(f"{path} is empty: it has no tagged words.")
-            sentences += found
+            sentences += _with_words(found, path)
         return sentences
 
     def _kind_of(self, path: Path) -> str:
@@ -57,9 +72,30 @@ class SentenceReader:
             return "table"
         if self.format in CONLL_FORMATS and usual in ("text", "tsv"):
             return self.format
+        if usual == "tsv" and not self.files.options["header"]:  # a table has its header where CoNLL has a first tag
+            columns = columns_of([line["text"] for line in self._first_lines(path)])
+            tags = [values for values in columns if are_entity_tags(values)]
+            return "conll" if tags and all(map(is_entity_tag, tags[0])) else "table"
         if usual != "text":
             return "table"
         return "conllu" if extension(path) == ".conllu" else "conll"
+
+    def _are_words_and_tags(self, paths: list[Path]) -> bool:
+        is_two_texts = len(paths) == 2 and all(self._kind_of(path) == "conll" for path in paths)
+        return is_two_texts and standoff.holds_tags_of(*map(self._first_lines, paths))
+
+    def _first_lines(self, path: Path) -> list[Record]:
+        return list(itertools.islice(self._lines(path), _LINES_TO_SURVEY))
+
+    def _options_for(self, path: Path, **changes: Json) -> JsonObject:
+        """Return the settings for `read_records`. A JSON row that is a list is one of spaCy's pairs."""
+        options: JsonObject = self.files.options | changes
+        if self._is_json(path) and not options["header"]:
+            options["header"] = ["text", "spans"]
+        return options
+
+    def _is_json(self, path: Path) -> bool:
+        return (self.files.options["format"] or EXTENSIONS.get(extension(path))) in ("json", "jsonl")
 
     def _lines(self, path: Path) -> Iterator[Record]:
         options: JsonObject = self.files.options | {"format": "text"}
@@ -68,19 +104,23 @@ class SentenceReader:
     def _read_conll(self, path: Path, labelled: bool) -> Iterator[Sentence]:
         is_conllu = self._kind_of(path) == "conllu"
         token_column, tag_column = self.columns["token_column"], self.columns["tag_column"]
+        if not self.is_strict and not is_conllu:
+            token_column = token_column if isinstance(token_column, int) else 1
+            tag_column = tag_column if isinstance(tag_column, int) else -1
         return read_conll(self._lines(path), is_conllu, token_column, tag_column, labelled)
 
     def _read_table(self, path: Path, split: str, group_columns: Sequence[str]) -> list[Sentence]:
-        options: JsonObject = self.files.options | {"split": split}
-        layout = find_layout(path, self.columns, True, options)
+        options = self._options_for(path, split=split)
+        layout = find_layout(path, self.columns, True, options, self.is_strict)
         assert layout.labels
         columns = [*layout.columns, *group_columns]
         keep_raw = self.files.keeps_columns
-        if layout.kind == "text" and extension(path) in (".json", ".jsonl", ".ndjson"):
-            annotated = annotated_records(read_records(path, **options), layout.labels)
+        if self._is_json(path) and (layout.kind == "text" or (layout.kind == "lists" and self.is_strict)):
+            whole = read_records(path, may_mix_splits=not self.is_strict, **options)
+            annotated = annotated_records(whole, layout.labels, self.is_strict)
             records = select(annotated, columns, [layout.source], keep_raw)
         else:
-            records = self.files.records(path, columns, split=split, verbatim=[layout.source], keep_raw=keep_raw)
+            records = self.files.records(path, columns, **options, verbatim=[layout.source], keep_raw=keep_raw)
 
         if layout.kind == "text":
             return self._from_spans(self.files.filled(records, [layout.source, *group_columns]), layout)
@@ -89,31 +129,35 @@ class SentenceReader:
             sentences = [_from_lists(record, layout) for record in filled]
         else:
             filled = self.files.filled(_with_sentence_ids(records, layout), [layout.source, layout.labels])
-            sentences = list(_from_token_rows(filled, layout))
+            sentences = list(_from_token_rows(filled, layout, self.is_strict))
         stored_names = stored_tag_names(path, layout.labels, split, self.format)
         _name_numbered_tags(sentences, stored_names or self.label_names)
         return sentences
 
     def _from_spans(self, records: Iterable[Record], layout: Layout) -> list[Sentence]:
         assert layout.labels
+        parser = SpanParser(self.ignore_keys, self.is_strict)
         sentences = []
-        span_count = 0
-        misaligned = []
         for record in records:
-            sentence = self._from_text(record, layout)
-            values = [] if is_empty(record[layout.labels]) else _list_in(record, layout.labels)
-            spans = checked_spans(values, sentence.text, record)
-            span_count += len(spans)
-            misaligned += [(sentence, span) for span in tag_words(sentence, spans)]
-            sentences.append(sentence)
+            sentences.append(self._from_text(record, layout))
+            sentences[-1].spans = parser.spans_in(record, layout.labels)
+        return self._tagged(sentences)
 
-        if misaligned:
-            sentence, span = misaligned[0]
-            log.warning(
-                f"{len(misaligned)} of {span_count} spans do not fall on token boundaries, and are learnt and scored "
-                f"as the whole words that they touch. The first is {shorten(sentence.text[span.start : span.end])!r} "
-                f"at {sentence.record.place}. data_loader.args.split_on decides what a word is."
-            )
+    def _read_brat(self, paths: list[Path]) -> list[Sentence]:
+        parser = SpanParser(self.ignore_keys)
+        encoding = self.files.options["encoding"]
+        sentences = []
+        for path in dict.fromkeys(path.with_suffix(".txt") if path.suffix == ".ann" else path for path in paths):
+            sentences.append(standoff.brat_text(path, encoding, self.split_on))
+            sentences[-1].spans = list(standoff.brat_spans(path, sentences[-1].text, encoding, parser))
+        return self._tagged(sentences)
+
+    def _tagged(self, sentences: list[Sentence]) -> list[Sentence]:
+        offsets = self.offsets or (None if self.is_strict else "characters")
+        tag_spans(sentences, offsets, self.overlapping_spans, "io" if self.scheme == "io" else "bio")
+        if not self.is_strict:  # it learns and scores a span as the whole words that it touches
+            for sentence in sentences:
+                sentence.inexact = []
         return sentences
 
     def _from_text(self, record: Record, layout: Layout) -> Sentence:
@@ -131,9 +175,14 @@ class SentenceReader:
     def inputs(self, path: Path, input_records: InputRecords, is_tag: Callable[[str], bool]) -> Iterator[Sentence]:
         """One for each row or sentence, even an empty one. `is_tag` says whether a text is one of the model's tags."""
         path = data_file_of(path)
+        if path.suffix == ".txt" and standoff.annotation_file(path):
+            return iter([standoff.brat_text(path, self.files.options["encoding"], self.split_on)])
         if self._kind_of(path) == "table":
-            options = self.files.options | {"split": "test", "split_column": None}
-            layout = find_layout(path, self.columns, False, options)
+            options = self._options_for(path, split="test", split_column=None)
+            layout = find_layout(path, self.columns, False, options, self.is_strict)
+            if layout.kind == "text" and self._is_json(path):
+                records = select(read_records(path, **options), [layout.source], [layout.source], keep_raw=True)
+                return (self._from_text(record, layout) for record in records)
         elif self._holds_raw_lines(path, is_tag):
             layout = Layout("text", "text", None)
         else:
@@ -145,7 +194,7 @@ class SentenceReader:
             return (self._from_text(record, layout) for record in records)
         if layout.kind == "lists":
             return (_from_lists(record, layout) for record in records)
-        return _from_token_rows(_with_sentence_ids(records, layout), layout)
+        return _from_token_rows(_with_sentence_ids(records, layout), layout, self.is_strict)
 
     def _holds_raw_lines(self, path: Path, is_tag: Callable[[str], bool]) -> bool:
         """A .txt file to predict on may be CoNLL, or may have a text on each line."""
@@ -153,16 +202,23 @@ class SentenceReader:
             return True
         if extension(path) in (".conll", ".conllu"):
             return False
-        lines = [record["text"] for record in itertools.islice(self._lines(path), _LINES_TO_SURVEY)]
-        if looks_like_conll(lines, is_tag):
+        if extension(path) in (".tsv", ".tab"):  # or it would have been taken for a table
+            return False
+        if looks_like_conll([line["text"] for line in self._first_lines(path)], is_tag):
             log.info('%s is read as CoNLL. If it has a text a line, set data_loader.args.format to "text".', path)
             return False
         return True
 
 
+def _with_words(sentences: list[Sentence], path: Path) -> list[Sentence]:
+    if not any(map(len, sentences)):
+        raise DataError(f"{path} is empty: it has no tagged words.")
+    return sentences
+
+
 def _list_in(record: Record, column: str) -> list[Json]:
-    values = as_list(record[column])
-    if values is None:
+    values = parsed_cell(record, column)
+    if not isinstance(values, list):
         raise DataError(
             f"{record.place}: {column!r} should be a list, but is {shorten(repr(record[column]))}. "
             "A table with a token a row needs a sentence id: name its column in data_loader.args.sentence_column."
@@ -201,14 +257,20 @@ def _with_sentence_ids(records: Iterable[Record], layout: Layout) -> Iterator[Re
         yield record
 
 
-def _from_token_rows(records: Iterable[Record], layout: Layout) -> Iterator[Sentence]:
+def _from_token_rows(records: Iterable[Record], layout: Layout, is_strict: bool) -> Iterator[Sentence]:
     """A sentence is a run of rows with one id. Each of its other columns is a list, with a value for each token."""
     column = layout.sentence
     assert column
     seen = set()
-    returns = []
     for name, run in itertools.groupby(records, key=lambda record: record[column]):
         rows = list(run)
+        if is_strict and name in seen:
+            raise DataError(
+                f"{rows[0].place}: the sentence {shorten(name)!r} comes back after other rows, as in a sorted table. "
+                "Put each sentence's rows together and in order, under an id of its own in "
+                "data_loader.args.sentence_column."
+            )
+        seen.add(name)
         words = [_word(row[layout.source], row).strip(" ") for row in rows]
         tags = None
         if layout.labels:
@@ -219,14 +281,6 @@ def _from_token_rows(records: Iterable[Record], layout: Layout) -> Iterator[Sent
         if column in others[0]:
             sentence.other_columns[column] = others[0][column]
         yield sentence
-        if name in seen:
-            returns.append(rows[0].place)
-        seen.add(name)
-    if returns:
-        log.warning(
-            f"{len(returns)} sentence ids come back after other rows, the first at {returns[0]}. Each starts a new "
-            "sentence. If the table has been sorted or shuffled, put each sentence's rows together."
-        )
 
 
 def _word(token: Json, record: Record) -> str:

@@ -8,14 +8,14 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Scheme = Literal["bio", "iob1", "bioes", "bilou", "plain"]
+Scheme = Literal["bio", "iob1", "io", "bioes", "bilou", "bmes", "plain"]
 
 OUTSIDE = "O"
 NO_TYPE = "_"  # the type of an entity whose tags are a bare B and I, as seqeval calls it
 
-_ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_ENTITY_TAG = re.compile(r"O|[BIESLUM](-.+)?")
 _TYPED_PREFIXES = ("B-", "I-", "S-", "U-")
-_LAST_AND_SINGLE = {"bioes": ("E", "S"), "bilou": ("L", "U")}
+MIDDLE_LAST_SINGLE = {"bioes": "IES", "bilou": "ILU", "bmes": "MES"}  # the schemes that mark where an entity ends
 
 
 class Entity(NamedTuple):
@@ -30,6 +30,10 @@ def is_entity_tag(tag: str) -> bool:
     return bool(_ENTITY_TAG.fullmatch(tag))
 
 
+def type_of(tag: str, scheme: Scheme) -> str:
+    return tag if scheme in ("io", "plain") else tag[2:] or NO_TYPE
+
+
 def entities_of(tags: Sequence[str], scheme: Scheme) -> list[Entity]:
     """As conlleval reads them, so an I that continues nothing starts an entity. A plain tag covers one word."""
     if scheme == "plain":
@@ -41,13 +45,13 @@ def entities_of(tags: Sequence[str], scheme: Scheme) -> list[Entity]:
         if tag == OUTSIDE:
             open_type = None
             continue
-        prefix = tag[0]
-        kind = tag[2:] or NO_TYPE
-        if prefix in "IEL" and kind == open_type:
+        prefix = "I" if scheme == "io" else tag[0]
+        kind = type_of(tag, scheme)
+        if prefix in "IMEL" and kind == open_type:
             entities[-1] = entities[-1]._replace(end=index + 1)
         else:
             entities.append(Entity(index, index + 1, kind))
-        open_type = kind if prefix in "BI" else None
+        open_type = kind if prefix in "BIM" else None
     return entities
 
 
@@ -56,8 +60,8 @@ def tags_of(entities: Sequence[Entity], length: int, scheme: Scheme) -> list[str
     tags = [OUTSIDE] * length
     previous = None
     for entity in entities:
-        if scheme == "plain":
-            tags[entity.start] = entity.type
+        if scheme in ("io", "plain"):
+            tags[entity.start : entity.end] = [entity.type] * (entity.end - entity.start)
             continue
         suffix = "" if entity.type == NO_TYPE else f"-{entity.type}"
         prefixes = _prefixes(entity, previous, scheme)
@@ -69,11 +73,11 @@ def tags_of(entities: Sequence[Entity], length: int, scheme: Scheme) -> list[str
 def _prefixes(entity: Entity, previous: Entity | None, scheme: Scheme) -> str:
     """A letter for each of the entity's words."""
     length = entity.end - entity.start
-    if scheme in _LAST_AND_SINGLE:
-        last, single = _LAST_AND_SINGLE[scheme]
+    if scheme in MIDDLE_LAST_SINGLE:
+        middle, last, single = tuple(MIDDLE_LAST_SINGLE[scheme])
         if length == 1:
             return single
-        return "B" + "I" * (length - 2) + last
+        return "B" + middle * (length - 2) + last
 
     # IOB1 has a B only where two entities of one type would otherwise run together.
     touches_previous = previous is not None and previous.end == entity.start and previous.type == entity.type
@@ -91,6 +95,8 @@ def detect_scheme(sentences: Sequence[Sequence[str]]) -> Scheme:
         return "plain"
 
     prefixes = {name[0] for name in names if is_entity_tag(name)}
+    if "M" in prefixes:
+        return "bmes"
     if prefixes & {"L", "U"}:
         return "bilou"
     if prefixes & {"E", "S"}:

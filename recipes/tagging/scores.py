@@ -1,8 +1,10 @@
 """A tagger's loss and metrics.
 
 `output` is logits [windows, length, outputs], or a dict that has them under "logits". `target` is a dict of:
-- "labels" [windows, length]: each word's output at its first piece, in one window only, and IGNORE elsewhere;
-- "gold": the same, but with the words of types that the model lacks too, numbered on from its outputs;
+- "labels" [windows, length]: each word's output at one of its pieces, in one window only, and IGNORE elsewhere;
+- "gold": the same, with the entities that the model cannot give too, numbered on from its outputs. Those have a type
+  that it lacks, or are not on word boundaries;
+- "wordless" [windows]: how many more true entities there are, which have no word of their own;
 - "starts_text" [windows]: whether a window is the first of its text.
 
 The outputs are O, B-first, I-first, B-second and so on, unless `scheme` is "plain". That and `output_names` come from
@@ -17,12 +19,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recipes.tagging.schemes import MIDDLE_LAST_SINGLE, OUTSIDE
 from utils.config.validation import Fraction
 from utils.tensors import IGNORE, labels_of, logits_of, to_device
 from utils.types import Nested
 
 Target = Mapping[str, Tensor]
-OUTSIDE = "O"
 
 
 class TagCrossEntropy:
@@ -103,7 +105,7 @@ class _EntityMetric(_TagMetric):
         """How many entities are right, predicted and true."""
         predicted_words, true_words = self._predicted_and_true(output, target)
         predicted, true = predicted_words.entities(), true_words.entities()
-        return len(predicted & true), len(predicted), len(true)
+        return len(predicted & true), len(predicted), len(true) + int(target["wordless"].sum())
 
 
 class entity_precision(_EntityMetric):  # in lower case like the other metrics, as the name is also the logged one
@@ -138,9 +140,9 @@ class token_accuracy(_TagMetric):
         correct = predicted.types == true.types
         if self.scheme == "iob1":  # which has a B only after an entity of the same type
             correct &= (predicted.starts & predicted.follows_own_type) == (true.starts & true.follows_own_type)
-        else:
+        elif self.scheme != "io":
             correct &= predicted.starts == true.starts
-        if self.scheme in ("bioes", "bilou"):
+        if self.scheme in MIDDLE_LAST_SINGLE:
             correct &= predicted.ends == true.ends
         return correct.sum(), len(correct)
 

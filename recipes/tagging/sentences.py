@@ -2,27 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import regex
 
 from data_loader.readers import Record
+from utils.errors import shorten
 from utils.text.records import clean
 from utils.types import JsonObject
 
-SplitOn = Literal["punctuation", "spaces", "characters"]
+SplitOn = Literal["script", "punctuation", "spaces", "characters"]
 
-# What a word of raw text is. The first is nearly BERT's rule. Accents and joiners stay with the character before them.
+# Nearly BERT's rule, with ALONE for the letters that are each a word. Accents and joiners stay with their character.
+_WORD = (
+    r"[ALONE\p{P}$+<=>^\x60|~]\p{M}*"  # such a letter, or a punctuation mark
+    r"|(?:(?![ALONE])[\p{L}\p{N}](?:\p{Cf}*\p{M}|\p{Cf}+(?=\p{L}))*)+"  # a run of letters and digits
+    r"|(?:(?![$+<=>^\x60|~])[\p{S}\p{Co}\p{Cn}][\p{M}\p{Cf}]*)+"  # a run of emoji or other symbols
+)
+_WITHOUT_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+
+# What a word of raw text is.
 WORD_PATTERNS: dict[SplitOn, str] = {
-    "punctuation": (
-        r"[\p{Han}\p{P}$+<=>^\x60|~]\p{M}*"  # a Chinese character, or a punctuation mark
-        r"|(?:(?!\p{Han})[\p{L}\p{N}](?:\p{Cf}*\p{M}|\p{Cf}+(?=\p{L}))*)+"  # a run of letters and digits
-        r"|(?:(?![$+<=>^\x60|~])[\p{S}\p{Co}\p{Cn}][\p{M}\p{Cf}]*)+"  # a run of emoji or other symbols
-    ),
+    "script": _WORD.replace("ALONE", _WITHOUT_SPACES),
+    "punctuation": _WORD.replace("ALONE", r"\p{Han}"),
     "spaces": r"\S+",
     "characters": r"(?=\S)\X",
 }
+
+
+class Span(NamedTuple):
+    """The characters text[start:end]. `quote` is what the file says that they are, and `place` is its line there."""
+
+    start: int
+    end: int
+    label: str
+    quote: str | None = None
+    place: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.start}-{self.end} ({shorten(self.label)})"
 
 
 @dataclass
@@ -36,6 +55,8 @@ class Sentence:
     tags: list[str] | None = None  # in the file's scheme. None for an input to predict on.
     lines: Sequence[int] = ()  # of each word, in a file with a word to a line
     other_columns: JsonObject = field(default_factory=dict)  # for its prediction to carry
+    spans: list[Span] = field(default_factory=list)  # the file's own, where it has no tags
+    inexact: list[tuple[Span, range]] = field(default_factory=list)  # those off word boundaries, with their words
 
     @classmethod
     def from_text(cls, text: str, record: Record, split_on: SplitOn) -> "Sentence":

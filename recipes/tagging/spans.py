@@ -1,53 +1,50 @@
-"""Raw text with character spans, as doccano, Label Studio, Prodigy and spaCy write them."""
+"""The spans in a row, as doccano, Label Studio, Prodigy, spaCy and other tools write them."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
-import numpy as np
-
-from data_loader.readers import Record
-from recipes.tagging.schemes import Entity, tags_of
-from recipes.tagging.sentences import Sentence
+from data_loader.readers import Record, is_empty
+from recipes.tagging.cells import is_whole_number, parsed_cell
+from recipes.tagging.layouts import USUAL_NAMES, plain_name
+from recipes.tagging.sentences import Span
 from utils.errors import DataError, shorten
 from utils.log import log
-from utils.text.records import clean
+from utils.text.records import clean, look_up
 from utils.types import Json, JsonObject
 
-# What the tools call each part of a span.
-_START_KEYS = ("start", "start_offset", "begin")
-_END_KEYS = ("end", "end_offset")
-_LABEL_KEYS = ("label", "labels", "type", "tag", "entity_group", "entity")
+# What the tools call each part of a span, as `plain_name` spells it.
+_START_KEYS = ("start", "startoffset", "begin", "startchar", "charstart", "startindex", "startpos")
+_END_KEYS = ("end", "endoffset", "endchar", "charend", "endindex", "endpos")
+_NESTED_KEYS = ("span", "offsets", "offset", "points", "position")
+_LABEL_KEYS = ("label", "labels", "type", "tag", "entitygroup", "entitytype", "entity")
+_QUOTE_KEYS = ("text", "name", "surface", "mention")
+# These say nothing of where an entity is, or of its type.
+_HARMLESS_KEYS = (
+    *("id", "index", "kbid", "normalized", "value", "word", "tokenstart", "tokenend", "score", "confidence", "prob"),
+    *("source", "inputhash", "user", "example", "createdat", "updatedat", "comment", "meta", "answer"),
+)
+_KNOWN_KEYS = {*_START_KEYS, *_END_KEYS, *_NESTED_KEYS, *_LABEL_KEYS, *_QUOTE_KEYS, *_HARMLESS_KEYS}
 
 
-class Span(NamedTuple):
-    """The characters text[start:end]."""
-
-    start: int
-    end: int
-    label: str
-
-    def __str__(self) -> str:
-        return f"{self.start}-{self.end} ({shorten(self.label)})"
-
-
-def annotated_records(records: Iterable[Record], span_column: str) -> Iterator[Record]:
-    """The rows of a JSON export, without those that were passed over, which would be learnt as having no entities."""
+def annotated_records(records: Iterable[Record], label_column: str, is_strict: bool) -> Iterator[Record]:
+    """Yield the rows of a JSON export, but not those that were passed over, which would teach that they have none."""
     left_out = []
     for record in records:
-        is_declined = record.get("answer") in ("reject", "ignore")  # Prodigy
         is_unfinished = "data" in record and _is_unfinished(record.get("annotations"))  # Label Studio
-        if is_declined or is_unfinished:
+        is_marked = record.get("train") is False or 0 in (record.get("weight"), record.get("loss_weight"))
+        if _is_declined(record) or is_unfinished or (is_marked and is_strict):
             left_out.append(record.place)
             continue
-        record.setdefault(span_column, None)  # some tools leave out the key where a text has no spans
+        if look_up(record, label_column, missing=...) is ...:  # some tools leave out the key where there are no spans
+            record[label_column] = None
         yield record
     if left_out:
-        log.warning(
-            "%d rows were rejected or never annotated, and are left out. The first is at %s.",
-            len(left_out),
-            left_out[0],
-        )
+        log.info(f"{len(left_out)} rows are left out as rejected or never annotated, the first at {left_out[0]}.")
+
+
+def _is_declined(values: JsonObject) -> bool:
+    """Return whether Prodigy marks a row or a span as wrong."""
+    return values.get("answer") in ("reject", "ignore")
 
 
 def _is_unfinished(annotations: Json) -> bool:
@@ -56,15 +53,76 @@ def _is_unfinished(annotations: Json) -> bool:
     return not annotations or (isinstance(annotations[-1], dict) and bool(annotations[-1].get("was_cancelled")))
 
 
-def checked_spans(values: list[Json], text: str, record: Record) -> list[Span]:
-    """A row's spans in order. One that is given twice counts once."""
-    spans = sorted({_checked_span(value, text, record) for value in _without_label_studio_wrapping(values)})
-    for before, after in itertools.pairwise(spans):
-        if after.start < before.end:
-            raise DataError(
-                f"{record.place}: the spans {before} and {after} overlap. A word can have one tag, so remove one."
-            )
-    return spans
+@dataclass
+class SpanParser:
+    """Unless it `is_strict`, it passes over the keys that it does not need."""
+
+    ignore_keys: Collection[str] = ()
+    is_strict: bool = True
+
+    def spans_in(self, record: Record, column: str) -> list[Span]:
+        """Return a row's spans, with the offsets that the file gives."""
+        values = parsed_cell(record, column)
+        if isinstance(values, dict):  # spaCy has {"entities": [...]}
+            values = next((values[key] for key in USUAL_NAMES["span_column"] if key in values), values or None)
+        if is_empty(values):
+            return []
+        if not isinstance(values, list):
+            raise DataError(f"{record.place}: {column!r} should be a list of spans, but is {shorten(repr(values))}.")
+        return [span for value in _without_label_studio_wrapping(values) for span in self.parse(value, record.place)]
+
+    def parse(self, value: Json, place: str) -> list[Span]:
+        """Return a span for each of an annotation's parts and labels. Most have one of each."""
+        if isinstance(value, dict):
+            return [] if _is_declined(value) else self._from_object(self._fields(value, place), place)
+        if not isinstance(value, list | tuple) or len(value) != 3:
+            raise _malformed(value, place)
+        return self._from_object(dict(zip(("start", "end", "label"), value, strict=True)), place)
+
+    def _fields(self, value: JsonObject, place: str) -> JsonObject:
+        fields = {}
+        for key, item in value.items():
+            if item is None or key in self.ignore_keys:  # Parquet gives every span the keys of all the others
+                continue
+            if self.is_strict and plain_name(str(key)) not in _KNOWN_KEYS:
+                raise DataError(
+                    f"{place}: a span has the unknown key {shorten(str(key))!r}. "
+                    "If it changes neither the entity's place nor its type, list it in data_loader.args.ignore_keys."
+                )
+            fields[plain_name(str(key))] = item
+        return fields
+
+    def _from_object(self, fields: JsonObject, place: str) -> list[Span]:
+        labels = _first_of(fields, _LABEL_KEYS)
+        spans = []
+        for part in self._parts(fields, place):
+            start, end = _first_of(part, _START_KEYS), _first_of(part, _END_KEYS)
+            quote = _first_of(part, _QUOTE_KEYS if self.is_strict else ("text",))
+            for label in labels if isinstance(labels, list) and labels else [labels]:
+                is_label = isinstance(label, str | int) and clean(str(label))
+                if not (is_whole_number(start) and is_whole_number(end) and is_label):
+                    raise _malformed(fields, place)
+                name = " ".join(clean(str(label)).split())
+                spans.append(Span(int(start), int(end), name, quote if isinstance(quote, str) else None, place))
+        return spans
+
+    def _parts(self, fields: JsonObject, place: str) -> Iterator[JsonObject]:
+        """Yield what holds the offsets: the span itself, or each object or [start, end] that is nested in it."""
+        nested = _first_of(fields, _NESTED_KEYS)
+        if not nested or _first_of(fields, _START_KEYS) is not None:
+            yield fields
+            return
+        is_several = isinstance(nested, list | tuple) and isinstance(nested[0], list | tuple | dict)
+        parts = nested if is_several else [nested]
+        quotes = _first_of(fields, _QUOTE_KEYS)
+        quotes = quotes if isinstance(quotes, list) else [quotes]
+        for part, quote in zip(parts, quotes if len(quotes) == len(parts) else [None] * len(parts), strict=True):
+            if isinstance(part, dict):
+                yield {"text": quote} | self._fields(part, place)
+            elif isinstance(part, list | tuple) and len(part) == 2:
+                yield {"start": part[0], "end": part[1], "text": quote}
+            else:
+                raise _malformed(fields, place)
 
 
 def _without_label_studio_wrapping(values: list[Json]) -> list[Json]:
@@ -73,83 +131,16 @@ def _without_label_studio_wrapping(values: list[Json]) -> list[Json]:
     if not isinstance(last, dict) or not isinstance(last.get("result"), list):
         return values
     results = [result for result in last["result"] if isinstance(result, dict)]
-    return [result.get("value") for result in results if result.get("type") == "labels"]
+    # The others are relations, and choices or comments. One such as "hypertextlabels" is refused when it is parsed.
+    return [result.get("value") for result in results if str(result.get("type")).endswith("labels")]
 
 
-def _checked_span(value: Json, text: str, record: Record) -> Span:
-    span = _parse_span(value)
-    if span is None:
-        raise DataError(
-            f'{record.place}: a span should be [start, end, label] or {{"start": 0, "end": 5, "label": "place"}}, '
-            f"not {shorten(repr(value))}."
-        )
-    if span.start < 0 or span.end > len(text):
-        raise DataError(f"{record.place}: the span {span} lies outside its text, which has {len(text)} characters.")
-    covered = text[span.start : span.end]
-    if not covered.strip():
-        raise DataError(f"{record.place}: the span {span} covers no text. Its end is one past its last character.")
-
-    # A span that quotes its text shows whether the tool counted as Python does.
-    quoted = value.get("text") if isinstance(value, dict) else None
-    if isinstance(quoted, str) and _without_spaces(quoted) != _without_spaces(covered):
-        raise DataError(
-            f"{record.place}: the span {span} covers {shorten(covered)!r}, but says that it is {shorten(quoted)!r}. "
-            "Offsets must count characters, not bytes or UTF-16 units, and end one past the last."
-        )
-    return span
+def _first_of(fields: JsonObject, keys: tuple[str, ...]) -> Json:
+    return next((fields[key] for key in keys if key in fields), None)
 
 
-def _without_spaces(text: str) -> str:
-    text = text.replace("\\n", "\n")  # as Label Studio quotes a line break
-    return "".join(clean(text).split())
-
-
-def _parse_span(value: Json) -> Span | None:
-    if isinstance(value, dict):
-        value = [_first_of(value, keys) for keys in (_START_KEYS, _END_KEYS, _LABEL_KEYS)]
-    if not isinstance(value, list | tuple) or len(value) != 3:
-        return None
-    start, end, label = value
-    if isinstance(label, list) and len(label) == 1:
-        label = label[0]
-    if not is_whole_number(start) or not is_whole_number(end):
-        return None
-    if not isinstance(label, str | int) or not clean(str(label)):
-        return None
-    return Span(int(start), int(end), " ".join(clean(str(label)).split()))
-
-
-def _first_of(span: JsonObject, keys: tuple[str, ...]) -> Json:
-    return next((span[key] for key in keys if key in span), None)
-
-
-def is_whole_number(value: Json) -> bool:
-    """7, "7" or 7.0, as pandas writes any of them."""
-    if isinstance(value, str):
-        return value.isascii() and value.isdecimal() and len(value) < 20
-    if isinstance(value, float):
-        return value.is_integer()
-    return isinstance(value, int) and not isinstance(value, bool)
-
-
-def tag_words(sentence: Sentence, spans: list[Span]) -> list[Span]:
-    """Give the sentence its BIO tags, and return the spans that do not fall on word boundaries.
-
-    Such a span gets every word that it touches, unless the span before it has taken that word.
-    """
-    starts, ends = sentence.offsets.T.copy()  # contiguous, for the searches
-    entities: list[Entity] = []
-    misaligned = []
-    taken = 0  # the first word that no span has yet
-    for span in spans:
-        first = max(taken, int(np.searchsorted(ends, span.start, side="right")))
-        end = int(np.searchsorted(starts, span.end, side="left"))
-        if first >= end:
-            misaligned.append(span)
-            continue
-        if starts[first] != span.start or ends[end - 1] != span.end:
-            misaligned.append(span)
-        entities.append(Entity(first, end, span.label))
-        taken = end
-    sentence.tags = tags_of(entities, len(sentence), "bio")
-    return misaligned
+def _malformed(value: Json, place: str) -> DataError:
+    return DataError(
+        f'{place}: a span should be [start, end, label] or {{"start": 0, "end": 5, "label": "place"}}, '
+        f"not {shorten(repr(value))}."
+    )

@@ -1,6 +1,9 @@
 """A model that tags each token."""
 
+import functools
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
@@ -51,13 +54,19 @@ class TokenTagger(TransformerModel):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """Each [windows, length] -> logits [windows, length, outputs]."""
         if self.training:
-            return self.passes.token_logits(self.transformer, input_ids=input_ids, attention_mask=attention_mask)
+            return self._logits(input_ids, attention_mask)
 
         windows_per_pass = max(1, TOKENS_PER_PASS // input_ids.shape[1])
         parts = []
         for ids, mask in zip(input_ids.split(windows_per_pass), attention_mask.split(windows_per_pass), strict=True):
-            parts.append(self.passes.token_logits(self.transformer, input_ids=ids, attention_mask=mask))
+            parts.append(self._logits(ids, mask))
         return torch.cat(parts)
+
+    def _logits(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+        logits = self.by_length(functools.partial(self.passes.token_logits, self.transformer), inputs)
+        missing = input_ids.shape[1] - logits.shape[1]  # the padding that by_length has left out
+        return F.pad(logits, (0, 0, 0, missing)) if missing else logits
 
     def card_metadata(self) -> JsonObject:
         return super().card_metadata() | {"pipeline_tag": "token-classification"}

@@ -6,6 +6,7 @@ gives "Paris." for "Paris". It also joins neighbours that have one plain tag. So
 
 from recipes.tagging.schemes import Scheme
 from recipes.tagging.sentences import WORD_PATTERNS, SplitOn
+from recipes.tagging.windows import WordPiece
 
 _TAG_WORDS = '''
 import unicodedata
@@ -29,9 +30,13 @@ def tag_words(text):
         return {{}}
     tags = {{}}
     for piece in tagger(spaced):
-        tags.setdefault(word_at[piece["start"]], piece["entity"])  # a word's first piece decides
+        {keep_tag}  # a word's {word_piece} piece decides
     return tags
 '''
+_KEEP_TAG = {
+    "first": 'tags.setdefault(word_at[piece["start"]], piece["entity"])',
+    "last": 'tags[word_at[piece["start"]]] = piece["entity"]',
+}
 _PREDICT_ENTITIES = """
 
 def predict(text):
@@ -56,8 +61,10 @@ def predict(text):
 """
 
 
-def pipeline_code(scheme: Scheme, split_on: SplitOn) -> str:
-    tag_words = _TAG_WORDS.format(pattern=WORD_PATTERNS[split_on])
+def pipeline_code(scheme: Scheme, split_on: SplitOn, word_piece: WordPiece) -> str:
+    tag_words = _TAG_WORDS.format(
+        pattern=WORD_PATTERNS[split_on], keep_tag=_KEEP_TAG[word_piece], word_piece=word_piece
+    )
     if scheme == "plain":
         return tag_words + _PREDICT_PLAIN_TAGS
     return tag_words + _PREDICT_ENTITIES

@@ -1,7 +1,7 @@
 """From words to the model's inputs. A text that is too long for one pass is covered by overlapping windows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,21 +10,27 @@ from utils.pretrained import Tokenizer, frame_of
 from utils.tensors import IGNORE
 from utils.text.records import clean
 
+WordPiece = Literal["first", "last"]  # the piece at which a word is tagged
+
 _WORDS_AT_ONCE = 4096  # so that the tokenizer's own memory does not grow with a text
 _LONGEST_WORD = 1000  # characters. The pieces of any more would not fit in a window.
 
 
 class Window(NamedTuple):
-    """Each is [length]. `labels` is IGNORE except at the first piece of each word that this window answers for."""
+    """The arrays are [length]. `labels` is IGNORE except at one piece of each word that this window answers for."""
 
     input_ids: np.ndarray
     labels: np.ndarray
+    wordless: int = 0  # in a text's first window: its spans that have no word of their own
 
 
 class WindowCutter:
     """Windows have at most `max_length` tokens, end between words, and share up to `overlap` tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int, overlap: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int, overlap: int | None, word_piece: WordPiece = "first"
+    ) -> None:
+        self.word_piece = word_piece
         self.tokenizer = tokenizer
         self.opening, self.closing = frame_of(tokenizer)
         self.room = max_length - len(self.opening) - len(self.closing)
@@ -43,6 +49,7 @@ class WindowCutter:
             return [self._framed(np.array([self.placeholder]), np.array([IGNORE]))]
         ids, firsts = self._pieces(words)
         spans = window_spans(firsts, self.room, self.overlap)
+        tagged = firsts[:-1] if self.word_piece == "first" else firsts[1:] - 1
 
         windows = []
         own_start = 0
@@ -54,7 +61,7 @@ class WindowCutter:
                 own_end = max(own_start, (next_start + end + 1) // 2)
             window_ids = ids[firsts[start] : firsts[end]]
             window_labels = np.full(len(window_ids), IGNORE)
-            window_labels[firsts[own_start:own_end] - firsts[start]] = labels[own_start:own_end]
+            window_labels[tagged[own_start:own_end] - firsts[start]] = labels[own_start:own_end]
             windows.append(self._framed(window_ids, window_labels))
             own_start = own_end
         return windows

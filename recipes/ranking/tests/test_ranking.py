@@ -9,7 +9,8 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, ndcg_score
 from support import ROOT, last, logged, records, write_csv
-from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import data_loader as module_data
 import model as module_model
@@ -79,13 +80,16 @@ def test_each_objective_trains_and_is_scored_by_its_own_click_model(project, log
     assert curves == pytest.approx([] if objective.startswith("naive") else expected, rel=1e-5)
 
 
+@pytest.mark.pretrained
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_the_shipped_config_learns_with_each_objective(project, objective):
     config = read_config(ROOT / "configs/ranking.json")
-    folder = project.train(config, "--set", f"data_loader.args.objective={objective}").folder
-    untrained = json.loads(project.run("test", config).out)
-    assert json.loads(project.run("test", "-r", folder).out)["ndcg@10"] > untrained["ndcg@10"] + 0.15
+    config["data_loader"]["args"] |= {"objective": objective, "propensities": "propensities.csv"}
+    folder = project.train(config).folder
+    untrained, trained = (json.loads(project.run("test", *source).out) for source in ([config], ["-r", folder]))
+    assert "trained_rows_left_out" not in trained
+    assert 1 - trained["ndcg@10"] < (1 - untrained["ndcg@10"]) / 2
 
 
 def test_the_position_table_has_its_own_rate_and_can_be_written_out_for_ips(project, logs):
@@ -94,7 +98,7 @@ def test_the_position_table_has_its_own_rate_and_can_be_written_out_for_ips(proj
     table = last(folder)["state_dict"]["examination"]
     assert table.abs().max() == pytest.approx(0.05, rel=1e-3)  # Adam's first step is the rate itself
     ranking_tools.main(["propensities", "-r", str(folder), "-o", str(learnt)])
-    expected = {position: math.exp(table[position - 1] - table[0]) for position in range(1, 6)}
+    expected = {position: math.exp(table[position - 1] - table.max()) for position in range(1, 6)}
     assert read_propensities(learnt) == pytest.approx(expected, rel=1e-5)
     ips = project.train(tiny(logs, "ips_pointwise", propensities=str(learnt)), "--init", folder).folder
     assert dict(restore(ips)[1].report()[0].series["given"]) == read_propensities(learnt)
@@ -241,12 +245,13 @@ def test_an_undefined_score_neither_chooses_a_best_nor_stops_the_run(project, lo
 
 def test_a_partly_judged_or_shattered_log_is_explained(project, logs):
     header = ["query_id", "query", "title", "abstract", "position", "click", "grade"]
-    rows = [[1, "hat", f"red {n}", "", 4 - n % 4, n % 2, "" if n == 5 else 1] for n in range(40)]
+    rows = [[1, f"hat {n // 4 % 2}", f"red {n}", "", 4 - n % 4, n % 2, "" if n == 5 else 1] for n in range(40)]
     args = [tiny(logs), "--data", write_csv(project.root / "log.csv", rows, header)]
     assert "grade_column to null" in project.refused(*args, "--set", "data_loader.args.skip_empty=true")
-    result = project.train(*args, "--set", "data_loader.args.grade_column=null")
-    assert "hold one document" in result.err and "no grades" in result.err
-    assert "no column 'grde'" in project.train(tiny(logs, grade_column="grde")).err
+    args += ["--set", "data_loader.args.grade_column=null"]
+    assert "query_id_column" in project.refused(*args, "--set", "data_loader.args.objective=naive_listwise")
+    assert "no grades" in project.train(*args).err
+    assert "args.grade_column" in project.refused(tiny(logs, grade_column="grde"))
 
 
 def test_propensities_are_not_read_where_no_data_may_be(tmp_path):
@@ -274,3 +279,81 @@ def test_without_fast_paths_the_masked_lm_loss_takes_a_second_backward_pass(logs
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="fast_paths") if fast_paths else contextlib.nullcontext():
         loss.backward()
+
+
+def write_searches(path, queries):
+    rows = [
+        [n, query, title, "", at, at % 2, at % 2]
+        for n, query in enumerate(queries)
+        for at, title in [(1, "a"), (2, "b")]
+    ]
+    return write_csv(path, rows, ["query_id", "query", "title", "abstract", "position", "click", "grade"])
+
+
+def test_no_query_that_was_trained_on_is_scored(project):
+    """Copies differ in case, which the tokenizer cannot see."""
+    queries = [f"q{number}" for number in range(20)]
+    config = tiny("unused", score_trained_rows=False)
+    log = write_searches(project.root / "log.csv", [*queries, *map(str.upper, queries)])
+    run = project.train(config, "--data", log).folder
+    log.unlink()
+
+    test = write_searches(project.root / "test.csv", queries)
+    scores = json.loads(project.run("test", "-r", run, "--data", test).out)
+    rows = records(run / "test/predictions.jsonl")
+    assert [row["query"] for row in rows[::2]] == queries
+    assert scores["trained_rows_left_out"] == sum("trained_on" in row for row in rows[::2]) == 18
+    firsts = [row["rank"] for row in rows[::2] if "trained_on" not in row]
+    assert scores["mrr@10"] == pytest.approx(sum(1 / rank for rank in firsts) / 2)
+
+
+def test_a_run_keeps_the_normalising_that_it_began_with(project, logs):
+    checkpoint = last(project.train(tiny(logs, "ips_listwise"), "--set", "trainer.max_steps=1").folder)
+    for version, is_normalised in [(2, False), (1, True)]:
+        config = ConfigParser(tiny(logs, "ips_listwise"), training=False)
+        config.checkpoint = checkpoint | {"rules_version": version}
+        config.init_obj("data_loader", module_data)
+        assert config.init_loss(module_model).normalize is is_normalised
+
+
+@pytest.mark.parametrize("kind", ["albert", "xlnet", "fnet", "gpt2"])
+def test_any_model_gets_a_whole_pair_and_scores_it_alike_in_any_batch(project, logs, kind):
+    """Each tokenizer frames a pair as that family's does, and none gives segment ids unless it is asked."""
+    templates = {
+        "xlnet": {"single": "$A [SEP] [CLS]:2", "pair": "$A [SEP] $B:1 [SEP]:1 [CLS]:2"},
+        "gpt2": {"single": "$A", "pair": "$A $B:1"},
+    }
+    backend = build_loader(tiny(logs)).tokenizer.backend_tokenizer
+    if kind in templates:
+        backend.post_processor = TemplateProcessing(**templates[kind], special_tokens=[("[CLS]", 2), ("[SEP]", 3)])
+    special = {"eos_token": "[SEP]"} if kind == "gpt2" else {"sep_token": "[SEP]", "cls_token": "[CLS]"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]", unk_token="[UNK]", **special)
+    tokenizer.save_pretrained(project.root / "tokenizer")
+
+    sizes = {
+        "albert": TINY,
+        "fnet": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 32},
+        "xlnet": {"n_layer": 1, "n_head": 2, "d_model": 16, "d_inner": 32},
+        "gpt2": {"n_layer": 1, "n_head": 2, "n_embd": 16},
+    }
+    config = tiny(logs) | {"tokenizer": str(project.root / "tokenizer")}
+    config["model"]["args"] = {"architecture": {"model_type": kind, "initializer_range": 0.3, **sizes[kind]}}
+    run = project.train(config, "--set", "trainer.max_steps=1").folder
+    inputs = write_csv(project.root / "inputs.csv", INPUTS, ["query", "title", "abstract"])
+    together = [row["prediction"] for row in project.run("predict", "-r", run, "--data", inputs).rows]
+    exported = project.from_card(run)
+    assert [exported["predict"](*given) for given in INPUTS] == pytest.approx(together, abs=1e-4)
+    pair = exported["tokenizer"]("red", "hat")
+    assert "red [SEP] hat" in exported["tokenizer"].decode(pair["input_ids"])
+    assert kind == "gpt2" or 1 in pair["token_type_ids"]
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+def test_the_shipped_config_reads_long_texts_whole_and_has_no_propensities(project):
+    rows = [[n // 2, f"hat {n // 2}", "hat", "warm " * 400, 1 + n % 2, n % 2] for n in range(20)]
+    log = write_csv(project.root / "log.csv", rows, ["query_id", "query", "title", "abstract", "position", "click"])
+    args = [read_config(ROOT / "configs/ranking.json"), "--data", log]
+    messages = project.train(*args).err
+    assert "warning" not in messages and "truncated" not in messages
+    assert "args.propensities" in project.refused(*args, "--set", "data_loader.args.objective=ips_listwise")

@@ -30,7 +30,7 @@ LOG = [
 
 
 def load(path, kind=RankingLoader, **arguments):
-    tokenizer = UntrainedTokenizer("word", {})
+    tokenizer = UntrainedTokenizer("word", {"min_frequency": 1})
     return kind(tokenizer, data_files={"train": str(path)}, batch_size=100, shuffle=False, **arguments)
 
 
@@ -134,9 +134,16 @@ def test_propensities_must_cover_the_log_and_be_its_own(project):
     config = tiny(folder := write_logs(project.root / "data"), "ips_listwise")
     assert "needs a position,propensity CSV" in project.refused(config, "--set", "data_loader.args.propensities=null")
     assert "There is no file" in project.refused(config, "--data", write_csv(project.root / "own.csv", LOG, HEADER))
+    listed = f"data_loader.data_files.train={json.dumps([str(project.root / 'own.csv')])}"
+    assert "There is no file" in project.refused(config, "--set", listed)
     write_csv(folder / "propensities.csv", [(1, 1), (2, 0.5), (4, 0.2), (5, 0.1)], ["position", "propensity"])
     line = next(n for n, text in enumerate((folder / "train.csv").read_text().splitlines(), 1) if text[-5] == "3")
     assert f"train.csv, line {line}: position 3 is missing from propensities.csv" in project.refused(config)
+
+
+def test_weights_are_not_taken_for_propensities(tmp_path):
+    with pytest.raises(DataError, match=r"args\.propensities: .*above 1"):
+        read_propensities(write_csv(tmp_path / "p.csv", [(1, 1), (2, 2)], ["position", "propensity"]))
 
 
 @pytest.mark.parametrize("row", [(2, 0), (2, -0.5), (2, "nan"), (2, "50%"), (2, ""), (1, 0.5), (0, 0.5)])

@@ -46,7 +46,7 @@ def score(metric, output, target):
 def test_losses_and_gradients_match_rax(objective):
     for batch in GOLDEN:
         (output, target), expected = as_batch(batch["inputs"]), batch["losses"][objective]
-        parts = means(ClickLoss(objective), output, target)
+        parts = means(ClickLoss(objective, normalize=True), output, target)
         sum(parts.values()).backward()
         assert sum(parts.values()).item() == close(expected["value"])
         for name, values in output.items():
@@ -56,7 +56,7 @@ def test_losses_and_gradients_match_rax(objective):
             assert parts["click"].item() == close(expected["relevance_loss"])
 
 
-def test_the_unnormalised_forms_weigh_each_click_and_ignore_queries_with_none():
+def test_the_default_forms_weigh_each_click_and_ignore_queries_with_none():
     for batch in GOLDEN:
         inputs, dla = {key: np.array(values) for key, values in batch["inputs"].items()}, batch["losses"]["dla"]
         same_query = inputs["query_id"][:, None] == inputs["query_id"]
@@ -66,7 +66,7 @@ def test_the_unnormalised_forms_weigh_each_click_and_ignore_queries_with_none():
             ("dla", "examination", "examination", dla["relevance_weight"]),
         ]:
             output, target = as_batch(batch["inputs"])
-            total = ClickLoss(objective, normalize=False)(output, target)[part]
+            total = ClickLoss(objective)(output, target)[part]
             total.backward()
             shares, wanted = np.exp(inputs[name]) / (same_query @ np.exp(inputs[name])), inputs["click"] * weights
             assert total.item() == pytest.approx(-wanted @ np.log(shares), rel=1e-5)

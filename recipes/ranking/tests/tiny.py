@@ -10,6 +10,7 @@ from utils.config.read import merge, read_config
 
 OBJECTIVES = ["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
 TINY = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 32}
+BERT = {"model_type": "bert", "max_position_embeddings": 64, "initializer_range": 0.1}
 WORDS = ["red", "blue", "wool", "silk", "hat", "coat", "warm", "long", "new", "soft"]
 
 
@@ -34,10 +35,12 @@ def write_logs(folder):
 def tiny(data_dir, objective="two_tower", **arguments):
     """`arguments` are the loader's."""
     given = {"data_dir": str(data_dir), "objective": objective, "batch_size": 5, "eval_batch_size": 4, "max_length": 14}
+    given |= {"propensities": "propensities.csv", "score_trained_rows": True}  # the splits have the same queries
     small = {
         "n_gpu": 0,
-        "model": {"args": {"architecture": TINY}},
-        "tokenizer": {"type": "word"},
+        "model": {"args": {"name": None, "architecture": BERT | TINY}},
+        "tokenizer": {"type": "word", "args": {"vocab_size": 4000, "lowercase": True}},
+        "optimizer": {"args": {"lr": 2e-3}},
         "data_loader": {"args": given | arguments},
         "trainer": {"epochs": 1, "tensorboard": False, "log_every": 2, "monitor": "min val_loss"},
     }

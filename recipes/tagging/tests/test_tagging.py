@@ -78,7 +78,8 @@ def test_scores_and_report_agree_with_seqeval(project, run):
         [("a", "O"), ("Linux", "B-place")],
         [("old", "B-age")],
     ]
-    page = project.report(run, "--data", write_lists(project.root / "a.jsonl", sentences))
+    path = write_lists(project.root / "a.jsonl", sentences)
+    page = project.report(run, "--data", path, "--set", "data_loader.args.score_trained_rows=true")
     true = [[tag for _, tag in sentence] for sentence in sentences]
     rows = records(run / "test/predictions.jsonl")
     predicted = [row["tags"] for row in rows]
@@ -237,3 +238,70 @@ def test_a_ready_made_tagger_is_scored_without_training(project):
     config = merge(read_config(ROOT / "configs/tagging.json"), {"model": {"args": {"name": "dslim/bert-base-NER"}}})
     result = project.run("test", config, "--data", project.root / "a.conll", "-o", project.root / "scores")
     assert json.loads(result.out)["entity_f1"] == 1
+
+
+def test_no_text_that_was_trained_on_is_scored(project):
+    """Copies differ in case, which the tokenizer cannot see, and every text takes several windows."""
+    sentences = [[(f"w{number}", "B-place")] * 9 for number in range(20)]
+    shouted = [[(word.upper(), tag) for word, tag in sentence] for sentence in sentences]
+    config = merge(tiny("unused"), ONE_STEP | {"tokenizer": {"args": {"lowercase": True}}})
+    path = write_lists(project.root / "a.jsonl", sentences + shouted)
+    run = project.train(config, "--data", path).folder
+    path.unlink()
+
+    scores = json.loads(project.run("test", "-r", run, "--data", write_lists(project.root / "b.jsonl", shouted)).out)
+    rows = records(run / "test/predictions.jsonl")
+    assert [row["tokens"][0] for row in rows] == [f"W{number}" for number in range(20)]
+    assert scores["trained_rows_left_out"] == sum("trained_on" in row for row in rows) == 18
+
+
+def test_spans_are_scored_by_the_file_s_own_offsets(project, run):
+    """The model finds both places, but only one is what the file marks. Two more spans share a word."""
+    row = {"text": "we saw Paris in Seoul and old", "spans": [[7, 12, "place"], [16, 19, "place"]]}
+    row["spans"] += [[26, 27, "place"], [27, 29, "place"]]
+    (path := project.root / "a.jsonl").write_text(json.dumps(row))
+    scores = json.loads(project.run("test", "-r", run, "--data", path).out)
+    assert (scores["entity_precision"], scores["entity_recall"]) == (1 / 2, 1 / 4)
+    (tested,) = records(run / "test/predictions.jsonl")
+    assert [[span[key] for key in ("start", "end", "label")] for span in tested["label"]] == row["spans"]
+
+
+def test_a_decoder_is_read_where_it_has_seen_the_whole_word(project):
+    names = {"Karlsson": "person", "Karlstad": "place"}
+    sentences = [[("in", "O")] * (1 + number) + [(name, f"B-{names[name]}")] for name in names for number in range(8)]
+    config = tiny(project.root, max_length=32, batch_size=16)
+    config["model"]["args"]["architecture"] = {"model_type": "gpt2", "n_layer": 1, "n_head": 2, "n_embd": 16}
+    config["tokenizer"] = {"type": "wordpiece", "args": {"vocab_size": 6}}  # so a letter is a piece
+    config["data_loader"]["data_files"] = {"train": write_lists(project.root / "a.jsonl", sentences).name}
+    run = project.train(merge(config, {"trainer": {"epochs": 25, "monitor": "off"}})).folder
+    texts = [f"in in {name}" for name in names]
+    rows = project.run("predict", "-r", run, *texts).rows
+    assert list(map(found, rows)) == [[pair] for pair in names.items()]
+    assert list(map(project.export(run)[1], texts)) == list(map(without_scores, rows))
+
+    # A checkpoint from before there was a choice is read at "K", where the two names look the same.
+    checkpoint = last(run)
+    del checkpoint["rules_version"], checkpoint["data_loader"]["word_piece"]
+    torch.save(checkpoint, old := project.root / "old.pth")
+    first, second = (row["prediction"] for row in project.run("predict", "-r", old, *texts).rows)
+    assert [(span["label"], span["score"]) for span in first] == [(span["label"], span["score"]) for span in second]
+
+
+@pytest.mark.parametrize("kind", ["fnet", "convbert"])
+def test_a_window_s_logits_do_not_depend_on_its_padding(kind):
+    size = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 32, "vocab_size": 9}
+    heads = {"num_attention_heads": 2, "embedding_size": 16} if kind == "convbert" else {}
+    model = TokenTagger(["O", "B-a", "I-a"], architecture={"model_type": kind, **size, **heads}).eval()
+    ids = torch.tensor([[4, 5, 6, 7, 0], [7, 8, 0, 0, 0]])
+    together = model(ids, (ids > 0).long())
+    assert together.shape == (2, 5, 3)
+    torch.testing.assert_close(together[1, :2], model(ids[1:, :2], torch.ones(1, 2).long())[0])
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+def test_the_shipped_config_suits_a_real_file(project, public_data):
+    config, path = read_config(ROOT / "configs/tagging.json"), public_data / "wnut17/wnut17train.conll"
+    result = project.train(config, "--data", path, "--set", "trainer.max_steps=2")
+    assert "warning" not in result.err
+    assert last(result.folder)["training_size"] + last(result.folder)["validation_size"] == 3394

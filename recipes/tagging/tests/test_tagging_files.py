@@ -11,7 +11,6 @@ from support import write_csv
 from recipes.tagging.loader import TaggingLoader
 from recipes.tagging.schemes import entities_of
 from utils.errors import UserError
-from utils.log import log
 from utils.pretrained import UntrainedTokenizer
 
 WORDS = [["#", '"', "New", "York", "#news"], ['"Linux', "is", "1.0"]]
@@ -19,13 +18,6 @@ TAGS = [["O", "O", "B-place", "I-place", "O"], ["B-product", "O", "O"]]
 NAMES = ["O", "B-product", "I-product", "B-place", "I-place"]
 NUMBERS = [[NAMES.index(tag) for tag in tags] for tags in TAGS]
 EXPECTED = list(zip(WORDS, TAGS, strict=True))
-
-
-@pytest.fixture
-def warnings(monkeypatch):
-    messages = []
-    monkeypatch.setattr(log, "warning", lambda message, *args: messages.append(message % args if args else message))
-    return messages
 
 
 def loader_of(path, **args):
@@ -104,15 +96,12 @@ def test_conllu_gives_its_words_and_any_column(tmp_path):
     assert read(path, tag_column="XPOS")[0][1] == ["v", "p", "s", "n"]
 
 
-def test_lists_as_names_or_numbers(tmp_path, warnings):
+def test_lists_as_names_or_numbers(tmp_path):
     named = [{"id": 1, "tokens": words, "tags": tags} for words, tags in EXPECTED]
     numbered = [{"tokens": words, "ner_tags": tags} for words, tags in zip(WORDS, NUMBERS, strict=True)]
     assert read(write_json_lines(tmp_path / "a.jsonl", named)) == EXPECTED
     assert read(write_json_lines(tmp_path / "b.jsonl", numbered), label_names=NAMES) == EXPECTED
     assert read(write_csv(tmp_path / "pandas.csv", EXPECTED, ["Words", "pos"]), tag_column="pos") == EXPECTED
-
-    assert loader_of(tmp_path / "b.jsonl").scheme == "plain"
-    assert any("label_names" in message for message in warnings)
 
 
 def test_numbers_take_the_names_that_datasets_stored(tmp_path):
@@ -167,31 +156,40 @@ def entities_in(sentence):
         },
     ],
 )
-def test_spans_count_characters_of_the_text_as_it_is(tmp_path, warnings, row):
+def test_spans_count_characters_of_the_text_as_it_is(tmp_path, row):
     (sentence,) = sentences_of(write(tmp_path / "a.json", json.dumps([row])))
     assert sentence.text == TEXT
     assert entities_in(sentence) == [(CAFE, "shop"), (CITY, "place")]
-    assert not [message for message in warnings if "boundaries" in message]
+    assert not sentence.inexact
 
 
-def test_spans_in_a_table_and_rows_without_any(tmp_path, warnings):
+def test_spans_in_a_table_and_rows_without_any(tmp_path, messages):
     table = write_csv(tmp_path / "a.csv", [["no names", ""], [TEXT, json.dumps(SPANS)]], ["text", "spans"])
     rows = [{"text": "no names"}, {"text": TEXT, "spans": SPANS}, {"text": "Paris", "answer": "reject"}]
     for path in (table, write_json_lines(tmp_path / "a.jsonl", rows)):
         assert list(map(entities_in, sentences_of(path))) == [[], [(CAFE, "shop"), (CITY, "place")]]
-    assert any("1 rows were rejected" in message and "line 3" in message for message in warnings)
+    assert any("1 rows are left out" in message and "line 3" in message for message in messages)
 
 
-def test_spans_off_token_boundaries_are_counted(tmp_path, warnings):
+def test_spans_off_token_boundaries_are_counted(tmp_path, messages):
     rows = [
         {"text": "in Seoul", "spans": [[3, 8, "place"]]},
         {"text": "서울에서 Parisian AB", "spans": [[0, 2, "place"], [5, 10, "place"], [14, 15, "x"], [15, 16, "x"]]},
     ]
     path = write_json_lines(tmp_path / "a.jsonl", rows)
-    assert entities_in(sentences_of(path)[1]) == [("서울에서", "place"), ("Parisian", "place"), ("AB", "x")]
-    assert any("4 of 5 spans" in message and "line 2" in message for message in warnings)
+    with pytest.raises(UserError, match=r"line 2: 4 of 5 spans .*split_on"):
+        loader_of(path)
+    ((_, target),) = loader_of(path, split_on="script").split_validation()
+    assert (target["labels"] > 0).sum() == 1
+    assert any("4 of 5 spans" in message and "line 2" in message for message in messages)
     by_character = sentences_of(path, split_on="characters")[1]
     assert [text for text, _ in entities_in(by_character)] == ["서울", "Paris", "A", "B"]
+
+
+@pytest.mark.parametrize(("text", "start", "end"), [("わたしはトーキョーにいきます", 4, 9), ("ไปกรุงเทพวันนี้", 2, 9)])
+def test_a_script_without_spaces_is_tagged_by_character(tmp_path, text, start, end):
+    (sentence,) = sentences_of(write_json_lines(tmp_path / "a.jsonl", [{"text": text, "spans": [[start, end, "x"]]}]))
+    assert entities_in(sentence) == [(text[start:end], "x")]
 
 
 GOOD_LISTS = '{"tokens": ["a"], "tags": ["B-x"]}\n'
@@ -206,7 +204,7 @@ GOOD_SPANS = '{"text": "a", "spans": [[0, 1, "x"]]}\n'
         ("a.jsonl", GOOD_LISTS + '{"tokens": [["a"]], "tags": ["O"]}', "line 2: a token should be"),
         ("a.jsonl", GOOD_LISTS + '{"tokens": "a", "tags": ["O"]}', "line 2: 'tokens' should be a list"),
         ("a.jsonl", GOOD_LISTS + '{"tokens": ["a"]}', "line 2: 'tags' is empty"),
-        ("a.jsonl", GOOD_LISTS + '{"tokens": ["a"], "tags": [3]}', "line 2: the tag '3' .*label_names"),
+        ("a.jsonl", GOOD_LISTS + '{"tokens": ["a"], "tags": [3]}', "line 2: the tag '3' is neither"),
         ("a.jsonl", GOOD_SPANS + '{"text": "abc", "spans": [[1, 4, "x"]]}', "line 2: the span 1-4 .* outside"),
         ("a.jsonl", GOOD_SPANS + '{"text": "abc", "spans": [[-1, 2, "x"]]}', "line 2: the span -1-2 .* outside"),
         ("a.jsonl", GOOD_SPANS + '{"text": "abc", "spans": [[2, 1, "x"]]}', "line 2: .* covers no text"),
@@ -214,8 +212,8 @@ GOOD_SPANS = '{"text": "a", "spans": [[0, 1, "x"]]}\n'
         ("a.jsonl", GOOD_SPANS + '{"text": "abc", "spans": [[0, 1.5, "x"]]}', "line 2: a span should be"),
         (
             "a.jsonl",
-            GOOD_SPANS + '{"text": "😀 ab c", "spans": [{"start": 3, "end": 5, "text": "ab", "label": "x"}]}',
-            "line 2: .* UTF-16",
+            GOOD_SPANS + '{"text": "😀 ab c", "spans": [{"start": 5, "end": 6, "text": "ab", "label": "x"}]}',
+            "line 2: .* says that it is 'ab'",
         ),
         ("a.jsonl", '{"sentence": "a"}', "line 1: expected the columns .* 'sentence'"),
         ("a.conll", "a\tB-x\n\nb\n", "line 3: expected 2 columns"),
@@ -224,7 +222,7 @@ GOOD_SPANS = '{"text": "a", "spans": [[0, 1, "x"]]}\n'
         ("a.conll", "1 a B-x\n2 b O\n", "line 1: the first column numbers the words"),
         ("a.conll", "a O\nb O\n", "nothing to learn"),
         ("a.conll", "\n-DOCSTART- O\n", "is empty"),
-        ("a.tsv", "a\tB-x\nb\tO\n", 'format to "conll"'),
+        ("a.tsv", "a\tNN\nb\tVB\n", 'format to "conll"'),
         ("a.csv", "token,tag\na,B-x\n", "line 2: .*sentence_column"),
         ("a.csv", "sentence_id,token,tag\n1,a,B-x\n1,b,\n", "line 3: 'tag' is empty"),
         ("a.csv", "sentence_id,token,tag\n1,a,B-x\n1,b,B_x\n", "line 3: the tag 'B_x'"),

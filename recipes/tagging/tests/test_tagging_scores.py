@@ -26,6 +26,7 @@ WRITTEN = {
     "bio": "B-a B-a I-a I-a B-b-c I-b-c O B-a",
     "iob1": "I-a B-a I-a I-a I-b-c I-b-c O I-a",
     "bioes": "S-a B-a I-a E-a B-b-c E-b-c O S-a",
+    "bmes": "S-a B-a M-a E-a B-b-c E-b-c O S-a",
     "bilou": "U-a B-a I-a L-a B-b-c L-b-c O U-a",
 }
 
@@ -64,14 +65,16 @@ def random_tags(rng, scheme):
     return tags_of(entities_of(tags, "bio"), len(tags), scheme)
 
 
-@pytest.mark.parametrize("scheme", [*WRITTEN, "plain"])
+@pytest.mark.parametrize("scheme", [*WRITTEN, "io", "plain"])
 def test_the_metrics_are_seqeval_s_and_the_tags_are_valid(tmp_path, scheme):
     """With noisy logits, whose likeliest outputs make impossible sequences, and texts of several windows."""
     rng = random.Random(0)
     torch.manual_seed(0)
     true = [random_tags(rng, scheme) for _ in range(40)]
     path = write_lists(tmp_path / "a.jsonl", [[("w", tag) for tag in tags] for tags in true])
-    loader = loader_of(path, max_length=7, overlap=2, eval_batch_size=3).split_validation()
+    loader = loader_of(
+        path, max_length=7, overlap=2, eval_batch_size=3, scheme="io" if scheme == "io" else None
+    ).split_validation()
     assert loader.scheme == scheme
 
     batches, rows = [], {}
@@ -88,6 +91,12 @@ def test_the_metrics_are_seqeval_s_and_the_tags_are_valid(tmp_path, scheme):
     if scheme == "plain":
         assert score(entity_f1, loader, batches) == pytest.approx(accuracy)
         return
+
+    if scheme == "io":  # whose tags cannot show where two predicted entities of one type meet
+        return
+    if scheme == "bmes":  # seqeval knows it by another letter
+        true, predicted = ([[tag.replace("M-", "I-") for tag in tags] for tags in side] for side in (true, predicted))
+        scheme = "bioes"
 
     # seqeval's strict mode passes over any entity that is not validly written. Its IOB1 misses some that are.
     if scheme != "iob1":
@@ -136,10 +145,15 @@ def test_every_word_is_labelled_once_at_its_first_piece_with_context():
             words = ["".join(rng.choices("abc", k=rng.choice([0, 1, 1, 2, 3, 15]))) for _ in range(rng.randint(1, 30))]
             windows = WindowCutter(tokenizer, max_length, overlap).cut(words, list(range(len(words))))
             assert max(len(window.input_ids) for window in windows) <= max_length
-            ids, labels = (np.concatenate(parts) for parts in zip(*windows, strict=True))
+            ids, labels = (np.concatenate(parts) for parts in zip(*(window[:2] for window in windows), strict=True))
             assert labels[labels != IGNORE].tolist() == list(range(len(words)))
             firsts = tokenizer.convert_ids_to_tokens(ids[labels != IGNORE].tolist())
             assert firsts == [word[:1] or "[UNK]" for word in words]
+
+            lasts = WindowCutter(tokenizer, 20, overlap, "last").cut(words, list(range(len(words))))
+            ids = np.concatenate([window.input_ids[window.labels != IGNORE] for window in lasts])
+            endings = [token[-1] for token in tokenizer.convert_ids_to_tokens(ids.tolist())]
+            assert endings == [(word or "[UNK]")[-1] for word in words]
 
     # Away from the text's ends, a word has half the overlap on each side.
     for window in WindowCutter(tokenizer, 12, 4).cut(["a"] * 50, list(range(50)))[1:-1]:
