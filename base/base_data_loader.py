@@ -281,8 +281,9 @@ class BaseDataLoader(Generic[Input, Output]):
         if self.evaluating:
             numbers = numbers[rank() :: world_size()]
         tasks = ((plan[number], epoch, rank(), world_size()) for number in numbers)  # a spawned worker has no rank
-        if numbers and has_option("fast_paths"):
-            return load_option("fast_paths").load_steps(self, self._load_step, tasks, min(self.num_workers, len(plan)))
+        if numbers and (self.num_workers or has_option("fast_paths")):
+            fast_paths = load_option("fast_paths", "data_loader.args.num_workers")
+            return fast_paths.load_steps(self, self._load_step, tasks, min(self.num_workers, len(plan)))
         return map(self._load_step, tasks)
 
     def _load_step(self, task: tuple[np.ndarray, int, int, int]) -> list[MicroBatch]:

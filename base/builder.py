@@ -219,6 +219,7 @@ class Builder:
         defaults: dict[str, Callable[[], object]] = {
             "seed": lambda: self["seed"],
             "tokenizer": self._tokenizer,
+            "has_old_rules": lambda: RunHistory(self.checkpoint).has_old_rules,
             "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "fast_paths": lambda: self.settings.fast_paths and has_option("fast_paths"),
             "encoder_decoder": lambda: getattr(model_config(self._model_args), "is_encoder_decoder", None),

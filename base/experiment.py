@@ -87,6 +87,8 @@ class Experiment(Builder):
     def _load(self, saved: Config) -> None:
         """Check the config against `saved`, which is that of `source`, and take up the checkpoints that it names."""
         self.log_destination.verbosity = self.settings.verbosity
+        if self.training and self.settings.teacher:
+            load_option("distillation", "trainer.teacher").pin_teacher(self)
         self.changes: list[str] = []  # since the checkpoint
         if saved and self.training:
             self.changes = check_resume_changes(check_config(saved), self.config)

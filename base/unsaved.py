@@ -66,4 +66,4 @@ def _contents(value: object) -> Iterable[object]:
     if isinstance(value, list | tuple | set | deque):
         return value
     is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType)
-    return [] if is_code else getattr(value, "__dict__", {}).values()
+    return [vars(value)] if hasattr(value, "__dict__") and not is_code else []

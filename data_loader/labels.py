@@ -174,7 +174,7 @@ def _doubts(layout: LabelLayout, counts: Counter[str]) -> Iterator[str]:
         if first != label:
             yield f"{shown} differs from {shorten(first)!r} only in case, width or a full stop. Mend the file."
 
-        listed, worded = re.split(" *[,;|] *", label), re.split("[ /]+", label)
+        listed, worded = re.split(r"[,;|](?=\S)", label), re.split("[ ,;|/]+", label)
         is_joined = (listed[1:] and counts.keys() & listed) or (worded[1:] and counts.keys() >= set(worded))
         if not layout.separator and (is_joined or re.fullmatch(r"\[.*,.*]", label)):
             yield f"{shown} looks like several. For several labels to a row, add {MULTI_LABEL}"

@@ -51,7 +51,7 @@ class Marked:
     def __init__(self, root, variant):
         self.recipe = RECIPE_OF[variant]
         self.file = root / "rows.csv"
-        tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: VOCABULARY)
+        tokenizer = fit_tokenizer(UntrainedTokenizer("word", {"min_frequency": 1}), lambda: VOCABULARY)
         tokenizer.save_pretrained(root / "tokenizer")
         args = {"data_dir": str(root), "validation_split": 0.25, **VARIANTS[self.recipe][variant]}
         files = {"train": self.file.name, "valid": None, "test": None}

@@ -133,7 +133,7 @@ def test_inherited_files_that_are_not_the_sample_s_stay(tmp_path):
 
 
 def test_the_two_links_alone_keep_the_best(project):
-    project.train(toy_config(trainer={"monitor": "max val_loss"}))
+    project.train(toy_config(metrics=["toy_surprise"], trainer={"monitor": "max val_toy_surprise"}))
     best = load(project.saved / "best.pth")["step"]
     assert best < 15
     shutil.rmtree(project.saved / "toy")

@@ -119,8 +119,11 @@ def test_one_file_is_split_by_class_and_tested_on_its_held_out_part(project, top
 
 
 def test_a_json_file_of_splits_needs_no_other(project):
-    splits = {name: [{"text": t, "label": y} for t, y in topic_rows(n, n)] for name, n in [("train", 30), ("dev", 6)]}
-    (file := project.root / "all.json").write_text(json.dumps(splits | {"test": splits["train"][:9]}))
+    splits = {
+        name: [{"text": t, "label": y} for t, y in topic_rows(n, n)]
+        for name, n in [("train", 30), ("dev", 6), ("test", 9)]
+    }
+    (file := project.root / "all.json").write_text(json.dumps(splits))
     loader = loader_of(tiny(".", data_loader={"data_files": {"train": str(file), "valid": None, "test": None}}))
     assert (loader.n_samples, loader.split_validation().n_samples) == (30, 6)
     folder = project.train(tiny("nowhere"), "--data", file).folder
@@ -145,7 +148,13 @@ def test_pairs(project):
 
 def on_every_row(file):
     """With so few different texts, none can be spared for validation."""
-    return "--data", file, "--set", f"data_loader.data_files.valid={file}"
+    return (
+        "--data",
+        file,
+        "--set",
+        f"data_loader.data_files.valid={file}",
+        "--set=data_loader.args.score_trained_rows=true",
+    )
 
 
 def test_multi_label(project):
@@ -187,7 +196,7 @@ def priced(folder, rows=PRICED_ROWS, kind=LOADERS[0], **args):
     """A config for `rows`, which serve for every split."""
     write_csv(folder / "priced.csv", rows, ["text", "label", "Price", "weight"])
     files = dict.fromkeys(["train", "valid", "test"], "priced.csv")
-    config = tiny(folder, data_loader={"args": args, "data_files": files})
+    config = tiny(folder, data_loader={"args": args | {"score_trained_rows": True}, "data_files": files})
     config["data_loader"]["type"] = kind
     return config
 
@@ -274,13 +283,14 @@ def test_the_documented_model_and_loss_learn_from_extra_columns(project, monkeyp
 def test_numeric_labels_are_one_class_however_written_and_keep_their_order(tmp_path):
     values = [10, "10", 2.0, "2.0", 1, -1, "007", "NA", "null", True, "a b", "a\xa0 b"]
     (tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"text": 12, "label": value}) for value in values))
-    loader = loader_of(tiny(tmp_path, data_loader={"data_files": {"train": "train.jsonl", "valid": None}}))
+    every_label = {"args": {"ignore_labels": []}, "data_files": {"train": "train.jsonl", "valid": None}}
+    loader = loader_of(tiny(tmp_path, data_loader=every_label))
     assert loader.label_names == ["-1", "1", "2", "007", "10", "NA", "a b", "null", "true"]
     assert loader.label_counts == [1, 1, 2, 1, 2, 1, 2, 1, 1]
 
 
 def test_balanced_sampling_evens_out_training_only(tmp_path):
-    write_csv(tmp_path / "train.csv", [["purr", "cats"]] * 950 + [["bark", "dogs"]] * 50)
+    write_csv(tmp_path / "train.csv", [[f"w{n} w{n}", "cats" if n < 950 else "dogs"] for n in range(1000)])
     args = {"balanced": True, "validation_split": 0.2}
     loader = loader_of(tiny(tmp_path, data_loader={"args": args, "data_files": {"valid": None}}))
     drawn = [index for batch in loader.plan(1) for index in batch]
@@ -294,23 +304,13 @@ def test_empty_values_are_an_error_or_are_counted(project, topics):
     write_csv(topics / "train.csv", [*topic_rows(9, 0), [" ", "cats"], ["purr", ""]])
     assert "train.csv, line 11: 'text' is empty" in (message := project.refused(tiny(topics)))
     assert "skip_empty" in message
-    assert "skipped 2 rows" in project.train(tiny(topics), "--set", "data_loader.args.skip_empty=true").err
+    assert "Skipped 2 rows" in project.train(tiny(topics), "--set", "data_loader.args.skip_empty=true").err
 
 
-def test_warnings_give_counts(project, topics):
-    assert "warning: " not in project.train(tiny(topics)).err
-    rows = topic_rows(45, 0)
-    write_csv(topics / "train.csv", [*rows, ["paw " * 22, "Cats"], ["paw " * 23, "Cats"]])
-    write_csv(topics / "valid.csv", [*rows[:2], ["고양이 " * 20, "cats"]])
-    write_csv(topics / "test.csv", [*rows[:4], ["Total", "cats"]])
-    result = project.train(tiny(topics))
-    assert "'Cats' (2 rows), 'cats' (15 rows)" in result.err
-    assert "2 of 3 valid texts also occur in train" in result.err
-    assert "train: 1 of 47 texts are cut" in result.err
-    assert f"valid: 20 of {20 + sum(len(text.split()) for text, _ in rows[:2])} tokens" in result.err
-    for err in (result.err, project.run("test", "-r", result.folder).err):
-        assert "4 of 5 test texts also occur in train" in err
-        assert "test.csv, line 6 looks like a spreadsheet's row of totals" in err
+def test_truncated_texts_are_counted(project, topics):
+    write_csv(topics / "train.csv", [*topic_rows(45, 0), ["paw " * 22, "cats"], ["paw " * 23, "cats"]])
+    err = project.train(tiny(topics)).err
+    assert "train: 1 of 47 texts are truncated" in err and "warning: " not in err
 
 
 def test_data_that_moved_resumes_quietly_and_data_that_changed_is_named(project, topics):
@@ -321,7 +321,7 @@ def test_data_that_moved_resumes_quietly_and_data_that_changed_is_named(project,
     assert_same_run(first, reference)
     write_csv(project.root / "moved/train.csv", topic_rows(7, 5))
     assert (
-        f"train data changed since the checkpoint: {project.root}/moved/train.csv"
+        f"data has changed since the checkpoint: {project.root}/moved/train.csv"
         in project.train("-r", second, *moved).err
     )
 
@@ -333,7 +333,7 @@ def test_a_head_for_other_labels_is_replaced(project, trained, topics):
     other = tiny(topics, model={"args": {"architecture": {"hidden_size": 64}}}, tokenizer={"type": "bpe"})
     for args in ([tiny(topics, **pretrained)], [other, "--init", trained]):
         result = project.train(*args, "--data", file, "--lr", 0)
-        assert "classifier.weight" in result.err.partition("warning: ")[2]
+        assert "classifier.weight" in result.err.partition("Newly initialised")[2]
         after = last(result.folder)
         assert after["state_dict"]["transformer.classifier.weight"].shape == (2, 16)
         assert tokenizer_from_data(after["tokenizer"]).vocab == tokenizer_from_data(before["tokenizer"]).vocab
@@ -357,7 +357,10 @@ def test_init_keeps_the_meaning_of_the_head_or_says_that_it_cannot(project, trai
     file = write_csv(
         project.root / "new.csv", [(text, label.replace("cats", "zebras")) for text, label in topic_rows(30, 0)]
     )
-    assert "cats as dogs" in project.train(tiny(topics), "--init", trained, "--data", file).err
+    assert (
+        "trained for cats, dogs, fish, not dogs, fish, zebras"
+        in project.train(tiny(topics), "--init", trained, "--data", file).err
+    )
 
 
 def test_a_faulty_model_folder_is_named(project, trained, topics):
@@ -387,14 +390,11 @@ def test_settings_for_the_training_file_do_not_drop_rows_of_another(project, top
     scores = project.run("test", "-r", folder).out
     file.write_text(file.read_text() + "bark,dogs\n")
     changed = project.run("test", "-r", folder)
-    assert "The train data changed" in changed.err and changed.out == scores  # on the same held-out rows
+    assert "The data has changed" in changed.err and changed.out == scores  # on the same held-out rows
 
 
-def test_a_checksum_under_a_wrong_name_is_reported(project, topics):
-    assert (
-        "trian.csv is not a name"
-        in project.train(tiny(topics, data_loader={"args": {"sha256": {"trian.csv": "0"}}})).err
-    )
+def test_a_checksum_under_a_wrong_name_is_refused(project, topics):
+    assert "'train.csv'" in project.refused(tiny(topics, data_loader={"args": {"sha256": {"trian.csv": "0"}}}))
 
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}

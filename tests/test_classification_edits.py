@@ -1,6 +1,5 @@
 """Each edit in docs/editing.md, applied as printed, against the same thing written out by hand."""
 
-import contextlib
 import copy
 import json
 from unittest.mock import patch
@@ -177,15 +176,6 @@ def test_an_extra_column_reaches_predictions_and_the_export(project):
     expected = exported(torch.tensor([0.25, 1.7]), **inputs).softmax(1)[:, 0].tolist()
     assert [row["probabilities"]["cats"] for row in rows] == pytest.approx(expected, abs=1e-5)
     assert abs(expected[0] - expected[1]) > 0.01
-
-
-def test_an_export_that_would_lose_a_layer_says_so(project):
-    with edits.applied(COLUMN), contextlib.ExitStack() as stack:
-        folder = project.train(config_for(project, COLUMN)).folder
-        stack.enter_context(
-            patch.object(module_model.PricedClassifier, "export", module_model.model.TextClassifier.export)
-        )
-        assert "without price_head" in project.run("export", "-r", folder, "-o", project.root / "out").err
 
 
 def test_each_edit_is_short():

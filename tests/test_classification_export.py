@@ -57,8 +57,8 @@ def test_the_card_names_the_files_scored_and_only_a_true_base_model(project, top
         return ModelCard.load(project.export(run)[0] / "README.md")
 
     first = project.train(tiny(topics)).folder
-    project.run("test", "-r", first, "--set", "data_loader.data_files.test=train.csv")
-    assert "| train.csv | accuracy |" in card(first).text
+    project.run("test", "-r", first, "--set", "data_loader.data_files.test=valid.csv")
+    assert "| valid.csv | accuracy |" in card(first).text
     named = tiny(topics, tokenizer=None, model={"args": {"name": "acme/secret", "architecture": None}})
     assert "acme" not in card(project.train(named, "--init", first).folder).content
     with contextlib.chdir(project.root):

@@ -11,7 +11,7 @@ from tiny_classifier import tiny
 @pytest.mark.parametrize("names", [["fish", "cats", "dogs"], ["Fish", "Cats", "Dogs"]])
 def test_the_model_takes_the_loaders_order(project, topics, names):
     result = project.train(tiny(topics, model={"args": {"label_names": names}}))
-    assert "warning: model.args.label_names is used in the loader's order" in result.err
+    assert "model.args.label_names is used in the loader's order" in result.err
 
     # An earlier release stored the config's order, though it trained in the loader's.
     saved = load(result.folder / "model_best.pth")

@@ -6,12 +6,12 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from support import last, records, topic_rows, write_csv
+from support import FILLER, WORDS, last, records, topic_rows, write_csv
 from tiny_classifier import TINY_BERT, tiny
 
 from data_loader.data_loaders import TextClassificationLoader
 from model.model import TextClassifier
-from utils.errors import ConfigError
+from utils.errors import ConfigError, DataError
 from utils.log import start_logging
 from utils.pretrained import UntrainedTokenizer, load_tokenizer
 from utils.text.tokenizers import fit_tokenizer
@@ -25,17 +25,17 @@ def load(tmp_path):
         start_logging(main_process=True)
         if rows:
             write_csv(tmp_path / "a.csv", rows, header)
-        tokenizer = UntrainedTokenizer("word", {})
+        tokenizer = UntrainedTokenizer("word", {"min_frequency": 1})
         return kind(tokenizer=tokenizer, data_files={"train": files}, data_dir=str(tmp_path), batch_size=2, **args)
 
     return load
 
 
 @pytest.mark.parametrize("marker", [-1, "-"])
-def test_a_marker_for_unlabelled_rows_gets_a_warning_and_can_be_ignored(project, topics, marker):
+def test_a_marker_for_unlabelled_rows_is_refused_and_can_be_ignored(project, topics, marker):
     write_csv(topics / "train.csv", [*topic_rows(30, 0), ("purr bark", marker)])
     write_csv(topics / "test.csv", [*topic_rows(6, 9), ("bark purr", marker), ("fin", marker)])
-    assert "ignore_labels" in project.train(tiny(topics)).err
+    assert "ignore_labels" in project.refused(tiny(topics))
     result = project.train(tiny(topics), "--set", f"data_loader.args.ignore_labels={json.dumps([marker])}")
     assert "1 of 31 rows are left out" in result.err
     assert last(result.folder)["data_loader"]["label_names"] == ["cats", "dogs", "fish"]
@@ -43,11 +43,10 @@ def test_a_marker_for_unlabelled_rows_gets_a_warning_and_can_be_ignored(project,
     assert len(records(result.folder / "test/predictions.jsonl")) == 6
 
 
-def test_joined_labels_get_a_warning(load, capsys):
-    load(TextClassificationLoader, list(zip(TEXTS, ["0,2", "0", "2", "1"], strict=True)))
-    assert "MultiLabelLoader" in capsys.readouterr().err
+def test_joined_labels_are_refused_and_a_name_with_a_comma_is_not(load):
+    with pytest.raises(DataError, match="MultiLabelLoader"):
+        load(TextClassificationLoader, list(zip(TEXTS, ["0,2", "0", "2", "1"], strict=True)))
     load(TextClassificationLoader, list(zip(TEXTS, ["arts, music", "sport", "arts", "news"], strict=True)))
-    assert "MultiLabelLoader" not in capsys.readouterr().err
 
 
 def test_several_fields_are_one_text(load):
@@ -64,7 +63,7 @@ def test_a_config_is_tested_on_a_file_s_own_labels_without_its_training_file(pro
 
 
 def word_tokenizer():
-    return fit_tokenizer(UntrainedTokenizer("word", {}), lambda: TEXTS)
+    return fit_tokenizer(UntrainedTokenizer("word", {}), lambda: [*TEXTS, *FILLER, *WORDS["dogs"], *WORDS["fish"]] * 2)
 
 
 def test_added_tokens_grow_the_embeddings(project, topics):

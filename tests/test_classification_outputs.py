@@ -74,9 +74,10 @@ def test_test_py_keeps_its_input_and_earlier_results(project, topics, run):
     assert len(records(run / "test/predictions.jsonl")) == 6
 
 
-def test_the_training_file_is_scored_whole_with_a_warning(project, topics, run):
-    copy = shutil.copy(topics / "train.csv", project.root / "copy.csv")
-    assert "flatter" in project.run("test", "-r", run, "--data", copy).err.partition("was trained on")[2]
+def test_the_training_file_is_scored_only_if_that_is_asked_for(project, topics, run):
+    command = ["-r", run, "--data", shutil.copy(topics / "train.csv", project.root / "copy.csv")]
+    setting = project.refused(*command, script="test").split()[-1]
+    project.run("test", *command, "--set", setting)
     assert len(records(run / "test/predictions.jsonl")) == 45
 
 
@@ -112,7 +113,7 @@ def test_names_in_the_model_card_are_only_text(project, topics):
 
 def test_labels_reach_the_terminal_without_codes_and_cut_short(project):
     odd = "\x1b]0;x\x07\x9b2J" + "y" * 50_000
-    file = write_csv(project.root / "odd.csv", [*topic_rows(9, 0), ("purr", odd), ("bark", odd.upper())])
+    file = write_csv(project.root / "odd.csv", [*topic_rows(9, 0), ("purr", odd), ("bark", odd + "x")])
     result = project.train(tiny(project.root), "--data", file)
     other = write_csv(project.root / "other.csv", [("purr", odd + "z")])
     refusal = project.refused("-r", result.folder, "--data", other, script="test")

@@ -135,7 +135,10 @@ def test_fsdp_turns_layer_drop_off_and_names_what_it_cannot_shard(project):
 
 
 def test_on_windows_an_open_file_costs_no_run_and_no_best(project, monkeypatch):
-    config = toy_config(trainer={"monitor": "max val_loss", "eval_every": 1, "save_every": 1, "keep_checkpoints": 1})
+    config = toy_config(
+        metrics=["toy_surprise"],
+        trainer={"monitor": "max val_toy_surprise", "eval_every": 1, "save_every": 1, "keep_checkpoints": 1},
+    )
     reference = project.train(config).folder
     replace, unlink = os.replace, Path.unlink
     folder = project.saved / "toy/held"

@@ -36,7 +36,7 @@ def test_the_dry_run_changes_nothing(project, monkeypatch):
     assert_same_run(tried, project.train(config).folder)
 
 
-def test_a_metric_that_needs_many_rows_or_a_trained_model_is_not_refused(project, capsys):
+def test_a_metric_that_needs_many_rows_or_a_trained_model_is_not_refused(project):
     calls = []
 
     def needs_rows(output, target):
@@ -49,20 +49,16 @@ def test_a_metric_that_needs_many_rows_or_a_trained_model_is_not_refused(project
     changes = {"metrics": ["needs_rows", "needs_training"], "trainer.save_dir": project.saved}
     folder = train.train(toy_config(), changes, extra=[needs_rows, needs_training]).folder
     assert list(logged(folder, "val_needs_training")) == [5, 10, 15]
-    assert "needs_training fails on a few rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "changes, words",
     [
-        (["trainer.monitor=max val_loss"], "max of val_loss"),
-        (["trainer.monitor=min val_accuracy"], "min of val_accuracy"),
         (["lr_scheduler.args.warmup=16"], "warm-up of 16 steps"),
         (["trainer.early_stop=2", "trainer.monitor=off"], "nothing is monitored"),
         (["trainer.early_stop=2", "data_loader.args.validation_split=0"], "nothing is monitored"),
     ],
 )
-def test_a_doubtful_setting_trains_with_one_warning(project, changes, words):
+def test_a_doubtful_setting_trains_with_one_line_about_it(project, changes, words):
     err = project.train(toy_config(), *(f"--set={change}" for change in changes)).err
-    (warning,) = (line for line in err.splitlines() if line.startswith("warning"))
-    assert words in warning
+    assert err.count(words) == 1

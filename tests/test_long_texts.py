@@ -39,7 +39,7 @@ TEXTS = {
 
 
 def trained(kind, texts):
-    return fit_tokenizer(UntrainedTokenizer(kind, {"vocab_size": 400}), lambda: texts)
+    return fit_tokenizer(UntrainedTokenizer(kind, {"vocab_size": 400, "min_frequency": 1}), lambda: texts)
 
 
 def assert_same_tokens(tokenizer, side):

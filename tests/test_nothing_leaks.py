@@ -41,6 +41,7 @@ def test_a_signature_reaches_the_server_and_nothing_else(project, serve, monkeyp
     assert not holding("SECRET", project.root)
 
     # A new process does not know it. It resumes from the download, or else asks for the address.
+    monkeypatch.setattr("sys.argv", ["train.py"])
     monkeypatch.setattr("utils.addresses._whole_addresses", {})
     project.train_until(4, "-r", result.folder)
     shutil.rmtree(project.root / "cache")

@@ -104,10 +104,10 @@ def test_standard_input_top_k_and_a_warning_that_every_part_gives(project, monke
         assert [entry["text"] for entry in rows] == [entry["text"] for entry in expected]
         assert [entry["probabilities"] for entry in rows] == [dict([*e["probabilities"].items()][:2]) for e in expected]
     assert rows[0]["id"] == "01"
-    for stream, is_doubtful in {"id,review\n1,m001": True, "{laughs} m001, x\nm002": False}.items():
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stream.encode())))
-        result = project.run("predict", "-r", folder, "--data", "-")
-        assert len(result.rows) == 2 and ("names no column" in result.err) == is_doubtful
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"{laughs} m001, x\nm002")))
+    assert len(project.run("predict", "-r", folder, "--data", "-").rows) == 2
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"id,review\n1,m001")))
+    assert "review" in project.run("predict", "-r", folder, "--data", "-", status=2).err
 
     monkeypatch.setattr(predicting, "PART_ROWS", 2)
     file = write_csv(project.root / "long.csv", [["x " * 99]] * 6, ["text"])

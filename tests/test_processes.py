@@ -78,7 +78,13 @@ def test_all_processes_skip_scale_and_stop_together(project):
                 "trainer": {"monitor": "min loss"},
             },
         ),
-        "early": merge(plain, {"trainer": {"eval_every": 2, "monitor": "max val_loss", "early_stop": 2}}),
+        "early": merge(
+            plain,
+            {
+                "metrics": ["toy_surprise"],
+                "trainer": {"eval_every": 2, "monitor": "max val_toy_surprise", "early_stop": 2},
+            },
+        ),
         "fp16": merge(plain, {"loss": {"type": "toy_steep", "args": {"factor": 8.0}}, "trainer": {"fp16": True}}),
     }
     strategies = ["ddp", "zero", "fsdp"]

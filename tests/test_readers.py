@@ -61,6 +61,7 @@ SAME = {
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.csv": table().encode("utf-16"),
     "utf16be.csv": "\ufeff".encode("utf-16-be") + table().encode("utf-16-be"),
+    "utf16-no-mark.csv": table().encode("utf-16-le"),
     "crlf.csv": table(lineterminator="\r\n"),
     "cr.csv": table(lineterminator="\r"),
     "mixed.csv": table().replace("\n", "\r\n", 1).replace("a\n", "a\r"),
@@ -274,7 +275,6 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
         ("a.csv", "Text,label,TEXT\na,b,c\n", "could each be"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', "line 3: a quote is never closed"),
         ("a.csv", 'text,label\n"c" she said,d\n', "line 2: a quote is never closed, or text follows a closing quote"),
-        ("a.csv", table().encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         ("a.csv", "", "empty"),
         ("a.csv", "text,label\n\n", "empty"),
         ("a.json", " ", "empty"),
@@ -297,7 +297,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
         ("a.jsonl", '{"text":' + "[" * 150 + "]" * 150 + "}", "nested more than 100"),
         ("a.csv.gz", gzip.compress(table(ROWS * 9).encode())[:-12], "cut off"),
         ("a.parquet", "PAR1 no", "not a Parquet file"),
-        ("a.xlsx", "text,label", "not an xlsx"),
+        ("a.xlsx", "text,label", "not a zip file"),
         ("a.xls", "x", "save it as CSV"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
@@ -369,7 +369,8 @@ def test_parquet_xlsx_and_datasets_folders(tmp_path):
     for row in [COLUMNS, [12, 1.0], [None, None], ["x", 2.5]]:
         (book["Numbers"] if "Numbers" in book else book.create_sheet("Numbers")).append(row)
     book.save(tmp_path / "a.xlsx")
-    for name in ("a.PARQUET", "one", "all", "a.xlsx"):
+    assert list(read_records(tmp_path / "a.xlsx", columns=COLUMNS, sheet="Sheet")) == CLEAN
+    for name in ("a.PARQUET", "one", "all"):
         assert list(read_records(tmp_path / name, columns=COLUMNS, split="valid")) == CLEAN
     numbers = read_records(tmp_path / "a.xlsx", sheet="numbers")
     assert [(row.line, *row.values()) for row in numbers] == [(2, "12", "1"), (4, "x", "2.5")]

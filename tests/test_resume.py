@@ -20,7 +20,9 @@ CASES = {
     "numpy": toy_config(lr_scheduler={"type": "ToyNumpySchedule", "args": {}}),
     "one-cycle": toy_config(lr_scheduler={"type": "OneCycleLR", "args": {"max_lr": 0.1}}),
     "scaler": toy_config(loss={"type": "toy_steep", "args": {"factor": 200.0}}, trainer={"fp16": True}),
-    "patience": toy_config(trainer={"eval_every": 2, "monitor": "max val_loss", "early_stop": 4}),
+    "patience": toy_config(
+        metrics=["toy_surprise"], trainer={"eval_every": 2, "monitor": "max val_toy_surprise", "early_stop": 4}
+    ),
     "batch-norm": toy_config(model={"args": {"batch_norm": True}}, trainer={"keep_optimizer": False}),
     "masking": token_config(model={"args": {"dropout": 0.1}}, trainer={"micro_batch_size": 4}),
 }

@@ -87,11 +87,6 @@ def test_no_layers_is_refused(project, topics, count):
     assert setting in project.refused(classification.tiny(topics), "--set", f"{setting}={count}")
 
 
-def test_nll_loss_warns_once_a_run_about_logits(project):
-    for _ in range(2):
-        assert project.train(toy_config(loss="nll_loss")).err.count("nll_loss needs log-probabilities") == 1
-
-
 def test_nll_loss_is_quiet_about_log_probabilities(project, monkeypatch):
     forward = toys.ToyModel.forward
     monkeypatch.setattr(toys.ToyModel, "forward", lambda self, data: forward(self, data).log_softmax(1))

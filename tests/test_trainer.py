@@ -96,7 +96,7 @@ def test_validating_more_often_does_not_change_the_weights(project):
 
 
 def test_early_stopping_counts_validations_since_the_best(project):
-    toys.SCORES[:] = [0.5, 0.4, 0.6, 0.6, 0.1, 0.9]
+    toys.SCORES[:] = [0.5, 0.4, 0.6, 0.59, 0.1, 0.9]
     trainer = {"eval_every": 2, "monitor": "max val_toy_scripted", "early_stop": 2}
     result = project.train(toy_config(metrics=["toy_scripted"], trainer=trainer))
     assert (last(result.folder)["step"], load(result.folder / "model_best.pth")["step"]) == (10, 6)

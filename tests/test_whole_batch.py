@@ -213,26 +213,26 @@ def test_a_table_in_the_output_does_not_make_a_mean_look_like_something_else(pro
     assert "whole_batch" not in capsys.readouterr().err
 
 
-def test_views_stacked_along_the_rows_are_not_joined_in_silence(project, capsys):
+def test_views_stacked_along_the_rows_are_not_joined_in_silence(project):
     def two_views(output, target):
         return sum(toys.toy_steep(view, target) for view in output.chunk(2))
 
-    trained(project, "views", two_views, 4)
-    assert capsys.readouterr().err.count("Could not check") == 1
+    with pytest.raises(ConfigError, match="Could not check"):
+        trained(project, "views", two_views, 4)
     two_views.whole_batch = True
     with pytest.raises(ConfigError, match=r"\[rows, views"):
         trained(project, "views", two_views, 4)
 
 
 @pytest.mark.parametrize("size", [None, 2])
-def test_a_term_in_compute_loss_that_compares_rows_is_refused_where_batches_are_cut(project, monkeypatch, size):
+def test_a_term_in_compute_loss_that_compares_rows_is_refused(project, monkeypatch, size):
     class Inline(Trainer):
         def compute_loss(self, model, batch):
             output = model(batch.data)
             return output, {"loss": toys.toy_class_weights(output, batch.target)}
 
     monkeypatch.setattr(train, "Trainer", Inline)
-    err = project.train(toy_config(trainer={"micro_batch_size": size}), status=2 if size else 0).err
+    err = project.train(toy_config(trainer={"micro_batch_size": size}), status=2).err
     assert "the term loss is not a mean over rows" in err and "whole_batch" in err
 
 

@@ -317,3 +317,8 @@ def install():
 
 
 install()  # also in a spawned worker, which imports this file to unpickle the data set
+
+
+def toy_surprise(output, target):
+    """The loss under another name, so that a run may take its highest for the best."""
+    return F.cross_entropy(output, target)

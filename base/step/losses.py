@@ -23,7 +23,7 @@ from base.step.whole_batch import GradCache, LossCall
 from utils.config.optimizer import module_of
 from utils.errors import ConfigError, format_names
 from utils.hardware.processes import all_gather, all_reduce_max, all_reduce_sum, rank, world_size
-from utils.log import log
+from utils.log import log, warn_once
 from utils.run.state import RunState, StepLoss
 from utils.seeding import derive_seed, preserve_generators, seed_everything
 from utils.tensors import add_by_name, count_rows, map_tensors, on_host
@@ -33,6 +33,7 @@ Forward = Callable[[MicroBatch], object]  # runs the model and the loss on a mic
 
 CHECK_BYTES = 2**26  # of outputs that a process keeps, to check whether the loss is a mean over rows
 VALIDATION_BYTES = 2**30  # of outputs that a process keeps, to give a whole-batch loss the validation set
+_DECLARE = "Give it the attribute whole_batch: False if it is a mean over rows, and True if it compares them."
 _ROWS = ""  # the count of any term that the loss does not count itself
 
 
@@ -272,7 +273,8 @@ class TrainingLoss(LossFunction):
             except RuntimeError as error:  # as when compute_loss takes a gradient, which this pass has none of
                 if "grad" not in str(error):
                     raise
-                differs = None
+                warn_once(f"compute_loss takes a gradient, so the loss is not checked. {_DECLARE}")
+                differs = False
         self.load_state_dict(saved)
 
         self.detected = bool(all_reduce_max(bool(differs))[0])
@@ -283,7 +285,4 @@ class TrainingLoss(LossFunction):
                 "this, give the loss the attribute whole_batch = True."
             )
         elif differs is None and (micro_batches[1:] or world_size() > 1):
-            raise ConfigError(
-                "Could not check that the loss is a mean over rows, which splitting a batch relies on. "
-                "Give it the attribute whole_batch: False if it is one, and True if it compares rows."
-            )
+            raise ConfigError(f"Could not check the loss, which splitting a batch relies on. {_DECLARE}")

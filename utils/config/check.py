@@ -88,7 +88,7 @@ def _check_own_keys(keys: set[str], ours: Collection[str], elsewhere: dict[str, 
     """Refuse a key that is one of ours misspelt, or that belongs in another place, unless the user's code reads it."""
     for key in sorted(keys.difference(ours)):
         known = [place for place, names in _OTHER_NAMES.items() if re.fullmatch(names, key)]
-        match = _misspelt(key, ours) or elsewhere.get(nearest(key, elsewhere, 0.85) or "") or next(iter(known), None)
+        match = next(iter(known), None) or _misspelt(key, ours) or elsewhere.get(nearest(key, elsewhere, 0.85) or "")
         if match and not _is_read(key, prefix):
             raise ConfigError(f"{prefix}{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
 

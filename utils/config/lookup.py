@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -39,25 +40,26 @@ def _defined_in(module: ModuleType) -> Iterator[tuple[str, Definition]]:
 
 
 def folder_definitions(name: str = "") -> Iterator[tuple[str, Definition]]:
-    """Yield what the recipes define and the options export. Only the files that mention `name` are imported."""
-    for file in sorted([*_PROJECT.glob("recipes/*/**/*.py"), *_PROJECT.glob("options/*/__init__.py")]):
+    """Yield what trainer/ and the recipes define and the options export. Only files that have `name` are imported."""
+    mention = re.compile(rf'^(def |class |__all__ = .*"){re.escape(name)}', re.MULTILINE | re.DOTALL)
+    patterns = ("trainer/*.py", "recipes/*/**/*.py", "options/*/__init__.py")
+    for file in sorted(file for pattern in patterns for file in _PROJECT.glob(pattern)):
         parts = file.relative_to(_PROJECT).with_suffix("").parts
-        if "tests" not in parts and name in file.read_text(encoding="utf-8"):
+        if "tests" not in parts and mention.search(file.read_text(encoding="utf-8")):
             yield from _defined_in(importlib.import_module(".".join(parts).removesuffix(".__init__")))
 
 
 def find_type(
     name: str, modules: Modules, path: str, fits: Callable[[Definition], bool], extra: Sequence[Definition] = ()
 ) -> Definition:
-    """Return the one definition called `name` that `fits`: from the first of `modules` with it, or a folder."""
+    """Return the one definition called `name` that `fits`: in the first of `modules` with it, or in a folder."""
     if isinstance(modules, ModuleType):
         modules = [modules]
 
     matches: set[Definition] = set()
-    for found in [*map(definitions, modules), folder_definitions(name)]:
-        matches = {value for key, value in found if key == name and fits(value)}
-        if matches:
-            break
+    for found in map(definitions, modules):
+        matches = matches or {value for key, value in found if key == name and fits(value)}
+    matches.update(value for key, value in folder_definitions(name) if key == name and fits(value))
     matches.update(item for item in extra if item.__name__ == name)
 
     if len(matches) > 1:

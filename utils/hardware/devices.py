@@ -82,11 +82,11 @@ def kernel_settings(context: torch.autocast, deterministic: bool) -> Iterator[No
         if context.device == "cuda":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest" if precision_of(context) == "fp32" else "high")  # high is TF32
-        if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs it to repeat, and reads it once
-            if not torch.are_deterministic_algorithms_enabled():
-                stack.callback(torch.use_deterministic_algorithms, False)
-                torch.use_deterministic_algorithms(True)
+            if deterministic:  # cuBLAS needs this to repeat, and reads it once
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if deterministic and not torch.are_deterministic_algorithms_enabled():
+            stack.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True)
         yield
 
 

@@ -21,10 +21,18 @@ from utils.types import JsonObject
 
 _NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".pq", ".pth", ".zst", ".7z", ".tar", ".tgz", ".parquet", ".xlsx", *PACKED)
 
-# What a spreadsheet would run: a formula, or after another sign, a function call or a link to a program or a sheet.
-# Some trim a cell before they look at it, and some take full-width signs as the plain ones.
+# What a spreadsheet would run. Some trim a cell before they look at it, and some take full-width signs as plain ones.
 _FORMULA = re.compile(
-    r"[\s\x00-\x1f\ufeff]*([=＝]|[+\-@＋－＠].*([^\W\d][\w.]{0,99}[(（]|\|[^|]*!|!\$?[A-Z]+\$?\d))", re.DOTALL
+    r"""[\s\x00-\x1f\ufeff]*
+    (   [=＝]
+      | [+\-@＋－＠]
+        (   .*[^\W\d][\w.]{0,99}[(（]                   # a function
+          | .*\|[^|]*!                                 # a link to a program
+          | (.*[-+*/^&!])?\$?[A-Z]{1,3}\$?\d{1,7}$     # a cell
+          | [\d. ]+[+*/^&][-+*/^&\d. ]*\d$             # a sum, but not a phone number
+        )
+    )""",
+    re.DOTALL | re.VERBOSE,
 )
 
 Writer = Callable[[IO[bytes], Iterable[JsonObject]], None]

@@ -47,4 +47,5 @@ def _suffix_for(file: Path, columns: Sequence[object]) -> str:
     if re.match(r'\[?\s*\{\s*("|$)|\[$', first_line):
         return ".json"
     fields = {fold(field.strip(' "')) for field in re.split("[,;\t|]", first_line)}
-    return ".txt" if fields.isdisjoint(map(fold, map(str, columns))) else ".csv"
+    is_header = re.fullmatch(r"\w+([,;\t|]\w+)+", first_line) or fields & {fold(str(name)) for name in columns}
+    return ".csv" if is_header else ".txt"

@@ -1,6 +1,7 @@
 """Training a tokenizer on the training text. The same text always gives the same vocabulary."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated
@@ -113,8 +114,8 @@ def _train_bpe(settings: _Settings, texts: Texts) -> Backend:
 def _train_word_level(settings: _Settings, texts: Texts) -> Backend:
     """A token for each of the most frequent words. Ties go in alphabetical order."""
     backend = _backend(models.WordLevel(unk_token="[UNK]"), settings, pre_tokenizers.WhitespaceSplit())
-    backend.add_special_tokens(list(SPECIAL.values()))  # so that one in the text is not counted as a word
-    return _trained(backend, trainers.WordLevelTrainer, settings, texts)
+    special = re.compile("|".join(map(re.escape, SPECIAL.values())))  # counted as a word, one leaves a gap in the ids
+    return _trained(backend, trainers.WordLevelTrainer, settings, lambda: (special.sub(" ", text) for text in texts()))
 
 
 def _trained(

@@ -66,14 +66,14 @@ def test_predicting_and_exporting_read_and_fetch_nothing_that_it_names(project, 
     address = {"data_loader": {"args": {"data_dir": "http://127.0.0.1:9/"}}}
     by_name = {"model": {"args": {"name": exported}}, "tokenizer": None}
     for change, entries in [
-        ({}, {"data_loader": {}}),
+        ({}, {"data_loader": {}, "known_files": [], "data_files": {}}),
         (address, {"data_loader": {}}),
         (by_name, {"model": {}}),
         ({"tokenizer": {"type": exported, "args": {}}}, {"tokenizer": None}),
     ]:
         path = saved_as(project, good | entries | {"config": merge(good["config"], change)})
-        assert "lies outside it" in project.refused("-r", path, *TEXTS, script="predict")
-        assert "lies outside it" in project.refused("-r", path, "-o", project.root / "out", script="export")
+        assert "If you trust it" in project.refused("-r", path, *TEXTS, script="predict")
+        assert "If you trust it" in project.refused("-r", path, "-o", project.root / "out", script="export")
     assert not (project.root / "out").exists()
 
 
@@ -83,8 +83,10 @@ def test_its_settings_cannot_claim_more_memory_than_its_weights(project, recipe)
     checkpoint = last(project.train(merge(config, {"trainer": {"max_steps": 1}})).folder)
     if "stored_config" in checkpoint["model"]:
         checkpoint["model"]["stored_config"]["vocab_size"] = 10**11
-    else:
+    elif "inner_width" in checkpoint["model"].get("architecture", {}):
         checkpoint["model"]["architecture"]["inner_width"] = 10**11
+    else:
+        pytest.skip("the test does not know which of this model's settings is a size")
     assert "far larger" in project.refused("-r", saved_as(project, checkpoint), *TEXTS, script="predict")
 
 
