@@ -49,7 +49,8 @@ class Distillation:
         self.settings = settings
         self.student_loader = loader
         self.problem_type = problem_type(loader)
-        _, self.deviation = describe(loader).get("target_scale") or (0.0, 1.0)  # of the targets of a regression
+        scale = describe(loader).get("target_scale")  # the mean and the standard deviation of a regression's targets
+        self.deviation: float = scale[1] if scale else 1.0
         self._check_settings()
 
         teacher = load_teacher(config, settings, loader, loaders, models, device)

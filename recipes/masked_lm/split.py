@@ -164,10 +164,10 @@ class DocumentSplit:
 def _find_threshold(hashes: np.ndarray, wanted: int, low: int, high: int) -> int:
     """Return the number from `low` to `high` with most nearly `wanted` of the hashes at or below it."""
     best = low
-    best_error = np.inf
+    best_error = len(hashes) + wanted
     while low <= high and best_error:
         middle = (low + high) // 2
-        count = np.count_nonzero(hashes <= middle)
+        count = int(np.count_nonzero(hashes <= middle))
         if count and abs(count - wanted) < best_error:
             best = middle
             best_error = abs(count - wanted)

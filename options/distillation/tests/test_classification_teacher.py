@@ -278,7 +278,9 @@ def test_keep_layers_takes_those_layers_of_a_named_model_or_of_init(project, top
     for wrong in ("[4]", "[]", "[1,1]", '{"encoder":[0]}', "2"):
         assert "model.args.keep_layers" in project.refused(config, "--set", f"model.args.keep_layers={wrong}")
     config["model"]["args"] = {"name": str(exported), "architecture": {"num_hidden_layers": 1}}
-    assert "keeps the first 1 of the 4 layers" in project.train(config).err
+    query = "transformer.bert.encoder.layer.0.attention.self.query.weight"
+    first_layer = torch.load(deep / "model_best.pth")["state_dict"][query]
+    assert torch.equal(last(project.train(config).folder)["state_dict"][query], first_layer)
 
 
 def test_what_would_go_wrong_in_silence_is_refused(project, topics, teacher, unlabelled):

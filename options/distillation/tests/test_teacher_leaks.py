@@ -40,6 +40,7 @@ def test_the_teachers_rows_are_not_held_out(project, is_old):
 @pytest.mark.parametrize(
     "recipe", [name for name in ("classification", "masked_lm", "generation", "tagging") if name in RECIPE_OF]
 )
+@pytest.mark.quick_cases(2)
 def test_unlabelled_rows_of_held_out_texts_and_groups_are_not_taught(project, recipe):
     data = Marked(project.root, recipe)
     data.write([row(mark) | {"text": f"m{mark:03} x unknown"} for mark in range(40)])

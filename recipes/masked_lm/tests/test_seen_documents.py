@@ -97,7 +97,7 @@ def test_init_holds_out_no_document_or_group_that_it_has_seen(project, group_col
 def test_the_shipped_config_suits_a_real_corpus(project):
     file = Path(os.environ["FIRELIGHTER_DATA"], "wikitext-2/valid.txt")
     result = project.train_until(2, read_config(ROOT / "configs/masked_lm.json"), "--data", file)
-    assert "warning" not in result.err.lower()
+    assert result.err.count("warning: ") == 1  # that of the stop
     assert "truncated" not in result.err
     loader = ConfigParser(None, result.folder, training=False).init_obj("data_loader", module_data)
     documents = sum(bool(line.strip()) for line in file.read_text("utf-8").splitlines())
