@@ -73,8 +73,8 @@ class PartlyTrained:
     def leave_out_base(self, checkpoint: Checkpoint) -> None:
         part = self.part
         settings = {"lora": part.lora and asdict(part.lora), "freeze": part.freeze, "dtype": part.dtype}
-        settings |= {"tokens": part.tokens, "experts": part.experts or []}
-        description = checkpoint["model"] | {"trained_part": settings}
+        found = {"tokens": part.tokens, "experts": part.experts or []}
+        description = checkpoint["model"] | {"trained_part": settings | found}
         state = checkpoint["state_dict"]
         if part.base and (left_out := part.base.unchanged(self.model, state)):
             description["base_weights"] = part.base.record(left_out)

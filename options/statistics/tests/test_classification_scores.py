@@ -194,6 +194,20 @@ def test_with_no_test_data_thresholds_are_fitted_and_no_score_is_published(proje
     assert "--data" in project.refused("-r", folder, script="test")
 
 
+def test_nothing_is_fitted_to_validation_rows_that_were_trained_on(project):
+    data = write_noisy(project.root / "two", KINDS["two"][0])
+    (data / "mixed.csv").write_bytes(
+        (data / "valid.csv").read_bytes() + (data / "train.csv").read_bytes().partition(b"\n")[2]
+    )
+    folder = trained(project, "two")
+    temperatures = []
+    for name in ("valid.csv", "mixed.csv"):
+        changes = ["--set", f"data_loader.data_files.valid={name}", "--set", "data_loader.args.score_trained_rows=true"]
+        project.run("test", "-r", folder, "--fit", "temperature", "--resamples", "0", *changes)
+        temperatures.append(json.loads(next(folder.glob("calibration*")).read_text())["temperature"])
+    assert temperatures[1] == pytest.approx(temperatures[0], rel=1e-4)
+
+
 def test_thresholds_move_a_metric_of_predictions_and_not_one_of_probabilities():
     class Hits:
         def statistics(self, output, target):

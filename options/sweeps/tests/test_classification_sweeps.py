@@ -30,7 +30,6 @@ def started(text):
 def test_a_grid_is_run_chosen_among_and_grown(project, topics):
     out = project.root / "sweep"
     config = tiny(topics, trainer={"epochs": 5})
-    (topics / "test.csv").write_text("which is never read")
     command = [config, "-o", out, "--seeds", "2", "--grid"]
     result = project.run("sweep", *command, f"{LR}=[1e-5, 0.01]")
     rows = table(out)
@@ -41,7 +40,7 @@ def test_a_grid_is_run_chosen_among_and_grown(project, topics):
         ("0.01", "42"),
         ("0.01", "43"),
     ]
-    assert not project.saved.exists()
+    assert not project.saved.exists() and not [*out.rglob("tested.json")]
     assert [path.name for path in out.rglob("*.pth")] == ["model_best.pth"] * 4
 
     # Each is an ordinary run, and best.json repeats the best setting's first.
