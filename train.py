@@ -38,6 +38,7 @@ import export
 import model as module_model
 from base import BaseTrainer
 from base.base_data_loader import as_loader
+from base.inference import seen_keys
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.lookup import Definition
@@ -59,6 +60,11 @@ def build_trainer(config: ConfigParser) -> Trainer:
     trainer_class = config.trainer_class(Trainer)  # Trainer, unless the config asks for a subclass
     config.open_run()
     device, _ = prepare_device(config["n_gpu"])
+
+    # An older checkpoint does not list the rows that it has seen, so its data is read.
+    if config.init_checkpoint and "seen" not in config.init_checkpoint:
+        parent = ConfigParser(None, config.init, training=False, extra=config.extra)
+        config.init_checkpoint["seen"] = torch.tensor(seen_keys(parent, module_data))
 
     # The loader comes first, as the rest are given what it learns from the data, such as the label names.
     data_loader = as_loader(config.init_obj("data_loader", module_data), config["seed"])

@@ -15,7 +15,6 @@ from base.batching import MicroBatch, Plan
 from base.contracts import Batch, Dataset
 from base.holding_out import SPLIT_SEED, Fold, Rows, RunHistory, Split, fold_of, split_rows
 from base.seen_rows import NO_KEYS, is_seen
-from utils.config.validation import StepsOrFraction, validate
 from utils.errors import ConfigError, DataError, shorten
 from utils.hardware.processes import rank, world_size
 from utils.log import log
@@ -26,6 +25,7 @@ from utils.seeding import derive_seed, generator, preserve_cpu_generators, seed_
 from utils.tensors import count_rows, has_rows, map_tensors, take_rows
 from utils.text.files import read_lines
 from utils.types import Json, JsonObject, Nested, State
+from utils.validation import StepsOrFraction, validate
 
 Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
 Output = TypeVar("Output")  # what the model's `predict` returns for a batch
@@ -123,7 +123,8 @@ class BaseDataLoader(Generic[Input, Output]):
             self.held_out = split.held_out
         if self.train_size and self.n_samples:
             subset = load_option("statistics", "data_loader.args.train_size").training_subset
-            self.sampler = subset(np.asarray(self.sampler), self.train_size, self._array("strata"), self.split_seed)
+            kept, is_resumed = np.asarray(self.sampler), bool(self.history.checkpoint)
+            self.sampler = subset(kept, self.train_size, self._array("strata"), self.split_seed, is_resumed)
 
     def split_training_rows(self, rows: Rows, amount: float) -> Split:
         """Choose the rows to hold out, and note them in `held_out_record`."""
@@ -281,9 +282,8 @@ class BaseDataLoader(Generic[Input, Output]):
         if self.evaluating:
             numbers = numbers[rank() :: world_size()]
         tasks = ((plan[number], epoch, rank(), world_size()) for number in numbers)  # a spawned worker has no rank
-        if numbers and (self.num_workers or has_option("fast_paths")):
-            fast_paths = load_option("fast_paths", "data_loader.args.num_workers")
-            return fast_paths.load_steps(self, self._load_step, tasks, min(self.num_workers, len(plan)))
+        if numbers and has_option("fast_paths"):  # whose workers give the same batches, sooner
+            return load_option("fast_paths").load_steps(self, self._load_step, tasks, min(self.num_workers, len(plan)))
         return map(self._load_step, tasks)
 
     def _load_step(self, task: tuple[np.ndarray, int, int, int]) -> list[MicroBatch]:

@@ -39,7 +39,7 @@ class Dataset(Protocol):
     - `lengths`, in tokens, for grouping and token budgets;
     - `sampling_weights`, for sampling with replacement;
     - `strata`, class numbers, for a stratified validation_split;
-    - `text_keys` and `group_keys`, made by `text_key` in base/holding_out.py. Rows that share either stay on one side
+    - `text_keys` and `group_keys`, made by `text_key` in base/seen_rows.py. Rows that share either stay on one side
       of that split, and a resumed run finds its held-out rows by their `text_keys` wherever they have moved.
     - `row_keys` [examples, 2], made by that function in base/seen_rows.py. An example that shares one with a row that
       the weights have seen is not scored. Without it, `text_keys` serve.

@@ -135,7 +135,7 @@ class Experiment(Builder):
         init = self.init_checkpoint
         if self.run_id and self.checkpoint and self.init and Path(self.init).exists():
             init = find_for_inference(Path(self.init)).checkpoint
-        self._init_weights: Json = init and [init.get("run", {}).get("id"), init["step"]]
+        self._init_weights: Json = [init.get("run", {}).get("id"), init["step"]] if init else None
         is_other = self._init_weights and info.get("init_weights", self._init_weights) != self._init_weights
         if is_other and self._init_weights[0] != info["id"]:
             raise UserError(

@@ -33,4 +33,4 @@ def row_keys(text_keys: Iterable[int], token_ids: Iterable[Sequence[int] | np.nd
 
 def is_seen(keys: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """Return for each row of `keys` whether any of them is among `seen`."""
-    return np.isin(keys, seen).any(1)
+    return np.asarray(np.isin(keys, seen).any(1))

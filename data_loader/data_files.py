@@ -11,7 +11,6 @@ from pydantic import NonNegativeInt
 from data_loader.readers import Record, holds_splits, is_empty, read_records
 from data_loader.sources import by_split, find_files
 from utils.config.paths import args_of
-from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, MissingSplit, format_names, suggest
 from utils.files import sha256_of
 from utils.log import log
@@ -20,6 +19,7 @@ from utils.text.files import address_of
 from utils.text.missing_column import MissingColumn
 from utils.text.records import NoSuchRows
 from utils.types import Checkpoint, Json, JsonObject
+from utils.validation import validate
 
 Column: TypeAlias = str | list[str]  # one, or several that are read as one
 

@@ -67,7 +67,7 @@ def read_records(
 def _of_one_split(file: DataFile, first: Record, records: Iterator[Record]) -> Iterator[Record]:
     """Yield the training rows, unless a column that is not read says that they are of several splits."""
     unread = [name for name in first if fold(name) not in map(fold, file.columns)]
-    splits = {name: {*found} for name in unread if (found := name_splits([str(first[name])[:20]]))}
+    splits = {name: set(named) for name in unread if (named := name_splits([str(first[name])[:20]]))}
     for record in records:
         for name, found in splits.items():
             found.update(name_splits([str(record.get(name))]))

@@ -20,13 +20,13 @@ from data_loader.data_files import (
 )
 from data_loader.readers import Format, Record, is_empty
 from data_loader.sources import find_files
-from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, shorten
 from utils.files import to_json
 from utils.log import log
 from utils.pretrained import PretrainedConfig, unknown_token_id
 from utils.text.records import fold
 from utils.types import Json, JsonObject
+from utils.validation import validate
 
 _NO_LIMIT = 10**9  # a tokenizer with no limit gives a larger one
 
@@ -169,7 +169,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
     def model_limit(self) -> int:
         """Return the most tokens that the model was made to read, for a length that the config does not set."""
         config = self.model_config()
-        positions = config and getattr(config.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(config.get_text_config(), "max_position_embeddings", 0) if config else 0
         limits = [limit for limit in (positions, self.tokenizer.model_max_length) if 0 < (limit or 0) < _NO_LIMIT]
         return min(limits, default=512)
 

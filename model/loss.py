@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from utils.config.validation import Fraction
 from utils.errors import ConfigError, format_names
 from utils.tensors import labels_of, logits_of, to_device
 from utils.types import Nested
+from utils.validation import Fraction
 
 
 def cross_entropy(output: Nested, target: Nested, label_smoothing: Fraction | None = 0.0) -> Tensor:

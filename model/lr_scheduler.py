@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from utils.config.validation import Fraction, StepsOrFraction, is_fraction
 from utils.types import State
+from utils.validation import Fraction, StepsOrFraction, is_fraction
 
 
 class _Curve(LRScheduler):

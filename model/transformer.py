@@ -14,7 +14,6 @@ from base import BaseModel
 from model.loading import AutoClass, load_pretrained
 from model.passes import Passes, mark_as_built
 from model.stored_config import checked_stored_config, limited_modules
-from utils.config.validation import validate
 from utils.errors import CheckpointError, ConfigError, RunError, one_line, shorten, suggest
 from utils.log import log
 from utils.options import load_option
@@ -29,6 +28,7 @@ from utils.pretrained import (
 )
 from utils.tensors import concatenate, host_copy
 from utils.types import JsonObject
+from utils.validation import validate
 
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers")
 # Architectures in which padding reaches the other positions, by a convolution or the like, whatever the attention mask.

@@ -327,7 +327,7 @@ def test_data_that_moved_resumes_quietly_and_data_that_changed_is_named(project,
 
 
 def test_a_head_for_other_labels_is_replaced(project, trained, topics):
-    file = write_csv(project.root / "two.csv", [row for row in topic_rows(45, 0) if row[1] != "cats"])
+    file = write_csv(project.root / "two.csv", [row for row in topic_rows(45, 8) if row[1] != "cats"])
     before = load(trained / "model_best.pth")
     pretrained = as_pretrained(trained / "model_best.pth", project.root / "plain")
     other = tiny(topics, model={"args": {"architecture": {"hidden_size": 64}}}, tokenizer={"type": "bpe"})

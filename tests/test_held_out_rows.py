@@ -196,7 +196,7 @@ def test_what_cannot_be_known_is_an_error(tmp_path, variant):
         data.loader(trained_on_all)
 
     data.write([row(mark) for mark in sides(loader)[0]])
-    with pytest.raises(DataError, match="no longer has"):
+    with pytest.raises(DataError, match="has lost the rows"):
         data.loader(checkpoint)
     with pytest.raises(DataError, match="too old"):
         data.loader(checkpoint | {"held_out": FORMAT_1})
@@ -272,7 +272,8 @@ def test_only_a_file_that_is_split_needs_the_group_column(project, variant):
         project.run("predict", "-r", folder, "--data", plain)
     assert "there is no column 'group'" in project.refused(config, "--data", plain)
 
-    files = {"train": plain.name, "valid": plain.name}
+    other = data.write(ROWS[8:16], [name for name in COLUMNS if name != "group"], project.root / "other.csv")
+    files = {"train": plain.name, "valid": other.name}
     assert "group_column has no effect" in project.train(merge(config, {"data_loader": {"data_files": files}})).err
 
 
@@ -280,7 +281,7 @@ def test_a_loader_that_cannot_keep_groups_refuses_them(tmp_path):
     class Mine(TextLoader):
         def __init__(self, **options):
             super().__init__(**options)
-            self.start({"train": [(torch.zeros(1), 0)] * 9}, None)
+            self.start({"train": [(torch.full([1], number), 0) for number in range(9)]}, None)
 
     class Forgetful(Mine):
         takes_group_column = True

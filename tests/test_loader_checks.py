@@ -35,11 +35,13 @@ def test_a_missing_test_file_is_refused_before_training(project, recipe):
 
 
 @pytest.mark.parametrize("recipe", only("masked_lm", "ranking"))
-def test_masking_nothing_is_a_warning(tmp_path, warnings, recipe):
+def test_masking_nothing_is_refused_unless_there_is_something_else_to_learn(tmp_path, warnings, recipe):
     data = marked(tmp_path, recipe)
-    data.loader()
-    if recipe == "ranking":
-        data.loader(mask_rate=0, masked_lm=False)
+    if recipe == "masked_lm":
+        with pytest.raises(ConfigError, match="nothing to learn"):
+            data.loader(mask_rate=0)
+        return
+    data.loader(mask_rate=0, masked_lm=False)
     assert "mask_rate" not in str(warnings)
     data.loader(mask_rate=0)
     assert "mask_rate is 0" in str(warnings)

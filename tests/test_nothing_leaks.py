@@ -130,3 +130,9 @@ def test_a_resume_takes_reading_settings_that_give_the_same_rows(project, topics
     settings = {"delimiter": ",", "quoting": "csv", "skip_rows": 0, "format": "csv", "skip_empty": True}
     project.train_until(3, "-r", folder, *(f"--set=data_loader.args.{k}={json.dumps(v)}" for k, v in settings.items()))
     assert "other rows" in project.refused("-r", folder, "--set", "data_loader.args.skip_rows=5")
+
+
+def test_a_prompt_that_mentions_an_address_is_left_as_it_is():
+    args = {"prompt": "See https://example.com/help?topic=cats for {text}", "data_dir": "https://example.com/?sig=1"}
+    hidden = without_secrets(args, keep_prose=True)
+    assert hidden["prompt"] == args["prompt"] and "sig" not in hidden["data_dir"]

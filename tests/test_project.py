@@ -24,7 +24,7 @@ from new_project import manifests, template_extras, template_files
 from parse_config import ConfigParser
 from utils.config.read import read_config
 from utils.config.schema import TopLevel, TrainerSettings
-from utils.config.validation import Signature
+from utils.validation import Signature
 
 CORE = ["utils", "base", "trainer", "data_loader", "model"]
 FOLDERS = manifests(template_files())
@@ -144,6 +144,7 @@ def test_the_docs_list_the_other_keys_and_the_flags(capsys):
         "data_files",
         "run_history",
         "keeps_columns",
+        "model_config",
     }  # by the program
     loader = {*Signature(BaseDataLoader).hints, *Signature(TextLoader).hints} - given
     assert keys_in("config.md", "## Batches") | keys_in("data.md", "## Settings") == loader

@@ -61,7 +61,9 @@ def test_a_format_2_run_predicts_scores_and_resumes_as_it_did(project, archive):
         assert_close(json.loads(project.run("test", "-r", run, "--resamples", "0").out), expected["scores"])
         project.run("export", "-r", run, "-o", "exported")
         assert project.train("-r", run).folder == run
-        afresh = project.train("-c", "config.json").folder.absolute()
+        # These rankers were validated on the queries that they trained on.
+        flags = ["--set", "data_loader.args.score_trained_rows=true"] if "ranking" in archive.stem else []
+        afresh = project.train("-c", "config.json", *flags).folder.absolute()
 
     for folder in (run, afresh):
         assert_close(records(folder), expected["records"])

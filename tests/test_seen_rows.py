@@ -22,7 +22,7 @@ def marks_of(loader):
 
 def disguised(entry, rng):
     """The same text, or one that the tokenizer cannot tell from it."""
-    return entry | {"text": rng.choice([entry["text"], entry["text"].replace(" ", "  ")])}
+    return entry | {"text": rng.choice([entry["text"], entry["text"].replace(" y", "  y")])}
 
 
 @pytest.mark.parametrize("variant", RECIPE_OF)
@@ -69,7 +69,9 @@ def test_a_test_file_is_scored_on_its_unseen_rows_with_the_training_file_gone(pr
     mixed = scores([0, 1, *range(40, 48), 2])
     assert mixed.pop(LEFT_OUT) == 3
     if recipe != "infilling":  # whose blanks go by a row's place in the file
-        assert mixed == pytest.approx(unseen, rel=1e-4)
+        assert mixed.keys() == unseen.keys()
+        for name, value in unseen.items():
+            assert mixed[name] == (None if value is None else pytest.approx(value, rel=1e-4))
     if recipe != "masked_lm":  # whose predictions are for blocks of tokens
         marked = [entry.get("trained_on", False) for entry in records(folder / "test/predictions.jsonl")]
         assert marked == [True, True, *[False] * 8, True]
@@ -122,3 +124,12 @@ def test_an_older_checkpoint_is_known_by_its_training_file(project, topics):
     torch.save({key: value for key, value in load(path).items() if key not in ("seen", "rules_version")}, path)
     mixed = write_csv(project.root / "mixed.csv", [*topic_rows(45, 0)[:5], *topic_rows(12, 77)])
     assert json.loads(project.run("test", "-r", path, "--data", mixed).out)[LEFT_OUT] == 5
+
+
+def test_what_an_older_init_has_seen_is_not_held_out(project, topics):
+    other = write_csv(project.root / "other.csv", topic_rows(45, 0))
+    path = project.train(tiny(topics), f"--set=data_loader.data_files.train={other}").folder / "model_best.pth"
+    torch.save({key: value for key, value in load(path).items() if key not in ("seen", "rules_version")}, path)
+    grown = write_csv(project.root / "grown.csv", [*topic_rows(45, 0), *topic_rows(6, 9)])
+    folder = project.train(tiny(topics), "--init", path, "--data", grown).folder
+    assert load(folder / "model_best.pth")["held_out"]["indices"].min() >= 45

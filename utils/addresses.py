@@ -12,13 +12,18 @@ _MARK = "?hidden="
 _whole_addresses: dict[str, str] = {}  # by their public form, for as long as this process lasts
 
 
-def without_secrets(value: Json) -> Json:
-    """Return JSON data, or one text, in which such parts of each address have given way to a hash of them."""
+def without_secrets(value: Json, keep_prose: bool = False) -> Json:
+    """Return JSON data, or one text, in which such parts of each address have given way to a hash of them.
+
+    `keep_prose` spares a text that only mentions an address, such as a prompt.
+    """
     if isinstance(value, dict):
-        return {without_secrets(key): without_secrets(item) for key, item in value.items()}
+        return {without_secrets(key): without_secrets(item, keep_prose) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(without_secrets, value))
-    return _WITH_SECRET.sub(_public_form, value) if isinstance(value, str) else value
+        return [without_secrets(item, keep_prose) for item in value]
+    if not isinstance(value, str) or (keep_prose and not _WITH_SECRET.fullmatch(value)):
+        return value
+    return _WITH_SECRET.sub(_public_form, value)
 
 
 def _public_form(match: re.Match[str]) -> str:

@@ -13,10 +13,10 @@ from base.weights import frozen_names, load_weights, match_structure
 from model.transformer import TransformerModel
 from options.distillation.quiet import silenced
 from utils.config.binding import Binding
-from utils.config.validation import validate
 from utils.errors import ConfigError, format_names, suggest
 from utils.pretrained import PretrainedModel
 from utils.types import Json, JsonObject
+from utils.validation import validate
 
 _PATH = "model.args.keep_layers"
 # The fields in which architectures count each stack's layers.

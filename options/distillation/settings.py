@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from utils.config.schema import TrainerSettings
-from utils.config.validation import Fraction, check_section
 from utils.errors import ConfigError
 from utils.types import JsonObject
+from utils.validation import Fraction, check_section
 
 
 @dataclass

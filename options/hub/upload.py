@@ -9,10 +9,10 @@ from pathlib import Path
 
 from utils import shell
 from utils.config.schema import TrainerSettings
-from utils.config.validation import check_section
 from utils.errors import RunError, UserError, one_line
 from utils.log import log
 from utils.text.files import local_path
+from utils.validation import check_section
 
 _MODEL_FILE = re.compile(
     r"(pytorch_|tf_|flax_|adapter_)?model([-.][\w.-]+)?\.(safetensors|bin|h5|msgpack|json)|[\w.-]+\.(spm|model)"

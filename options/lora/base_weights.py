@@ -10,10 +10,10 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from utils.config.validation import validate
 from utils.errors import CheckpointError, format_names
 from utils.tensors import checksum
 from utils.types import Checkpoint, JsonObject
+from utils.validation import validate
 
 HOW_TO_MOVE = "If it has moved, name its new place with --set model.args.name=FOLDER."
 

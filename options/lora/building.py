@@ -15,11 +15,11 @@ from options.lora.loading import BaseLoader, check_architecture, note_loaded_by_
 from options.lora.settings import PART_KEYS, PeftSettings, new_part, stored_part
 from options.lora.trained_part import HasUntrainedTokens, TrainsPart, train_part
 from utils.config.binding import Binding
-from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.log import log
 from utils.pretrained import is_adapter_folder
 from utils.untrusted import mark_untrusted
+from utils.validation import validate
 
 
 def check_model(binding: Binding) -> None:

@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from options.lora.base_weights import HOW_TO_MOVE, BaseWeights, base_record
 from utils.config.paths import args_of
-from utils.config.validation import Fraction, Signature, validate
 from utils.errors import CheckpointError, ConfigError, require
 from utils.text.files import local_path
 from utils.types import Checkpoint, Config, JsonObject
+from utils.validation import Fraction, Signature, validate
 
 # The keys in model.args, with their types.
 PART_KEYS: dict[str, object] = {

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 from torch.optim._muon import muon as torch_muon
 from torch.optim.adamw import adamw
 
-from utils.config.validation import Fraction
 from utils.log import log
 from utils.types import JsonObject
+from utils.validation import Fraction
 
 # Those of torch.optim.Muon, which are from Jordan et al., "Muon: An optimizer for hidden layers in neural networks".
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)

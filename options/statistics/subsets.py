@@ -3,9 +3,9 @@
 import numpy as np
 
 from base.batching import interleave_classes
-from utils.config.validation import is_fraction
 from utils.errors import ConfigError
 from utils.seeding import generator
+from utils.validation import is_fraction
 
 
 def training_subset(

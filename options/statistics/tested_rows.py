@@ -10,10 +10,10 @@ from base import BaseDataLoader
 from base.evaluation import Evaluation
 from data_loader.readers import holds_splits
 from data_loader.text_loader import TextLoader
-from utils.config.validation import Signature
 from utils.errors import UserError, suggest
 from utils.files import to_json
 from utils.types import Config, Json, JsonObject
+from utils.validation import Signature
 
 _MISSING = object()
 

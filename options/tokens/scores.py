@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from utils.config.validation import Fraction
 from utils.errors import ConfigError
 from utils.tensors import IGNORE, labels_of, logits_of, on_host, to_device
 from utils.types import Nested
+from utils.validation import Fraction
 
 Target = Tensor | Mapping[str, Nested]
 

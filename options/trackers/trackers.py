@@ -14,11 +14,11 @@ from pathlib import Path
 
 from utils.addresses import without_secrets
 from utils.config.schema import TrainerSettings
-from utils.config.validation import check_section
 from utils.errors import require, shorten
 from utils.files import to_json
 from utils.log import log
 from utils.types import Config, Json, JsonObject
+from utils.validation import check_section
 
 # How long the end of a run waits for a tracker, in seconds. A store on this machine cannot be down, only slow.
 SERVER_WAIT = 5

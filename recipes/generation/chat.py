@@ -12,11 +12,11 @@ from model.transformer import check_length
 from recipes.generation import unpadded
 from recipes.generation.generator import TextGenerator
 from recipes.generation.log_probs import log_probs_in_chunks
-from utils.config.validation import validate
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE, logits_of, on_host, take
 from utils.types import Json, JsonObject
+from utils.validation import validate
 
 
 class ChatModel(TextGenerator):

@@ -24,7 +24,6 @@ from recipes.generation.conversations import LATER_KEYS, Conversation, Conversat
 from recipes.generation.loader import Generated, evenly_spaced, prediction_fields
 from recipes.generation.terminal import converse
 from recipes.generation.turns import function_of, is_learnt
-from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
 from utils.options import load_option
@@ -33,6 +32,7 @@ from utils.tensors import IGNORE, has_rows, on_host
 from utils.text.records import NoSuchRows, fold, select
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested, Unfinished
+from utils.validation import validate
 
 MAX_REPLY = 256  # tokens, unless model.args.generation or the training replies say otherwise
 

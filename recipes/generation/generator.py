@@ -11,11 +11,11 @@ from model.transformer import PretrainedBase, TransformerModel, check_length, ma
 from options.tokens.special import end_token_id
 from recipes.generation.decoding import OutputFormat
 from recipes.generation.sampling import SeededSampler
-from utils.config.validation import Fraction, Signature
 from utils.errors import ConfigError
 from utils.pretrained import PretrainedConfig, Tokenizer
 from utils.tensors import IGNORE, on_host, take
 from utils.types import JsonObject, Unfinished
+from utils.validation import Fraction, Signature
 
 # Each weight in the config of a mixture of experts, with the outputs that it multiplies.
 _ROUTER_LOSSES = {

@@ -22,7 +22,6 @@ from recipes.generation.languages import check_languages, set_languages
 from recipes.generation.limits import Limits, choose_limits
 from recipes.generation.pairs import Pair, input_of, read_pairs, tidy
 from recipes.generation.prompts import PromptFormat
-from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, format_names
 from utils.log import log
 from utils.pretrained import Tokenizer
@@ -31,6 +30,7 @@ from utils.text.long_texts import LONG, cut_text
 from utils.text.records import Record, fold
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Unfinished
+from utils.validation import validate
 
 # An example's text, or several with num_return_sequences. None where it had no prompt.
 Generated: TypeAlias = str | list[str] | None
@@ -324,7 +324,6 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
             "lengths": list(self.limits),
             "end_token": self.format.end,
             "output_format": self.output_format,
-            "has_old_rules": self.history.has_old_rules,  # for the model and the metrics
         }
 
     def input_columns(self) -> list[Column]:

@@ -17,10 +17,10 @@ from base import BaseModel
 from recipes.infilling.canvas import CanvasBatch
 from recipes.infilling.decoding import Fillings, fill_canvases
 from recipes.infilling.encoder import InfillingArchitecture, InfillingEncoder
-from utils.config.validation import Signature
 from utils.pretrained import Tokenizer
 from utils.tensors import host_copy, to_device
 from utils.types import JsonObject
+from utils.validation import Signature
 
 TERMS = ("location", "word", "blank")  # the log-probabilities of an action's gap, word and split
 

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from utils.config.validation import Fraction
+from utils.validation import Fraction
 
 
 @dataclass

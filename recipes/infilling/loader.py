@@ -21,13 +21,13 @@ from data_loader.readers import Record
 from data_loader.sample_data import docstrings, write_splits
 from data_loader.text_loader import TextLoader, note_truncated, pad, text_keys, text_of
 from options.tokens.cache import encode_in_pieces
-from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
 from utils.log import log
 from utils.pretrained import Tokenizer, unknown_token_id
 from utils.text.long_texts import LONG, batches, cut_text
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Checkpoint, Json, JsonObject, State
+from utils.validation import Fraction
 
 BLANK = re.compile(r"(_{3,}|<blank(?:_\d+)?>)")
 MAX_INPUT = 10_000  # tokens in a text to fill, which cannot be truncated; attention over more takes gigabytes

@@ -22,7 +22,6 @@ from options.tokens.cache import TokenRows, cached_keys, cached_rows, cached_tok
 from options.tokens.masking import Masker
 from recipes.masked_lm.corpus import Example, MaskedCorpus, MaskedInputs
 from recipes.masked_lm.split import DocumentSplit, is_in
-from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.pretrained import Tokenizer, UntrainedTokenizer, frame_of
@@ -30,6 +29,7 @@ from utils.tensors import IGNORE, logits_of
 from utils.text.long_texts import cut_text
 from utils.text.records import clean, fold
 from utils.types import Json, JsonObject, Nested, State
+from utils.validation import Fraction
 
 BLOCK_LENGTH = 128  # of packed examples, unless the config or the model says otherwise
 _SAMPLE = 1000  # documents on which a pretrained tokenizer is tried

@@ -12,11 +12,11 @@ from data_loader.data_files import DataFiles
 from data_loader.readers import Record
 from recipes.ranking.loader import RankingLoader
 from recipes.ranking.logs import MAX_RESULTS, Result, append_result, gather_lists, whole_number
-from utils.config.validation import validate
 from utils.errors import ConfigError, DataError, shorten
 from utils.pretrained import Tokenizer, UntrainedTokenizer
 from utils.text.files import read_lines
 from utils.text.tokenizers import SPECIAL
+from utils.validation import validate
 
 OFFSET = 10  # added to each id, to make room for these:
 RESERVED = ["[PAD]", "[SEP]", "[CLS]", "[MASK]", "[UNK]"]

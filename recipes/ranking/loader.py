@@ -23,7 +23,6 @@ from recipes.ranking.logs import Columns, Result, by_row_number, gather_lists, h
 from recipes.ranking.losses import POINTWISE
 from recipes.ranking.propensities import read_propensities
 from recipes.ranking.report import clicks_by_position, worst_queries
-from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError
 from utils.log import log
 from utils.options import load_option
@@ -35,6 +34,7 @@ from utils.text.files import local_path, locate, stands_alone
 from utils.text.records import clean
 from utils.types import Json, JsonObject, Nested
 from utils.untrusted import check_may_read_data
+from utils.validation import Fraction
 
 Objective = Literal["naive_pointwise", "naive_listwise", "two_tower", "ips_pointwise", "ips_listwise", "dla"]
 Tensors = dict[str, Tensor]
@@ -73,7 +73,8 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
         **options: Json,
     ) -> None:
         super().__init__(**options)
-        if self.history.has_old_rules:  # such a run may have only its training queries to validate on
+        # An older run may have only its training queries to validate on, and so has this sample, by design.
+        if self.history.has_old_rules or options.get("data_dir") == "sample://clicks":
             self.options.setdefault("score_trained_rows", True)
         self.objective = objective
         self.masked_lm = masked_lm
@@ -287,7 +288,6 @@ class RankingLoader(TextLoader[list[Result], Tensors]):
             "masked_lm": self.masked_lm,
             "shown_positions": self.shown_positions,
             "stored_propensities": stored_propensities,
-            "has_old_rules": self.history.has_old_rules,  # for the loss
         }
 
     # Prediction and reports.

@@ -22,7 +22,7 @@ Weight = Annotated[float, Field(ge=1)]
 
 
 class ClickLoss:
-    """`objective` and `has_old_rules` come from the loader.
+    """`objective` comes from the loader, and `has_old_rules` from the checkpoint.
 
     `normalize` concerns only ips_listwise and dla. It is off unless a run began when it was the default, as it cancels
     the weight of a query's only click.

@@ -74,7 +74,7 @@ def sample_searches(folder: Path) -> None:
 
 
 def sample_clicks(folder: Path) -> None:
-    """Write different showings of the same queries for each split. Scoring them takes score_trained_rows."""
+    """Write different showings of the same queries for each split. So score_trained_rows is its default."""
     judged = shop_judgments()
     write_results(folder / "judgments.csv", itertools.chain(*judged), [*TEXT_FIELDS, "grade"])
 

@@ -10,9 +10,9 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from recipes.ranking.logs import FILE_FIELDS, Result
-from utils.config.validation import Fraction
 from utils.files import atomic_write
 from utils.seeding import generator
+from utils.validation import Fraction
 
 
 @dataclass

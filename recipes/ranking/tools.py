@@ -13,12 +13,12 @@ from recipes.ranking.logs import TEXT_FIELDS, Columns, Result, gather_lists, rea
 from recipes.ranking.propensities import write_propensities
 from recipes.ranking.simulation import ClickSimulator, write_results
 from utils.config.check import check_config
-from utils.config.validation import validate
 from utils.errors import DataError, UserError, suggest
 from utils.log import log, start_logging
 from utils.publish.outputs import check_spares_run
 from utils.run.resume import find_for_inference
 from utils.text.files import local_path
+from utils.validation import validate
 
 # The fields of ClickSimulator, each with the help text of its flag.
 SETTINGS = {

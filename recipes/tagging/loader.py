@@ -22,7 +22,6 @@ from recipes.tagging.schemes import OUTSIDE, Scheme
 from recipes.tagging.sentences import Sentence, SplitOn
 from recipes.tagging.tag_set import TagSet
 from recipes.tagging.windows import Window, WindowCutter, WordPiece
-from utils.config.validation import Fraction
 from utils.errors import ConfigError, DataError, shorten
 from utils.files import sha256_of
 from utils.log import log
@@ -33,6 +32,7 @@ from utils.tensors import IGNORE, logits_of
 from utils.text.records import clean
 from utils.text.tokenizers import fit_tokenizer
 from utils.types import Json, JsonObject, Nested
+from utils.validation import Fraction
 
 _Tensors = dict[str, Tensor]
 

@@ -20,9 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recipes.tagging.schemes import MIDDLE_LAST_SINGLE, OUTSIDE
-from utils.config.validation import Fraction
 from utils.tensors import IGNORE, labels_of, logits_of, to_device
 from utils.types import Nested
+from utils.validation import Fraction
 
 Target = Mapping[str, Tensor]
 

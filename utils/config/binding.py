@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
 from utils.config.lookup import Definition
-from utils.config.validation import Signature
 from utils.errors import ConfigError, suggest
 from utils.types import Built, Json, JsonObject
+from utils.validation import Signature
 
 # Values for the arguments that a target names and the config leaves out. Each is computed only if it is wanted.
 Defaults: TypeAlias = Mapping[str, Callable[[], Json]]

@@ -11,9 +11,9 @@ from utils.config.paths import args_of, differences, set_value, value_at
 from utils.config.read import as_json
 from utils.config.sample import leave_sample_data
 from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings
-from utils.config.validation import check_finite, check_section, validate
 from utils.errors import ConfigError, format_names, nearest, suggest
 from utils.types import Config, Json, JsonObject
+from utils.validation import check_finite, check_section, validate
 
 _TOP_LEVEL = TopLevel.__annotations__
 _TRAINER = TrainerSettings.__annotations__
@@ -53,7 +53,7 @@ _CHANGEABLE_ON_RESUME = re.compile(
     r"trainer\.(?!monitor$|type$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
     r"|n_gpu|optimizer\.args\.lr|test_metrics|data_loader\.data_files.*"
     r"|data_loader\.args\.(data_dir|sha256.*|encoding|num_workers|eval_batch_size|eval_max_tokens|score_trained_rows"
-    r"|format|delimiter|quoting|quote|skip_rows|skip_empty)"  # which only say how to read the rows
+    r"|format|delimiter|quoting|quote|sheet|skip_rows|skip_empty)"  # which only say how to read the rows
 )
 _FIXED_BY_WEIGHTS = r"model\.(type|args\.(name|architecture.*|keep_layers.*))|tokenizer.*"
 
@@ -63,7 +63,7 @@ def check_config(config: Config) -> Config:
     for key, value in config.items():
         check_finite(value, key)
     checked = vars(TopLevel()) | _validated(config, _TOP_LEVEL)
-    checked["data_loader"] = without_secrets(checked["data_loader"])
+    checked["data_loader"] = without_secrets(checked["data_loader"], keep_prose=True)
     for key, section in SECTIONS.items():
         checked[key] = check_section(checked[key], section, key)
     checked["trainer"] = _validated(checked["trainer"], _TRAINER, "trainer.")

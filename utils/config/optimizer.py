@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from utils.config.binding import Binding, Defaults
 from utils.config.schema import OptimizerSection
-from utils.config.validation import Signature, validate
 from utils.errors import ConfigError, format_names
 from utils.types import Built, JsonObject
+from utils.validation import Signature, validate
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from utils.config.validation import StepsOrFraction
 from utils.errors import ConfigError
 from utils.types import JsonObject
+from utils.validation import StepsOrFraction
 
 Limits = tuple[int | None, int | None]  # the most examples and tokens in a micro-batch
 SPLITS = ("train", "valid", "test", "unlabelled")

@@ -11,11 +11,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt, ValidationError
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from utils.config.validation import adapter_for, validate
 from utils.errors import ConfigError, format_names, shorten
 from utils.run.migrations import migrate
 from utils.run.state import RunState
 from utils.types import Checkpoint, Json, JsonObject
+from utils.validation import adapter_for, validate
 
 _SLACK = 2**20  # bytes or items, so that the limits never bind a small file
 _MAX_DEPTH = 120

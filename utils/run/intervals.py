@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from utils.config.schema import TrainerSettings
-from utils.config.validation import is_fraction
 from utils.run.state import RunState
+from utils.validation import is_fraction
 
 
 @dataclass

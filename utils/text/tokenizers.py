@@ -10,10 +10,10 @@ from pydantic import Field, PositiveInt
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
-from utils.config.validation import check_section
 from utils.log import log, show_bars
 from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer, UntrainedTokenizer
+from utils.validation import check_section
 
 SPECIAL = {
     "pad_token": "[PAD]",

@@ -60,7 +60,7 @@ def test_gleu_is_refused_as_ambiguous_except_in_an_older_run(project):
     config = tiny(write_pairs(project.root / "pairs"), "t5")
     assert "google_bleu" in project.refused(config | {"metrics": ["gleu"]})
     checkpoint = last(project.train(config).folder)
-    del checkpoint["rules_version"], checkpoint["data_loader"]["has_old_rules"]
+    del checkpoint["rules_version"]
     checkpoint["config"]["metrics"] = ["gleu"]
     torch.save(checkpoint, project.root / "old.pth")
     assert "gleu" in project.run("test", "-r", project.root / "old.pth", "--resamples", 0).out
