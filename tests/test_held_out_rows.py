@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from marked_rows import BUILT_IN, COLUMNS, RECIPE_OF, TEXT_SETTING, Marked, marks_in, row, sides
-from support import last
+from support import last, logged
 
 import data_loader as module_data
 from base import BaseDataLoader
@@ -274,7 +274,7 @@ def test_only_a_file_that_is_split_needs_the_group_column(project, variant):
 
     other = data.write(ROWS[8:16], [name for name in COLUMNS if name != "group"], project.root / "other.csv")
     files = {"train": plain.name, "valid": other.name}
-    assert "group_column has no effect" in project.train(merge(config, {"data_loader": {"data_files": files}})).err
+    assert logged(project.train(merge(config, {"data_loader": {"data_files": files}})).folder, "val_loss")
 
 
 def test_a_loader_that_cannot_keep_groups_refuses_them(tmp_path):

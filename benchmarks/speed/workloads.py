@@ -39,7 +39,7 @@ def _workload(name: str, data: Path | None) -> JsonObject:
     if name == "classifier":
         sample, folder, files = ("sample://topics", "train.csv"), "banking77", "train.csv"
         config = _config("TextClassifier", {"name": MINILM}, "TextClassificationLoader", "cross_entropy", batch_size=32)
-        config["data_loader"]["args"]["label_column"] = "category" if data else "label"
+        config["data_loader"]["args"] |= {"label_column": "category" if data else "label", "max_length": 128}
     elif name == "masked_lm":
         sample, folder, files = ("sample://text", "train.txt"), "wikitext-2", "test.txt"
         model = {"architecture": SMALL_BERT | {"intermediate_size": 1024}}
@@ -49,11 +49,12 @@ def _workload(name: str, data: Path | None) -> JsonObject:
         sample = ("sample://chat", "train.jsonl")
         folder, files, batch_size = CHATS[name]
         model = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": {}}
-        config = _config("ChatModel", model, "ChatLoader", "TokenCrossEntropy", batch_size=batch_size)
+        config = _config("ChatModel", model, "ChatLoader", "TokenCrossEntropy", batch_size=batch_size, max_length=1024)
     elif name in STEPS:
         sample, folder, files = ("sample://names", "train.csv"), "shakespeare", SHAKESPEARE
         model = {"name": "google-t5/t5-small" if name == "t5" else "distilbert/distilgpt2"}
         config = _config("TextGenerator", model, "GenerationLoader", "TokenCrossEntropy", batch_size=16)
+        config["data_loader"]["args"] |= {"max_input_length": 128, "max_target_length": 128}
         config["data_loader"]["args"]["task_prompt"] = None if name == "t5" else "\n"
     else:
         return read_config(name)
