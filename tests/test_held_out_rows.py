@@ -196,7 +196,7 @@ def test_what_cannot_be_known_is_an_error(tmp_path, variant):
         data.loader(trained_on_all)
 
     data.write([row(mark) for mark in sides(loader)[0]])
-    with pytest.raises(DataError, match="has lost the rows"):
+    with pytest.raises(DataError, match="that this run held out"):
         data.loader(checkpoint)
     with pytest.raises(DataError, match="too old"):
         data.loader(checkpoint | {"held_out": FORMAT_1})

@@ -113,7 +113,7 @@ def test_standard_input_top_k_and_a_warning_that_every_part_gives(project, monke
     file = write_csv(project.root / "long.csv", [["x " * 99]] * 6, ["text"])
     warnings = project.run("predict", "-r", folder, "--data", file).err
     assert "inputs 1 to 2, and perhaps later ones: input: 2 of 2 texts are truncated" in warnings
-    assert warnings.count("texts are cut") == 1
+    assert warnings.count("texts are truncated") == 1
 
 
 @pytest.mark.parametrize("recipe", set(BUILT_IN) & {"classification"})

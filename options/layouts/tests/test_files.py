@@ -97,7 +97,7 @@ def test_fasttext_lines(write):
     assert read(write("b.train", "__label__a __label__b wet\n")) == [{"text": "wet", "label": ["a", "b"]}]
 
 
-def test_a_folder_for_each_class(write, tmp_path, capsys):
+def test_a_folder_for_each_class(write, tmp_path):
     for number, (text, label) in enumerate(ROWS):
         write(f"sea/train/{label}/{number}.txt", f"{text}\nmore")
     write("sea/train/calm/.DS_Store", b"\0\0")
@@ -108,8 +108,8 @@ def test_a_folder_for_each_class(write, tmp_path, capsys):
         [f"{text}\nmore", label] for text, label in (ROWS[0], ROWS[2], ROWS[1])
     ]
     write("sea/train/urls.txt", "not data")
-    assert find_files(None, str(folder / "train")) == [folder / "train/urls.txt"]
-    assert 'format to "folders"' in capsys.readouterr().err
+    with pytest.raises(DataError, match='format to "folders"'):
+        find_files(None, str(folder / "train"))
     assert find_files(None, str(folder / "train"), class_folders=True) == [folder / "train"]
     write("tables/2020/a.csv", CSV)
     with pytest.raises(DataError, match="name the glob"):
@@ -122,8 +122,8 @@ def test_a_column_assigns_rows_to_splits(write, capsys):
         [[*row, s] for row, s in zip(ROWS, ["Train", "dev", "test"], strict=True)],
         [*COLUMNS, "split"],
     )
-    assert read(path, split="train") == read(path, split="train") == CLEAN
-    assert capsys.readouterr().err.count("--set data_loader.args.split_column=split") == 1
+    with pytest.raises(DataError, match=r"--set data_loader\.args\.split_column=split"):
+        read(path, split="train")
     assert holds_splits(path, split_column="split") == ["train", "valid", "test"]
     for row, split in zip(CLEAN, ("train", "valid", "test"), strict=True):
         assert read(path, split=split, split_column="split") == [row]

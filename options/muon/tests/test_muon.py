@@ -40,7 +40,7 @@ def test_it_takes_the_steps_of_torch_s_two_optimizers(bfloat16, monkeypatch):
 
 
 def muon_names(model, **spec):
-    groups = GroupRules(Binding({"type": "MuonAdamW", **spec}, "optimizer", MuonAdamW)).trainable_groups(model)
+    groups = GroupRules(Binding({"type": "MuonAdamW", **spec}, "optimizer", MuonAdamW), False).trainable_groups(model)
     chosen = {parameter for group in MuonAdamW(groups).param_groups if group["muon"] for parameter in group["params"]}
     return {name for name, parameter in model.named_parameters() if parameter in chosen and parameter.ndim == 2}
 

@@ -310,7 +310,7 @@ def test_no_query_that_was_trained_on_is_scored(project):
 def test_a_run_keeps_the_normalising_that_it_began_with(project, logs):
     checkpoint = last(project.train(tiny(logs, "ips_listwise"), "--set", "trainer.max_steps=1").folder)
     for version, is_normalised in [(2, False), (1, True)]:
-        config = ConfigParser(tiny(logs, "ips_listwise"), training=False)
+        config = ConfigParser(tiny(logs, "ips_listwise") | {"loss": "ClickLoss"}, training=False)
         config.checkpoint = checkpoint | {"rules_version": version}
         config.init_obj("data_loader", module_data)
         assert config.init_loss(module_model).normalize is is_normalised
