@@ -240,11 +240,20 @@ class TrainingLoss(LossFunction):
             self._check(
                 self.loader.micro_batches(self.loader.random_batch(), self.state.epoch, rank(), world_size()), forward
             )
-        if self.declared is None and not self.detected and (self.state.step + 1).bit_count() == 1:
+        is_split = len(micro_batches) > 1 or world_size() > 1
+        is_due = self.declared is None and not self.detected and (self.state.step + 1).bit_count() == 1
+        if is_due and is_split:
             self._check(micro_batches, forward)
 
-        substitute = None
-        if self.whole_batch and (len(micro_batches) > 1 or world_size() > 1):
+        # An unsplit batch gets the right gradient either way, so its own outputs are checked, after the pass.
+        calls: list[tuple[Nested, Nested]] = []
+
+        def noting(output: Nested, target: Nested) -> Losses:
+            calls.append((output, target))
+            return self.direct(output, target)
+
+        substitute: LossCall | None = noting if is_due and not is_split else None
+        if self.whole_batch and is_split:
             cache = self._record_step(micro_batches, forward, float("inf"))
             with preserve_generators():
                 seed_everything(derive_seed(self.loader.seed, "whole batch", self.state.step))  # as in every process
@@ -253,6 +262,8 @@ class TrainingLoss(LossFunction):
                 )
         with self._replaced_by(substitute):
             yield LossTotal(self, micro_batches)
+        if calls:
+            self._check(micro_batches, lambda batch: self(*calls[0]))
 
     def _record_step(self, micro_batches: list[MicroBatch], forward: Forward, most_bytes: float) -> GradCache:
         buffers = BufferBackup(self.parameters.model)
