@@ -425,3 +425,10 @@ def test_a_verbatim_column_is_neither_trimmed_nor_normalised(tmp_path, name):
     assert [record["text"] for record in records] == texts
     assert all(record.get("label", "a") == "a" for record in records)
     assert [record["text"] for record in read_records(path, columns=columns)] == ["caf\xe9", "x"]
+
+
+@pytest.mark.parametrize("content", ["text, label\na,  b\n", "```csv\ntext,label\na, b\n```\n"])
+def test_padded_separators_and_a_markdown_fence_change_no_verbatim_text(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    rows = read_records(tmp_path / "a.csv", columns=["text", "label"], verbatim=["label"])
+    assert list(rows) == [{"text": "a", "label": " b"}]

@@ -87,8 +87,13 @@ def table_records(file: DataFile, header: Row, rows: Rows, unit: str) -> Iterato
     may_hide_separator = fold(names[-1]) not in map(fold, file.columns)
     suspect = 0
     has_seen_header_width = False
+    is_padded = False  # whether the header has a space after each separator, which is then part of it
 
     for number, fields in rows:
+        if number == header.line:
+            is_padded = all(text.startswith(" ") for text in fields[1:])
+        if is_padded:
+            fields[1:] = [text.removeprefix(" ") for text in fields[1:]]
         values = _trimmed(fields)
         is_blank_value = file.keep_blank and len(names) == len(fields) == 1  # "" in a table of one column
         if number <= header.line or not (values or is_blank_value):
@@ -106,7 +111,8 @@ def table_records(file: DataFile, header: Row, rows: Rows, unit: str) -> Iterato
                 "If ' is the quote character, add --set \"data_loader.args.quote='\""
             )
 
-        if values != names or len(names) == 1:  # files that are joined end to end repeat their header
+        # Files that are joined end to end repeat their header, and one copied from Markdown ends in a fence.
+        if values not in (names, ["```"]) or len(names) == 1:
             by_name = {name: value for name, value in itertools.zip_longest(names, values, fillvalue="") if name}
             raw = dict(zip(raw_names, itertools.chain(fields, itertools.repeat("")), strict=False))
             yield Record(by_name, file.path, number, unit, file.delimiter or "", raw)
