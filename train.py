@@ -39,6 +39,7 @@ import model as module_model
 from base import BaseTrainer
 from base.base_data_loader import as_loader
 from base.inference import seen_keys
+from data_loader.text_loader import TextLoader
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.lookup import Definition
@@ -75,6 +76,8 @@ def build_trainer(config: ConfigParser) -> Trainer:
     # A new run reads its test files now, so that a fault in them does not wait for the end of training.
     test_data_loader = None
     has_test_files = value_at(config.config, "data_loader.data_files.test")
+    if isinstance(data_loader, TextLoader):  # whose training folder or file may hold them
+        has_test_files = "test" in data_loader.files.patterns
     if config.settings.test_period or config.debug or (has_test_files and not config.checkpoint):
         test_data_loader = config.init_test_loader(module_data)
     if config.settings.test_period and test_data_loader is None:

@@ -424,13 +424,13 @@ class TextRegressionLoader(TextClassificationLoader):
     problem_type = "regression"
 
     def __init__(self, target_scale: tuple[float, float] | None = None, **options: Json) -> None:
-        """`target_scale` is the targets' mean and standard deviation, if they are far from 0 and 1."""
+        """`target_scale` is the targets' mean and standard deviation, or 0 and 1 if they are near those."""
         super().__init__(**options)
         self.target_scale = target_scale
         if "train" in self.splits and not self.history.checkpoint and not target_scale:
             targets = self.dataset.targets[self.sampler].astype(np.float64)
-            if not (abs(targets.mean()) < 5 and 0.1 < targets.std() < 5):
-                self.target_scale = targets.mean(), targets.std() or 1.0
+            is_near = abs(targets.mean()) < 5 and 0.1 < targets.std() < 5
+            self.target_scale = (0.0, 1.0) if is_near else (targets.mean(), targets.std() or 1.0)
 
     def describe(self) -> JsonObject:
         return super().describe() | {"target_scale": self.target_scale}

@@ -21,7 +21,8 @@ _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<separator>[.,])\d{3}")  # 1
 _WHOLE_NUMBER = re.compile(r"(?P<digits>-?(?:0|[1-9]\d*))(?P<separator>[.,])0+")  # 1.0 or 1,00
 _LIST_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,\[\]][^,\]]*)")  # 'a', "a" or a
 _VECTOR = r"\W*(([01](\.0?)?|true|false)\W+)+([01](\.0?)?|true|false)\W*"  # [0, 1, 0], however it is written
-_NO_LABEL = re.compile(r"-1|-100|-|\?|NA|None|(?i:#?n/a|nan|null|unlabell?ed|unsup)")  # what files write for that
+# What files write for that. A lower-case "none" is a class.
+_NO_LABEL = re.compile(r"-1|-100|-99+|-+|\?+|None|NONE|(?i:[#<]?n[/.]?a[.>]?|nan|null|unlabell?ed|unsup)")
 _FLOAT32_MAX = 3e38
 
 MULTI_LABEL = "--set data_loader.type=MultiLabelLoader --set loss=binary_cross_entropy"
@@ -167,7 +168,7 @@ def _doubts(layout: LabelLayout, counts: Counter[str]) -> Iterator[str]:
     spellings: dict[str, str] = {}
     for label in sorted(counts):
         shown = f"the label {shorten(label)!r}, of {counts[label]} rows,"
-        if layout.ignored is None and layout.advice_on(label) and not (is_scale and label in ("-", "-1")):
+        if layout.ignored is None and layout.advice_on(label) and not (is_scale and label in ("-", "--", "-1")):
             yield f"{shown} may not be a class. {layout.advice_on(label)}"
 
         first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix("."), label)

@@ -13,7 +13,7 @@ from utils.text.compression import data_file_of, extension
 from utils.text.delimited import is_table, read_delimited
 from utils.text.files import check_is_data, is_datasets_folder, local_path, subfolders
 from utils.text.json_files import read_json
-from utils.text.records import Record, clean, fold, is_empty, name_splits, select
+from utils.text.records import Record, clean, fold, is_empty, select, split_called
 from utils.text.source import DataFile, Format
 from utils.types import Json
 from utils.untrusted import check_may_read_data
@@ -66,11 +66,11 @@ def read_records(
 
 def _of_one_split(file: DataFile, first: Record, records: Iterator[Record]) -> Iterator[Record]:
     """Yield the training rows, unless a column that is not read says that they are of several splits."""
-    unread = [name for name in first if fold(name) not in map(fold, file.columns)]
-    splits = {name: set(named) for name in unread if (named := name_splits([str(first[name])[:20]]))}
+    splits = {name: set[str]() for name in first if fold(name) not in map(fold, file.columns)}
     for record in records:
         for name, found in splits.items():
-            found.update(name_splits([str(record.get(name))]))
+            if split := split_called(record.get(name)):
+                found.add(split)
             if len(found) > 1:
                 raise DataError(
                     f"{record.place}: the column {name!r} names splits, and all its rows would be trained on. "

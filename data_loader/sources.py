@@ -18,7 +18,7 @@ from utils.options import load_option
 from utils.text import downloads
 from utils.text.compression import archive_of, extension
 from utils.text.files import address_of, is_datasets_folder, local_path, natural_order, stands_alone, subfolders
-from utils.text.records import SPLIT_NAMES, name_splits
+from utils.text.records import SPLIT_NAMES, split_called
 from utils.untrusted import UntrustedPath, untrusted_data_error
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.zip)/(?P<member>.+)", re.IGNORECASE)
@@ -143,8 +143,8 @@ def by_split(files: list[Path]) -> dict[str, list[Path]]:
     root = os.path.commonpath([file.absolute().parent for file in files])
     found = defaultdict(list)
     for file in files:
-        words = re.findall("[a-z]+", os.path.relpath(file, root).lower())
-        found["+".join(name_splits(words))].append(file)
+        words = re.findall("[A-Z]?[a-z]+|[A-Z]+", os.path.relpath(file, root))
+        found["+".join({*filter(None, map(split_called, words))})].append(file)
     if len(found) == 1 or found.keys() <= {"train", ""}:
         return {}
     if unclear := [file for name in found.keys() - SPLIT_NAMES.keys() for file in found[name]]:

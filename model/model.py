@@ -30,6 +30,7 @@ class TextClassifier(TransformerModel):
         max_length: int | None = None,
         problem_type: str | None = None,
         target_scale: list[float] | None = None,
+        head_scale: list[float] | None = None,
         stored_config: JsonObject | None = None,
         pretrained_base: PretrainedBase | None = None,
     ) -> None:
@@ -48,14 +49,12 @@ class TextClassifier(TransformerModel):
         )
         check_length(self.transformer, max_length)
         self._known_inputs = _input_names(self.transformer, tokenizer)
-        if pretrained_name:
-            self.adapt_weights()
 
-        # The head learns numbers near 1, which are then brought to the targets' units. A trained head has its own.
-        self.target_scale = None
-        if target_scale and problem_type == "regression" and not self.starts_trained:
-            has_bias = self.output_layer().bias is not None  # or the export could not add the mean
-            self.target_scale = target_scale if has_bias else [0.0, math.hypot(*target_scale)]
+        # In regression, the head gives numbers near 1, which its mean and deviation bring to the targets' units.
+        self.target_scale = target_scale
+        self.head_scale = head_scale
+        if not stored_config:
+            self.adapt_weights()
 
     def forward(self, **inputs: Tensor) -> Tensor:
         """input_ids, attention_mask and perhaps token_type_ids, each [batch, length] -> logits [batch, labels]."""
@@ -68,29 +67,49 @@ class TextClassifier(TransformerModel):
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
         logits = self.by_length(functools.partial(self.passes.sequence_logits, self.transformer), inputs)
-        if self.target_scale:
-            mean, deviation = self.target_scale
+        if self.head_scale:
+            mean, deviation = self.head_scale
             return mean + deviation * logits.float()
         return logits
 
     def describe(self) -> JsonObject:
         description = super().describe()
         if self.transformer.config.problem_type == "regression":
-            description["target_scale"] = self.target_scale or [0.0, 1.0]
+            description["head_scale"] = self.head_scale
         return description
 
     @torch.no_grad()
     def prepare_export(self) -> None:
         """Move the targets' scale into the head's weights, so that plain transformers gives the same numbers."""
-        mean, deviation = self.target_scale or (0.0, 1.0)
-        if (mean, deviation) != (0.0, 1.0):
+        if self.head_scale:
+            mean, deviation = self.head_scale
             head = self.output_layer()
             head.weight *= deviation
             if head.bias is not None:
                 head.bias.mul_(deviation).add_(mean)
-        self.target_scale = None
+        self.head_scale = None
 
     def adapt_weights(self) -> None:
+        self._match_labels()
+        if self.target_scale and self.transformer.config.problem_type == "regression":
+            self._match_scale(*self.target_scale)
+
+    def _match_scale(self, mean: float, deviation: float) -> None:
+        """A trained head keeps its units if they are about those of the targets. Otherwise it starts afresh."""
+        head = self.output_layer()
+        offset, unit = self.head_scale or (0.0, 1.0)
+        reach = unit * max(1.0, sum(parameter.abs().sum().item() for parameter in head.parameters()))
+        needed = max(abs(mean - offset), deviation)
+        if self.starts_trained and needed <= reach < 1000 * needed and unit < 100 * deviation:
+            return
+        if self.starts_trained or reach > 1000 * unit:
+            log.info("The head was trained on numbers of another size, so it starts afresh.")
+            head.reset_parameters()
+        self.starts_trained = False
+        # With no bias, the export could not add the mean.
+        self.head_scale = [0.0, math.hypot(mean, deviation)] if head.bias is None else [mean, deviation]
+
+    def _match_labels(self) -> None:
         """A head trained on the same labels in another order is reordered, so that each output keeps its meaning.
 
         One that was trained on other labels is as good as new.

@@ -23,7 +23,9 @@ def loader_of(root, labels, **args):
     return ConfigParser(config, training=False).init_obj("data_loader", module_data)
 
 
-@pytest.mark.parametrize("odd", ["-1", "-", "?", "NA", "N/A", "#N/A", "None", "nan", "null"])
+@pytest.mark.parametrize(
+    "odd", ["-1", "-", "?", "NA", "N/A", "#N/A", "None", "nan", "null", "<NA>", "n.a.", "--", "-999"]
+)
 def test_a_marker_of_a_missing_label_is_no_class(tmp_path, odd):
     with pytest.raises(DataError, match="ignore_labels"):
         loader_of(tmp_path, ["bad", "good", odd])
@@ -128,3 +130,16 @@ def test_a_new_tokenizer_holds_no_rare_word(project, kind):
     config = merge(tiny(project.root), {"tokenizer": {"type": kind}, "trainer": {"max_steps": 1, "monitor": "off"}})
     folder = project.train(config, "--data", file, "--set", "data_loader.args.validation_split=0").folder
     assert "453914" not in last(folder)["tokenizer"]["tokenizer.json"]
+
+
+@pytest.mark.parametrize("names", [("trainset", "testset"), ("TrainData", "TestData"), ("training", "holdout")])
+def test_other_names_of_splits_are_known_and_their_test_rows_are_checked_first(project, names):
+    for seed, name in enumerate(names):
+        write_csv(project.root / f"set/{name}.csv", topic_rows(30, seed))
+    assert last(project.train(tiny(project.root), "--data", project.root / "set").folder)["training_size"] == 27
+    write_csv(project.root / f"set/{names[1]}.csv", [("the paw", "hares")])
+    assert "hares" in project.refused(tiny(project.root), "--data", project.root / "set")
+
+    rows = [(*row, ["", *names][number % 3]) for number, row in enumerate(topic_rows(30, 0))]
+    file = write_csv(project.root / "all.csv", rows, ["text", "label", "part"])
+    assert "split_column=part" in project.refused(tiny(project.root), "--data", file)

@@ -108,6 +108,24 @@ def test_regression_learns_and_exports_in_the_user_s_units(project, kind, lora):
         assert logged(again, "val_rmse")[0] == pytest.approx(best, rel=1e-3)
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize("units", [(1, 2e5), (2e5, 1)])
+def test_a_head_for_numbers_of_another_size_is_trained_afresh(project, units, is_exported):
+    def prices(unit, seed):
+        sizes = {"small": unit, "large": 2 * unit}
+        rows = [(f"{text} {size} house", price) for text, _ in topic_rows(40, seed) for size, price in sizes.items()]
+        return write_csv(project.root / f"{seed}.csv", rows)
+
+    config = tiny(project.root, loss="mse_loss", metrics=["rmse"], trainer={"epochs": 3, "monitor": "min val_rmse"})
+    config = merge(config, base(project.root))
+    config["data_loader"]["type"] = "TextRegressionLoader"
+    first = project.train(config, "--data", prices(units[0], 0)).folder
+    start = ["--set", f"model.args.name={project.export(first)[0]}"] if is_exported else ["--init", first]
+    second = project.train(config, "--data", prices(units[1], 1), *start).folder
+    (row,) = predict.load(second).predict(["the small house"])
+    assert 0.5 * units[1] < row["prediction"] < 2.5 * units[1]
+
+
 @pytest.mark.parametrize("kind", ["llama", "albert", "xlnet"])
 def test_a_pair_has_its_separator_and_its_segments(project, kind):
     tokenizer = decoder_tokenizer() if kind == "llama" else bert_tokenizer()

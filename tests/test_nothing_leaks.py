@@ -10,7 +10,7 @@ from test_sources import server  # noqa: F401
 from tiny_classifier import tiny
 
 from data_loader.sources import find_files
-from utils.addresses import without_secrets
+from utils.addresses import with_secrets, without_secrets
 
 
 @pytest.fixture
@@ -136,3 +136,13 @@ def test_a_prompt_that_mentions_an_address_is_left_as_it_is():
     args = {"prompt": "See https://example.com/help?topic=cats for {text}", "data_dir": "https://example.com/?sig=1"}
     hidden = without_secrets(args, keep_prose=True)
     assert hidden["prompt"] == args["prompt"] and "sig" not in hidden["data_dir"]
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["http://h/my data.csv?sig=SECRET", "http://me:p@SECRET@h/a.csv", "http://h/a.csv?as=UTF-8''a&sig=SECRET"],
+)
+def test_an_odd_address_is_hidden_and_given_back_whole(address):
+    hidden = without_secrets(address, keep_prose=True)
+    assert "SECRET" not in hidden + without_secrets(f"--data={address}")
+    assert with_secrets(hidden) == address

@@ -6,7 +6,7 @@ import re
 from utils.errors import DataError
 from utils.types import Json
 
-_WITH_SECRET = re.compile(r"""(https?://)([^\s/@"']*@)?([^\s?"']*)(\?[^\s"']*)?""")
+_WITH_SECRET = re.compile(r'(https?://)([^/?"]*@)?([^?"]*)(\?[^"]*)?')  # any part may have spaces
 _MARK = "?hidden="
 
 _whole_addresses: dict[str, str] = {}  # by their public form, for as long as this process lasts
@@ -21,7 +21,7 @@ def without_secrets(value: Json, keep_prose: bool = False) -> Json:
         return {without_secrets(key): without_secrets(item, keep_prose) for key, item in value.items()}
     if isinstance(value, list):
         return [without_secrets(item, keep_prose) for item in value]
-    if not isinstance(value, str) or (keep_prose and not _WITH_SECRET.fullmatch(value)):
+    if not isinstance(value, str) or (keep_prose and not _WITH_SECRET.match(value)):
         return value
     return _WITH_SECRET.sub(_public_form, value)
 

@@ -8,7 +8,7 @@ from utils.errors import ConfigError, DataError, format_names, shorten, suggest
 from utils.log import warn_once
 from utils.text.json_files import has_an_object_a_line, read_document
 from utils.text.missing_column import MissingColumn
-from utils.text.records import SPLIT_NAMES, NoSuchRows, Record, choose_split, fold, look_up, name_splits
+from utils.text.records import SPLIT_NAMES, NoSuchRows, Record, choose_split, fold, look_up, name_splits, split_called
 from utils.text.source import DataFile
 from utils.types import Json, JsonObject
 
@@ -16,14 +16,14 @@ from utils.types import Json, JsonObject
 def with_splits(file: DataFile, records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
     """Yield each row with the name of its split. Those that split_values do not name are left out."""
     column, values = file.split_column or "", file.split_values
-    for split in (values or {}).keys() - SPLIT_NAMES.keys():
-        raise ConfigError(f"data_loader.args.split_values.{split}: unknown split. {suggest(split, SPLIT_NAMES)}")
+    for name in (values or {}).keys() - SPLIT_NAMES.keys():
+        raise ConfigError(f"data_loader.args.split_values.{name}: unknown split. {suggest(name, SPLIT_NAMES)}")
     split_of = {_folded(value): split for split, names in (values or SPLIT_NAMES).items() for value in names}
 
     for record in records:
         value = look_up(record, column)
-        if _folded(value) in split_of:
-            yield split_of[_folded(value)], record
+        if split := split_of.get(_folded(value)) or (None if values else split_called(value)):
+            yield split, record
         elif values:
             warn_once(
                 f"{record.path}: the rows whose {column!r} is {shorten(repr(value))} are in no split, and not read."

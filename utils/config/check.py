@@ -21,7 +21,7 @@ _TRAINER = TrainerSettings.__annotations__
 # Where each setting belongs here, with the names that people bring from other trainers.
 _OTHER_NAMES = {
     "optimizer": "optim",
-    "optimizer.args.lr": "lr|learning_rate",
+    "optimizer.args.lr": "lr|learning[-_]?[rR]ate",
     "optimizer.args": "adam_.*",
     "optimizer.weight_decay": "weight_decay",
     "lr_scheduler": "scheduler|lr_scheduler_type",
@@ -29,6 +29,8 @@ _OTHER_NAMES = {
     "loss": "criterion",
     "loss.args.label_smoothing": "label_smoothing(_factor)?",
     "model.args.name": "(pretrained_)?model_(name|id)(_or_path)?",
+    "model.args.lora": "(use_)?lora(_r|_rank|_alpha|_config)?|peft(_config)?",
+    "model.args.architecture": r"(\w+_)?dropout(_prob|_rate)?",
     "data_loader.args.batch_size": "(per_device_)?(train_)?batch_size",
     "data_loader.args.eval_batch_size": "(per_device_)?eval_batch_size",
     "data_loader.args.max_length": "max_(seq_)?len(gth)?",
@@ -36,6 +38,8 @@ _OTHER_NAMES = {
     "data_loader.args": r"data_dir|validation_split|\w+_column",
     "data_loader.data_files": "data_files|(train|validation|test)_file",
     "trainer.epochs": "(n|num|max)_(train_)?epochs",
+    "trainer": "train(ing)?_(args|arguments)",
+    "trainer.max_steps": "(num|total|train)_(train(ing)?_)?steps|max_iters",
     "trainer.early_stop": "early_stopping(_patience)?|patience",
     "trainer.micro_batch_size": "gradient_accumulation_steps|accumulate_grad_batches",
     "trainer.max_grad_norm": "gradient_clip_val|grad_clip",
@@ -45,7 +49,7 @@ _OTHER_NAMES = {
     "trainer.log_every": "logging_steps",
     "trainer.keep_checkpoints": "save_total_limit",
     "trainer.save_dir": "output_dir",
-    "trainer.monitor": "metric_for_best_model|greater_is_better",
+    "trainer.monitor": "metric_for_best_model|greater_is_better|load_best_model_at_end",
     "that key in a config file": "extends",
 }
 

@@ -18,6 +18,12 @@ SPLIT_NAMES = {
     "valid": ("valid", "validation", "val", "dev"),
     "test": ("test",),
 }
+# What people call them too, in a file's name or in a column.
+_SPLIT_WORD = re.compile(
+    r"(?:(?P<train>train(ing)?)|(?P<valid>val|valid(ation)?|dev(elopment)?|eval(uation)?)"
+    r"|(?P<test>test(ing)?|h[oe]ld.?out))(?:.?set|.?data)?",
+    re.IGNORECASE,
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ZERO_WIDTH = "\ufeff\u200b"  # str.strip does not count these as spaces
 
@@ -164,6 +170,12 @@ def _leaves(value: Json, path: str = "") -> Iterator[tuple[str, Json]]:
 def name_splits(keys: Iterable[str]) -> dict[str, str]:
     """Return our name for each split among `keys`, mapped to the file's."""
     return {split: key for key in keys for split, names in SPLIT_NAMES.items() if fold(key) in names}
+
+
+def split_called(word: object) -> str | None:
+    """Return our name for the split that a word such as "devset" stands for, if any."""
+    match = isinstance(word, str) and _SPLIT_WORD.fullmatch(word)
+    return match.lastgroup if match else None
 
 
 def choose_split(path: Path, keys: Iterable[str], split: str | None) -> str:
