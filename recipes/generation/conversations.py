@@ -17,6 +17,8 @@ from utils.types import Json, JsonObject
 _LISTS_OF_TURNS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response", "answer", "chosen", "target")  # columns that may hold a last reply
 _TURNS_AS_JSON = re.compile(r'\s*(\[\s*)?\{.*"(role|from)"\s*:', re.DOTALL)
+_TURNS_AS_PYTHON = re.compile(r"\s*(\[\s*)?\{.*'(role|from)'\s*:", re.DOTALL)
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")  # in a column of reasoning
 # What a run that began before these were read goes on without.
 LATER_KEYS = (*MARKS, "functions", "chat_template_kwargs", "system_prompt", "context")
 
@@ -55,6 +57,8 @@ class ConversationReader(TurnReader):
             values = dict(record.raw or record)  # texts are neither trimmed nor normalised
             if file.format in ("parquet", "datasets") and self.is_strict:  # whose objects all get every key
                 values = {name: _without_nulls(value) for name, value in values.items()}
+            if self.is_strict:
+                values = _beside(values, self.input_column or self.messages_column) | values
             row = _Row(record, {name: value for name, value in values.items() if fold(name) not in self.ignored})
             yield self._conversation(row, is_input)
             self.unread_columns |= {name for name in row.values if fold(name) not in row.read}
@@ -74,6 +78,8 @@ class ConversationReader(TurnReader):
         messages = self._messages_of(row, is_input)
         if not messages:
             raise DataError(f"{row.place}: the conversation is empty.")
+        if self.is_strict and messages[-1]["role"] == "assistant":
+            self._add_reasoning(row, messages[-1])
         for name in ("system", "system_prompt"):
             system = self._turns(row, name, "system")
             if messages[0]["role"] != "system":
@@ -84,16 +90,26 @@ class ConversationReader(TurnReader):
             messages = _as_context(messages)
 
         tools = row.parsed("tools", list)
-        tools = tools + [{"type": "function", "function": function} for function in row.parsed("functions", list)]
+        tools = list(map(_as_tool, tools + row.parsed("functions", list))) if self.is_strict else tools
         options = self.fields(row.parsed("chat_template_kwargs", dict))
         options = {key: value for key, value in options.items() if value not in ("", [], {})}
         return Conversation(messages, row.place, tools or None, row.record, options)
 
+    def _add_reasoning(self, row: "_Row", reply: JsonObject) -> None:
+        """Give the last reply the row's reasoning, unless it has its own, or the column only says whether it thinks."""
+        for name in REASONING:
+            has_own = "reasoning_content" in reply or "</think>" in reply["content"]
+            text = look_up(row.values, name)
+            if has_own or name in row.read or not isinstance(text, str) or text.strip().lower() in ("", *_SWITCHES):
+                continue
+            if text.strip() not in reply["content"]:
+                reply["reasoning_content"] = row.get(name)
+
     def _is_row_wanted(self, row: "_Row") -> bool:
         """A `label` is a mark only if it is true or false, as in KTO's files. Any other names a class."""
         label = None if "label" in row.read else str(look_up(row.values, "label")).strip().lower()
-        if label in ("0", "0.0"):
-            raise unknown_key(row.place, "label", "is 0, which may be a class, or a bad answer (write false for that)")
+        if label in ("0", "0.0", "-1", "-1.0"):
+            raise unknown_key(row.place, "label", f"is {label}, which may be a class, or a bad answer (write false)")
         keys = [key for key in MARKS if key not in row.read and (key != "label" or label in ("true", "false"))]
         return self.is_wanted({key: row.get(key) for key in keys}, row.place)
 
@@ -134,8 +150,9 @@ class ConversationReader(TurnReader):
             parts = messages + self._turns(row, "input", "user") + self._turns(row, "context", "user")
             messages = [{"role": "user", "content": "\n\n".join(part["content"] for part in parts)}]
         messages = self._with_answer(row, messages, answer, is_input)
-        if question == "instruction":
-            messages = self.messages(row.parsed("history", list), f"{row.place}, history") + messages
+        if question == "instruction" or (self.is_strict and "history" not in row.read and _has_history(row)):
+            history = self.messages(row.parsed("history", list), f"{row.place}, history")
+            messages = (history if question == "instruction" else _as_context(history)) + messages
         return messages
 
     def _with_answer(self, row: "_Row", prompt: list[JsonObject], column: str, is_input: bool) -> list[JsonObject]:
@@ -147,10 +164,6 @@ class ConversationReader(TurnReader):
             return prompt + answer
         if answer[: len(prompt)] == prompt:  # files of preferences repeat it
             answer = answer[len(prompt) :]
-        for name in REASONING:
-            if answer and name not in row.read and "reasoning_content" not in answer[-1]:
-                for reasoning in self._turns(row, name, "assistant"):
-                    answer[-1]["reasoning_content"] = reasoning["content"]
         return _as_context(prompt) + answer
 
     def _turns(self, row: "_Row", column: str, role: str) -> list[JsonObject]:
@@ -158,6 +171,10 @@ class ConversationReader(TurnReader):
         value = row.get(column)
         if self.is_strict and row.record.delimiter and _TURNS_AS_JSON.match(value or ""):
             value = _turns_in_cell(value, row.place, column)
+        elif self.is_strict and row.record.delimiter and _TURNS_AS_PYTHON.match(value or ""):
+            raise DataError(
+                f"{row.place}: {column!r} holds turns in Python's notation. Write them, or the file, as JSON."
+            )
         if isinstance(value, list) or is_turn(value):
             return self.messages(value if isinstance(value, list) else [value], row.place)
         if is_missing(value):
@@ -191,6 +208,25 @@ def _no_conversation(row: _Row) -> DataError:
         "data_loader.args.messages_column, or input_column and target_column."
         + (" If lines come before the header, set data_loader.args.skip_rows." if row.record.delimiter else "")
     )
+
+
+def _beside(values: JsonObject, column: str | None) -> JsonObject:
+    """Return what a nested column's object also holds, such as the tools beside input.messages."""
+    path, _, last = (column or "").rpartition(".")
+    parent = look_up(values, path) if path else None
+    return {key: value for key, value in parent.items() if fold(key) != fold(last)} if isinstance(parent, dict) else {}
+
+
+def _has_history(row: _Row) -> bool:
+    """Return whether it has earlier turns, and not a text of that name."""
+    history = look_up(row.values, "history")
+    return isinstance(history, list) or str(history).startswith(("[[", "[{"))
+
+
+def _as_tool(tool: Json) -> Json:
+    """Return a bare function in the wrapping that templates take."""
+    is_bare = isinstance(tool, dict) and "name" in tool and not {"type", "function"} & tool.keys()
+    return {"type": "function", "function": tool} if is_bare else tool
 
 
 def _is_turns(value: Json, pairs: bool = False) -> bool:

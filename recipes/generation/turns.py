@@ -21,7 +21,7 @@ ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
 }
 REASONING = ("reasoning_content", "thinking", "reasoning")
-MARKS = ("weight", "loss_weight", "loss", "train", "training", "label", "masked")  # which say whether to learn it
+MARKS = ("weight", "loss_weight", "loss", "train", "training", "label", "kto_tag", "masked")  # whether to learn it
 HARMLESS = ("id", "index", "name", "tool_call_id", "timestamp", "annotations", "cache_control", "signature")
 KNOWN = ("role", "content", "tool_calls", "reasoning_content", "weight", *HARMLESS)  # on a message
 

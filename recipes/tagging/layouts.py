@@ -23,7 +23,7 @@ USUAL_NAMES = {
     "tag_column": ("tags", "ner_tags", "labels", "tag", "ner_tag", "label"),
     "sentence_column": ("sentence_id", "sent_id", "sentence #", "sentence_idx", "sentence"),
     "text_column": ("text", "data", "content"),
-    "span_column": ("spans", "entities", "label", "labels", "annotations", "annotation"),
+    "span_column": ("spans", "entities", "label", "labels", "annotations", "annotation", "ents"),
 }
 _ROWS_TO_SURVEY = 200  # some tools leave out the spans of a text that has none
 _MOST_TITLE_ROWS = 10

@@ -140,7 +140,7 @@ class SentenceReader:
         sentences = []
         for record in records:
             sentences.append(self._from_text(record, layout))
-            sentences[-1].spans = parser.spans_in(record, layout.labels)
+            sentences[-1].spans = parser.spans_in(record, layout.labels, sentences[-1].text)
         return self._tagged(sentences)
 
     def _read_brat(self, paths: list[Path]) -> list[Sentence]:

@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+from support import write_csv
 
 from recipes.generation.chat_loader import ChatLoader
 from recipes.generation.tests.published_templates import (
@@ -64,10 +65,11 @@ def test_only_the_reply_that_is_meant_is_learnt(tmp_path, row, args):
     assert learnt(loader) == [["At 06:10.<|im_end|>"]] and text_of(loader).count("High tide?") == 1
 
 
-def test_rows_that_are_labelled_as_bad_are_left_out(tmp_path):
-    rows = [{"messages": HISTORY[:2], "label": False}, {"messages": EXCHANGE, "label": True}]
+@pytest.mark.parametrize("key", ["label", "kto_tag"])
+def test_rows_that_are_labelled_as_bad_are_left_out(tmp_path, key):
+    rows = [{"messages": HISTORY[:2], key: False}, {"messages": EXCHANGE, key: True}]
     assert learnt(loader_of("qwen2_5", tmp_path, rows)) == [["At 06:10.<|im_end|>"]]
-    assert len(loader_of("qwen2_5", tmp_path, rows, ignore_keys=["label"]).dataset) == 2
+    assert len(loader_of("qwen2_5", tmp_path, rows, ignore_keys=[key]).dataset) == 2
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,7 @@ def test_rows_that_are_labelled_as_bad_are_left_out(tmp_path):
         ("weight", {"messages": [EXCHANGE[0], EXCHANGE[1] | {"weight": 0.5}]}),
         ("extra", {"messages": [EXCHANGE[0], assistant([{"type": "text", "text": "At 06:10.", "extra": "b"}])]}),
         ("label", {"messages": EXCHANGE, "label": 0}),
+        ("label", {"messages": EXCHANGE, "label": -1}),
         ("effort", {"messages": EXCHANGE, "chat_template_kwargs": {"effort": "high"}}),
         ("tokenize", {"messages": EXCHANGE, "chat_template_kwargs": {"tokenize": True}}),
     ],
@@ -107,8 +110,38 @@ def test_reasoning_is_learnt_from_a_field_a_part_or_a_column(tmp_path):
     parts = [{"type": "reasoning", "value": "See the almanac."}, {"type": "text", "value": "At 06:10."}]
     rows = [THINKS, {"messages": [EXCHANGE[0], assistant(parts)]}]
     rows.append({"prompt": "High tide?", "completion": "At 06:10.", "thinking": "See the almanac."})
+    rows.append({"messages": EXCHANGE, "reasoning": "See the almanac."})
     expected = ["<think>\nSee the almanac.\n</think>\n\nAt 06:10.<|im_end|>"]
-    assert learnt(loader_of("qwen3", tmp_path, rows)) == [expected] * 3
+    assert learnt(loader_of("qwen3", tmp_path, rows)) == [expected] * 4
+
+
+def test_a_switch_or_a_copy_in_the_column_of_reasoning_is_not_learnt(tmp_path):
+    thought = "<think>\nHm.\n</think>\n\nAt 06:10."
+    pairs = [("on", thought), ("Hm.", thought), ("off", "<think>\n\n</think>\n\nNo."), ("off", "No.")]
+    rows = [{"prompt": "High tide?", "completion": text, "reasoning": reasoning} for reasoning, text in pairs]
+    expected = [[f"{thought}<|im_end|>"]] * 2 + [["<think>\n\n</think>\n\nNo.<|im_end|>"]] * 2
+    assert learnt(loader_of("qwen3", tmp_path, rows)) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "args"),
+    [
+        ({"prompt": HISTORY, "tools": json.dumps([TOOLS[0]["function"]])}, {}),
+        ({"input": {"messages": HISTORY, "tools": TOOLS}}, {"input_column": "input.messages"}),
+        ({"prompt": "High tide?", "history": [["Hello", "Go away."]], "tools": TOOLS}, {}),
+    ],
+    ids=["bare functions", "nested", "history"],
+)
+def test_a_prompt_s_tools_and_history_reach_the_template(tmp_path, row, args):
+    loader = loader_of("qwen2_5", tmp_path, [row | {"completion": "At 06:10."}], **args)
+    expected = loader.tokenizer.apply_chat_template([*HISTORY, EXCHANGE[1]], tools=TOOLS, tokenize=False)
+    assert text_of(loader) + "\n" == expected and learnt(loader) == [["At 06:10.<|im_end|>"]]
+
+
+def test_turns_that_pandas_wrote_in_a_cell_are_not_learnt_as_text(tmp_path):
+    path = write_csv(tmp_path / "a.csv", [[str(HISTORY), str(EXCHANGE[1:])]], ["prompt", "completion"])
+    with pytest.raises(DataError, match=r"line 2: 'prompt' .*JSON"):
+        ChatLoader(tokenizer_for("qwen2_5"), data_files={"train": str(path)}, batch_size=1)
 
 
 def test_reasoning_needs_a_prompt_that_leaves_room_for_it(tmp_path):

@@ -85,6 +85,19 @@ SPAN_FILES = {
         ),
         {},
     ),
+    "inclusive, with the quote as the entity": (
+        rows(lambda a, b, kind, name: {"start_idx": a, "end_idx": b - 1, "type": kind, "entity": name}),
+        {},
+    ),
+    "a normal form": (rows(lambda a, b, kind, name: {"start": a, "end": b, "entity": kind, "value": name.upper()}), {}),
+    "a stem": (rows(lambda a, b, kind, name: {"start": a, "end": b, "entity": kind, "value": name[:-1]}), {}),
+    "spaCy's documents": (
+        rows(
+            lambda a, b, kind, _: {"start": a, "end": b, "label": kind, "pattern": -12},
+            lambda text, spans: {"text": text, "ents": spans, "spans": {}},
+        ),
+        {},
+    ),
     "spaces at the edges": (rows(lambda a, b, kind, _: [a - 1, b, kind], prefix=" "), {}),
     "camel case and nulls": (
         rows(lambda a, b, kind, _: {"startOffset": a, "endOffset": b, "Tag": kind, "x": None}),
@@ -278,3 +291,32 @@ def test_every_key_of_a_span_is_used_or_refused_or_harmless(tmp_path):
         assert entities(changed(mark)) == ENTITIES[:1]
         lists = [{"tokens": ["Bo"], "tags": ["B-PER"]} | marks for marks in ({}, mark)]
         assert entities(write_json_lines(tmp_path / "b.jsonl", lists)) == [[("Bo", "PER")]]
+
+
+@pytest.mark.parametrize("key", ["word", "value", "entity"])
+def test_a_value_that_is_in_the_text_is_checked_as_a_quote(tmp_path, key):
+    made = [{"text": TEXTS[1], "spans": [{"start": 7, "end": 9, "type": "PER", key: "Bo"}]}]
+    with pytest.raises(UserError, match=r"line 1: .*'Cy'.*'Bo'.*ignore_keys"):
+        load(path := write_json_lines(tmp_path / "a.jsonl", made))
+    assert entities(path, ignore_keys=[key]) == [[("Cy", "PER")]]
+
+
+def test_a_second_type_is_asked_about(tmp_path):
+    made = rows(lambda a, b, kind, name: {"start": a, "end": b, "label": name, "entity_type": kind})
+    with pytest.raises(UserError, match=r"line 1: .*'label' or 'entitytype'.*ignore_keys"):
+        load(path := write_json_lines(tmp_path / "a.jsonl", made))
+    assert entities(path, ignore_keys=["label"]) == ENTITIES
+    assert entities(path, ignore_keys=["entitytype"])[1][0] == ("Bo", "Bo")
+
+
+def test_a_region_with_no_labels_is_refused_until_it_is_ignored(tmp_path):
+    result = [
+        {"type": "labels", "value": {"start": 0, "end": 2, "labels": ["PER"]}},
+        {"type": "choices", "value": {"start": 0, "end": 2, "choices": ["sure"]}},
+        {"type": "choices", "value": {"choices": ["news"]}},
+        {"type": "taxonomy", "value": {"start": 13, "end": 17, "taxonomy": [["LOC"]]}},
+    ]
+    path = write_json_lines(tmp_path / "a.jsonl", [{"data": {"text": TEXTS[1]}, "annotations": [{"result": result}]}])
+    with pytest.raises(UserError, match=r"line 1: .*'taxonomy'.*ignore_keys"):
+        load(path)
+    assert entities(path, ignore_keys=["taxonomy"]) == [[("Bo", "PER")]]
