@@ -86,6 +86,9 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         ignored = [*map(fold, ignore_keys or ()), *(() if self.is_strict else LATER_KEYS)]
         self.reader = ConversationReader(ignored, self.is_strict, messages_column, input_column, target_column)
         conversations = self.read_splits(self._read)
+        if "train" in self.splits and self.is_strict:
+            for name in set(self.reader.named_columns()) - self.reader.found_columns:
+                raise DataError(f"data_loader.args names the column {name!r}, which no row has.")
         if self.reader.unread_columns:
             log.info(f"The model does not read these columns: {format_names(sorted(self.reader.unread_columns))}.")
 
@@ -175,6 +178,18 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         """A conversation is known by all that comes before its last reply."""
         prompts = (self.format.prompt(each, _turns_in_key(each), self.max_length)[0] for each in conversations)
         return row_keys(map(_text_key, conversations), prompts)
+
+    def trained_keys(self) -> np.ndarray:
+        """Those of the rows, and of each shorter conversation that ends at one of their earlier replies."""
+        earlier = (key for index in self.sampler for key in _reply_keys(self.dataset[index].conversation)[:-1])
+        return np.union1d(super().trained_keys(), np.fromiter(map(_as_beginning, earlier), np.int64))
+
+    def without_seen(self, seen: np.ndarray) -> Self:
+        """Also leave out a conversation that is the beginning of a trained one, or that goes on from one."""
+        rows = [_reply_keys(example.conversation) for example in self.dataset]
+        related = [(keys[-1], key) for keys in rows for key in (*keys[:-1], _as_beginning(keys[-1]))]
+        pairs = np.array(related, np.int64).reshape(-1, 2)
+        return super().without_seen(np.union1d(seen, pairs[np.isin(pairs[:, 1], seen), 0]))
 
     # Tokenizing
 
@@ -449,10 +464,24 @@ def _turns_in_key(conversation: Conversation) -> int:
 
 
 def _text_key(conversation: Conversation) -> int:
-    texts = [str(conversation.tools)] if conversation.tools else []
-    for message in conversation.messages[: _turns_in_key(conversation)]:
-        texts += [message["content"], *(str(function_of(call)) for call in message.get("tool_calls", []))]
-    return text_key(*texts)
+    return _reply_keys(conversation)[-1]
+
+
+def _reply_keys(conversation: Conversation) -> list[int]:
+    """Return for each reply that is learnt a key of all that comes before it."""
+    keys = []
+    key = text_key(str(conversation.tools))
+    for number, message in enumerate(conversation.messages[: _turns_in_key(conversation)]):
+        if number and is_learnt(message):
+            keys.append(key)
+        calls = (str(function_of(call)) for call in message.get("tool_calls", []))
+        key = text_key(str(key), message["content"], *calls)
+    return [*keys, key]
+
+
+def _as_beginning(key: int) -> int:
+    """Marked so, as two conversations that only begin alike are different rows."""
+    return text_key(str(key), "goes on")
 
 
 def _tokenizer_texts(conversations: dict[str, list[Conversation]]) -> Iterator[str]:

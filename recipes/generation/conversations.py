@@ -16,6 +16,7 @@ from utils.types import Json, JsonObject
 
 _LISTS_OF_TURNS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response", "answer", "chosen", "target")  # columns that may hold a last reply
+_INPUTS = ("context", "contexts", "developer", "documents", "history", "input", "passage")  # that a reply may rest on
 _TURNS_AS_JSON = re.compile(r'\s*(\[\s*)?\{.*"(role|from)"\s*:', re.DOTALL)
 _TURNS_AS_PYTHON = re.compile(r"\s*(\[\s*)?\{.*'(role|from)'\s*:", re.DOTALL)
 _SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")  # in a column of reasoning
@@ -44,6 +45,7 @@ class ConversationReader(TurnReader):
     target_column: str | None = None
 
     unread_columns: set[str] = field(default_factory=set)  # found so far
+    found_columns: set[str] = field(default_factory=set)  # those of the settings above that some row has
 
     def read(self, files: DataFiles, path: Path, is_input: bool = False, **options: Json) -> Iterator[Conversation]:
         """Yield a file's conversations. An input to predict on needs no answer, and may be a plain `text`."""
@@ -60,14 +62,22 @@ class ConversationReader(TurnReader):
             if self.is_strict:
                 values = _beside(values, self.input_column or self.messages_column) | values
             row = _Row(record, {name: value for name, value in values.items() if fold(name) not in self.ignored})
-            yield self._conversation(row, is_input)
-            self.unread_columns |= {name for name in row.values if fold(name) not in row.read}
+            conversation = self._conversation(row, is_input)
+            unread = [name for name in row.values if fold(name) not in row.read]
+            if self.is_strict and not is_input:
+                _check_no_input_is_lost(row, unread, conversation.messages)
+            self.unread_columns.update(unread)
+            self.found_columns.update(name for name in self.named_columns() if look_up(row.values, name) is not None)
+            yield conversation
+
+    def named_columns(self) -> list[str]:
+        return [name for name in (self.messages_column, self.input_column) if name]
 
     def _whole_conversations(self, documents: list[Json]) -> list[JsonObject]:
         """Return the rows of JSON whose lists are of turns, which would be taken for rows. Empty for any other."""
         if len(documents) == 1 and isinstance(documents[0], list) and not _is_turns(documents[0]):
             documents = documents[0]
-        names = [*_LISTS_OF_TURNS, *(fold(name) for name in (self.messages_column, self.input_column) if name)]
+        names = [*_LISTS_OF_TURNS, *map(fold, self.named_columns())]
         if all(map(_is_turns, documents)):
             return [{self.messages_column or "messages": turns} for turns in documents]
         if len(documents) == 1 and isinstance(row := documents[0], dict):
@@ -147,8 +157,9 @@ class ConversationReader(TurnReader):
         if not messages and self.is_strict and question != "instruction":
             messages = [{"role": "user", "content": ""}]
         if question == "instruction":  # Alpaca's input, or Dolly's context, follows it after a blank line
-            parts = messages + self._turns(row, "input", "user") + self._turns(row, "context", "user")
-            messages = [{"role": "user", "content": "\n\n".join(part["content"] for part in parts)}]
+            earlier = messages[:-1] if self.is_strict else []
+            parts = messages[len(earlier) :] + self._turns(row, "input", "user") + self._turns(row, "context", "user")
+            messages = [*earlier, {"role": "user", "content": "\n\n".join(part["content"] for part in parts)}]
         messages = self._with_answer(row, messages, answer, is_input)
         if question == "instruction" or (self.is_strict and "history" not in row.read and _has_history(row)):
             history = self.messages(row.parsed("history", list), f"{row.place}, history")
@@ -199,6 +210,16 @@ class _Row:
         """Return the column's list or object, which is empty if the row has none."""
         value = self.get(name)
         return kind() if is_missing(value) else parsed(value, kind, self.place, name)
+
+
+def _check_no_input_is_lost(row: _Row, unread: list[str], messages: list[JsonObject]) -> None:
+    """Refuse an unread column that is named like an input, unless a turn has its text already."""
+    for name in unread:
+        value = row.values[name]
+        if fold(name) not in _INPUTS or is_missing(value) or value in ([], {}):
+            continue
+        if not isinstance(value, str) or not any(value.strip() in message["content"] for message in messages):
+            raise unknown_key(row.place, name, "would not reach the model. If it should, write it into a turn")
 
 
 def _no_conversation(row: _Row) -> DataError:

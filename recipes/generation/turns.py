@@ -16,8 +16,8 @@ from utils.types import Json, JsonObject
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "bing", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
 }
 REASONING = ("reasoning_content", "thinking", "reasoning")

@@ -253,3 +253,25 @@ def test_a_change_to_any_field_changes_the_tokens_or_is_refused(tmp_path, name):
         else:
             parent[path[-1]] = value + word if isinstance(value, str) else not value
         assert path in harmless or outcome(changed) != expected, path
+
+
+@pytest.mark.parametrize(
+    "column", [{"context": "Dover"}, {"documents": [{"text": "Dover"}]}, {"developer": "Be brief"}]
+)
+def test_a_column_that_the_reply_may_rest_on_is_not_dropped(tmp_path, column):
+    with pytest.raises(DataError, match=f"line 1: '{next(iter(column))}'.*ignore_keys"):
+        loader_of("gemma", tmp_path, [{"messages": EXCHANGE} | column])
+    rows = [{"messages": EXCHANGE, "input": "High tide?"} | column]
+    assert "High tide?" in text_of(loader_of("gemma", tmp_path, rows, ignore_keys=list(column)))
+
+
+@pytest.mark.parametrize("setting", ["messages_column", "input_column"])
+def test_a_misspelt_column_is_refused(tmp_path, setting):
+    row = {"messages": EXCHANGE, "prompt": "Hi", "completion": "Hello"}
+    with pytest.raises(DataError, match="'dialog'"):
+        loader_of("gemma", tmp_path, [row], **{setting: "dialog"})
+
+
+def test_an_instruction_keeps_its_turns(tmp_path):
+    as_instruction = loader_of("gemma", tmp_path, [{"instruction": HISTORY, "output": "At 06:10."}])
+    assert text_of(as_instruction) == text_of(loader_of("gemma", tmp_path, [{"messages": HISTORY + EXCHANGE[1:]}]))

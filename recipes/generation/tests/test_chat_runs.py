@@ -233,3 +233,12 @@ def test_the_shipped_config_reads_a_real_file_whole(file, monkeypatch):
     loader = ConfigParser(config, training=False).init_obj("data_loader", module_data)
     assert loader.n_samples + loader.split_validation().n_samples == len(path.read_bytes().splitlines())
     assert not [text for text in said if "columns" not in text] and not config["trainer"].get("max_steps")
+
+
+def test_the_beginning_or_the_continuation_of_a_trained_conversation_is_not_scored(tmp_path):
+    def talk(*questions):
+        return {"messages": [turn for question in questions for turn in (user(question), assistant("Yes"))]}
+
+    seen = loader_of("gemma", tmp_path, [talk("a", "b"), talk("c")]).trained_keys()
+    rows = [talk("a"), talk("a", "b", "d"), talk("c", "d"), talk("a", "d"), talk("b")]
+    assert list(loader_of("gemma", tmp_path, rows).without_seen(seen).sampler) == [3, 4]
