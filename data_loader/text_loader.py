@@ -29,6 +29,8 @@ from utils.types import Json, JsonObject
 from utils.validation import validate
 
 _NO_LIMIT = 10**9  # a tokenizer with no limit gives a larger one
+# The models that number their positions from after the pad id.
+_LIKE_ROBERTA = "roberta|camembert|mpnet|longformer|luke|data2vec|ibert|xmod|esm"
 
 _Item = TypeVar("_Item")
 _Numbers = Sequence[float] | np.ndarray | Tensor  # one row to pad
@@ -170,6 +172,8 @@ class TextLoader(BaseDataLoader[Input, Output]):
         """Return the most tokens that the model was made to read, for a length that the config does not set."""
         config = self.model_config()
         positions = getattr(config.get_text_config(), "max_position_embeddings", 0) if config else 0
+        if config and positions and re.search(_LIKE_ROBERTA, config.model_type):
+            positions -= max(self.tokenizer.pad_token_id or 0, 1) + 1
         limits = [limit for limit in (positions, self.tokenizer.model_max_length) if 0 < (limit or 0) < _NO_LIMIT]
         return min(limits, default=512)
 

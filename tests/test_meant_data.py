@@ -143,3 +143,12 @@ def test_other_names_of_splits_are_known_and_their_test_rows_are_checked_first(p
     rows = [(*row, ["", *names][number % 3]) for number, row in enumerate(topic_rows(30, 0))]
     file = write_csv(project.root / "all.csv", rows, ["text", "label", "part"])
     assert "split_column=part" in project.refused(tiny(project.root), "--data", file)
+
+
+@pytest.mark.parametrize("kind", ["roberta", "mpnet"])
+def test_an_unset_length_fits_a_model_whose_positions_start_late(project, kind):
+    long = [(" ".join([text] + ["the"] * 60), label) for text, label in topic_rows(30, 0)]
+    config = tiny(project.root, model={"args": {"architecture": {"model_type": kind, "max_position_embeddings": 48}}})
+    del config["data_loader"]["args"]["max_length"]
+    result = project.train(config, "--data", write_csv(project.root / "long.csv", long))
+    assert last(result.folder)["data_loader"]["max_length"] == 46
