@@ -34,7 +34,8 @@ def test_the_export_gives_the_outputs_of_predict(project, kind, pair):
 
     again = config | {"model": {"type": "TextClassifier", "args": {"name": str(folder)}}, "tokenizer": None}
     same = project.train(again, "--data", data, "--lr", 0).folder
-    assert last(same)["scores"]["val_loss"] == pytest.approx(last(run)["scores"]["val_loss"])
+    rounding = 1e-5 if kind == "TextRegressionLoader" else 1e-6  # whose weights are multiplied by the targets' scale
+    assert last(same)["scores"]["val_loss"] == pytest.approx(last(run)["scores"]["val_loss"], rel=rounding)
     assert {"Largest errors", "Scores by class"} & project.report(run).sections.keys()
 
 

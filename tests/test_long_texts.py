@@ -177,7 +177,8 @@ def test_a_12_mb_cell_fits_in_a_gibibyte(project, recipe, kind, gap):
     text = "[MASK] " + (gap.join(["some", "plain", "words", "again", ""]) * 700_000)[:12_000_000]
     data.write([*map(row, range(12)), row(12) | {"text": text}])
     config = merge(
-        data.config_with(validation_split=0), {"trainer": {"epochs": None, "max_steps": 2, "monitor": "off"}}
+        data.config_with(validation_split=0, score_trained_rows=True),
+        {"trainer": {"epochs": None, "max_steps": 2, "monitor": "off"}},
     )
     config["tokenizer"] = {"type": kind, "args": {"vocab_size": 280}}
     script = LIMITED

@@ -10,6 +10,7 @@ from support import ROOT, last, topic_rows, write_csv, write_topics
 from tiny_classifier import tiny
 
 import data_loader as module_data
+from model.model import TextClassifier
 from parse_config import ConfigParser
 from predict import load
 from utils.config.read import merge, read_config
@@ -152,3 +153,19 @@ def test_an_unset_length_fits_a_model_whose_positions_start_late(project, kind):
     del config["data_loader"]["args"]["max_length"]
     result = project.train(config, "--data", write_csv(project.root / "long.csv", long))
     assert last(result.folder)["data_loader"]["max_length"] == 46
+
+
+def test_long_texts_go_through_a_cpu_a_few_at_a_time(project, monkeypatch):
+    sizes = []
+    forward = TextClassifier.forward
+
+    def noting(self, **inputs):
+        sizes.append(inputs["input_ids"].numel() * self.training)
+        return forward(self, **inputs)
+
+    monkeypatch.setattr(TextClassifier, "forward", noting)
+    long = [(" ".join([text] + ["the"] * 600), label) for text, label in topic_rows(30, 0)]
+    config = tiny(project.root, model={"args": {"architecture": {"max_position_embeddings": 512}}})
+    config["data_loader"]["args"] |= {"max_length": None, "batch_size": 27}
+    project.train(config, "--data", write_csv(project.root / "long.csv", long), "--set", "trainer.max_steps=1")
+    assert max(sizes) == 4096

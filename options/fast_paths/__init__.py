@@ -9,7 +9,7 @@ from options.fast_paths.kernels import check_can_compile, use_hub_kernels
 from options.fast_paths.known_code import is_built_transformer
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
 from options.fast_paths.long_texts import shorten_pair, shorten_text
-from options.fast_paths.micro_batches import cost_of_a_pass, cut_off_padding
+from options.fast_paths.micro_batches import cost_of_a_pass, cut_off_padding, most_tokens
 from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
 from options.fast_paths.parts import in_parts
@@ -26,6 +26,7 @@ __all__ = [
     "in_parts",
     "keeping_workers",
     "load_steps",
+    "most_tokens",
     "onednn_linear",
     "shorten_pair",
     "shorten_text",

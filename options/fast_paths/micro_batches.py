@@ -9,10 +9,19 @@ from base.base_model import model_hook
 
 def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
     """Return how many tokens take as long as one more micro-batch. None where splitting is harmful, or no help."""
-    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    if has_batch_norm or model_hook(model, "mixes_rows") or model_hook(model, "skips_padding"):
+    if _mixes_rows(model) or model_hook(model, "skips_padding"):
         return None
     return 128 if device.type == "cpu" else 4096
+
+
+def most_tokens(model: nn.Module, device: torch.device) -> int | None:
+    """Return the limit of a micro-batch where none is set. A GPU that runs out of memory says so, and a CPU dies."""
+    return 4096 if device.type == "cpu" and not _mixes_rows(model) else None
+
+
+def _mixes_rows(model: nn.Module) -> bool:
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    return has_batch_norm or model_hook(model, "mixes_rows")
 
 
 def cut_off_padding(batch: np.ndarray, lengths: np.ndarray | None, least: int | None) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ SplitOn = Literal["script", "punctuation", "spaces", "characters"]
 # Nearly BERT's rule, with ALONE for the letters that are each a word. Accents and joiners stay with their character.
 _WORD = (
     r"[ALONE\p{P}$+<=>^\x60|~]\p{M}*"  # such a letter, or a punctuation mark
-    r"|(?:(?![ALONE])[\p{L}\p{N}](?:\p{Cf}*\p{M}|\p{Cf}+(?=\p{L}))*)+"  # a run of letters and digits
+    r"|(?:(?![ALONE])[\p{L}\p{N}](?:\p{Cf}*\p{M}|\p{Cf}+(?=\p{L}))*){1,100000}"  # letters and digits, not without end
     r"|(?:(?![$+<=>^\x60|~])[\p{S}\p{Co}\p{Cn}][\p{M}\p{Cf}]*)+"  # a run of emoji or other symbols
 )
 _WITHOUT_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
