@@ -127,7 +127,7 @@ def _split_as_recorded(rows: Rows, record: State) -> Split:
         raise CheckpointError("The checkpoint's record of its held-out rows is damaged.")
     if record.get("digest") != rows.digest():
         return _find_again(rows, record)
-    indices = record["indices"].numpy()
+    indices = record["indices"].numpy().copy()  # a view would dangle once the tensor is sent to a worker
     if not 0 < len(indices) < rows.count or not np.isin(indices, np.arange(rows.count)).all():
         raise CheckpointError("The checkpoint's record of its held-out rows is damaged.")
     return _split_of(rows, indices)

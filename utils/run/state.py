@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import SupportsFloat
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from utils.tensors import add_by_name
@@ -61,9 +61,9 @@ def read_together(value: Tensor, loss: SupportsFloat) -> float:
 
 @dataclass
 class RunState:
-    step: int = 0  # optimizer steps done
-    epoch: int = 1
-    epoch_step: int = 0  # steps done in this epoch
+    step: NonNegativeInt = 0  # optimizer steps done
+    epoch: PositiveInt = 1
+    epoch_step: NonNegativeInt = 0  # steps done in this epoch
     validated: bool = True  # False from each step until a validation follows it
     bad_steps: int = 0  # non-finite ones in a row
     best: float | None = None
