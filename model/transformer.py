@@ -167,7 +167,7 @@ def _config_class(fields: JsonObject) -> type[PretrainedConfig]:
     if "model_type" not in fields:
         raise ConfigError('model.args needs a name, or an architecture with a model_type such as "bert".')
     kind = fields["model_type"]
-    if kind not in CONFIG_MAPPING:
+    if str(kind) not in CONFIG_MAPPING:
         hint = suggest(kind, CONFIG_MAPPING.keys())
         raise ConfigError(f"model.args.architecture.model_type: unknown type {kind!r}. {hint}")
     return CONFIG_MAPPING[kind]

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
@@ -83,7 +84,7 @@ class TextGenerator(TransformerModel):
     def __init__(
         self,
         tokenizer: Tokenizer,
-        lengths: list[int],
+        lengths: Annotated[list[int], Field(min_length=2)],
         end_token: int,
         name: str | None = None,
         architecture: JsonObject | None = None,
