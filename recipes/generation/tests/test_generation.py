@@ -283,7 +283,8 @@ def test_real_tokenizers_see_the_text_as_one(tmp_path, name, args, whole):
 
 PLAIN_LM = {
     "model": {"args": {"generation": {"min_new_tokens": 2}}},
-    "data_loader": {"args": {"input_column": None, "task_prompt": None}},
+    # Every split has the same few targets.
+    "data_loader": {"args": {"input_column": None, "task_prompt": None, "score_trained_rows": True}},
 }
 
 
