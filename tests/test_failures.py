@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -138,7 +139,7 @@ def test_out_of_memory_halves_the_micro_batch_and_goes_on(project, error, from_p
     reference = project.train(token_config()).folder
     with memory_for(2, error, from_pass):
         result = project.train_until(7, token_config())
-    assert [f"micro_batch_size={size}," in result.err for size in (3, 2, 1)] == [True, True, False]
+    assert re.findall(r"micro_batch_size=(\d+)", result.err) == ["3", "2"]
     with memory_for(2, error) as sizes:
         assert "memory after" not in project.train("-r", result.folder).err
     assert max(sizes) == 2
