@@ -136,8 +136,8 @@ class Experiment(Builder):
         if self.run_id and self.checkpoint and self.init and Path(self.init).exists():
             init = find_for_inference(Path(self.init)).checkpoint
         self._init_weights: Json = [init.get("run", {}).get("id"), init["step"]] if init else None
-        is_other = self._init_weights and info.get("init_weights", self._init_weights) != self._init_weights
-        if is_other and self._init_weights[0] != info["id"]:
+        is_other = info.get("init_weights", self._init_weights) != self._init_weights
+        if self._init_weights and is_other and self._init_weights[0] != info["id"]:
             raise UserError(
                 f"--init: {self.init} holds other weights than this run began with. Choose another --run-id."
             )

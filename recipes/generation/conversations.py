@@ -234,7 +234,7 @@ def _no_conversation(row: _Row) -> DataError:
 def _beside(values: JsonObject, column: str | None) -> JsonObject:
     """Return what a nested column's object also holds, such as the tools beside input.messages."""
     path, _, last = (column or "").rpartition(".")
-    parent = look_up(values, path) if path else None
+    parent = look_up(Record(values, "", 0), path) if path else None
     return {key: value for key, value in parent.items() if fold(key) != fold(last)} if isinstance(parent, dict) else {}
 
 
