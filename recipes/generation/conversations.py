@@ -1,5 +1,6 @@
 """Reading a file's rows, in any of their usual layouts, as conversations."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ from data_loader.text_loader import text_of
 from recipes.generation.turns import MARKS, REASONING, TurnReader, is_learnt, is_missing, is_turn, parsed, unknown_key
 from utils.errors import DataError, format_names
 from utils.text.json_files import has_an_object_a_line, read_document
+from utils.text.missing_column import SAMPLE_ROWS
 from utils.text.records import cleaned, fold, look_up
+from utils.text.source import DataFile
 from utils.types import Json, JsonObject
 
 _LISTS_OF_TURNS = ("messages", "conversations", "conversation")
@@ -55,6 +58,8 @@ class ConversationReader(TurnReader):
             rows = self._whole_conversations(read_document(file))
         records = [cleaned(Record(row, path, number, "row")) for number, row in enumerate(rows, 1)]
 
+        if title_rows := self._title_rows(file):
+            options["skip_rows"] = title_rows
         for record in records or files.records(path, [], **options):
             values = dict(record.raw or record)  # texts are neither trimmed nor normalised
             if file.format in ("parquet", "datasets") and self.is_strict:  # whose objects all get every key
@@ -69,6 +74,18 @@ class ConversationReader(TurnReader):
             self.unread_columns.update(unread)
             self.found_columns.update(name for name in self.named_columns() if look_up(row.values, name) is not None)
             yield conversation
+
+    def _title_rows(self, file: DataFile) -> int:
+        """Return how many lines stand above a table's header, which is the first to name a conversation's column."""
+        if file.format not in ("csv", "tsv") or file.skip_rows or file.header or "sep=" in file.start[:6].lower():
+            return 0
+        names = {*_LISTS_OF_TURNS, "prompt", "instruction", "text", *map(fold, self.named_columns())}
+        for number, line in itertools.islice(file.lines(), SAMPLE_ROWS):
+            if names & {fold(name.strip(' "')) for name in re.split("[,;\t|]", line.strip())}:
+                return number - 1
+            if line.count('"') % 2:  # a quoted cell goes on, so the rows have begun
+                break
+        return 0
 
     def named_columns(self) -> list[str]:
         return [name for name in (self.messages_column, self.input_column) if name]

@@ -275,3 +275,10 @@ def test_a_misspelt_column_is_refused(tmp_path, setting):
 def test_an_instruction_keeps_its_turns(tmp_path):
     as_instruction = loader_of("gemma", tmp_path, [{"instruction": HISTORY, "output": "At 06:10."}])
     assert text_of(as_instruction) == text_of(loader_of("gemma", tmp_path, [{"messages": HISTORY + EXCHANGE[1:]}]))
+
+
+@pytest.mark.parametrize("title", ["Support chats\n\n", "Support chats,\nExported today,\n", "sep=,\n"])
+def test_a_title_above_the_header_changes_nothing(tmp_path, title):
+    (path := tmp_path / "chats.csv").write_text(f"{title}Prompt,Completion\nHigh tide?,At 06:10.\n")
+    loader = ChatLoader(tokenizer_for("gemma"), data_files={"train": str(path)}, batch_size=4)
+    assert text_of(loader) == text_of(loader_of("gemma", tmp_path, [{"messages": EXCHANGE}]))
