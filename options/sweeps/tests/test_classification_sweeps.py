@@ -119,7 +119,7 @@ def test_folds_hold_out_every_row_once_and_keep_groups_whole(project):
         (["--grid", 'loss=["cross_entropy", "mse_loss"]', "--set", "trainer.monitor=min val_loss"], "trainer.monitor"),
         (["--grid", 'loss=["cross_entropy", "mse_loss"]'], "With loss=mse_loss: loss: mse_loss needs"),
         (["--grid", "trainer.epochs=[1, -1]"], "With trainer.epochs=-1"),
-        (["--grid", "lr=[1]"], "Did you mean optimizer.args.lr?"),
+        (["--grid", "lr=[1]"], "Did you mean 'optimizer.args.lr'?"),
         (["--grid", f"{LR}=0.1,0.2"], "a JSON list"),
         (["--grid", f"{LR}=[1]", "--search", f"{LR}=1:2"], "varied twice"),
         (["--grid", "seed=[1, 2]", "--seeds", "2"], "not both"),
