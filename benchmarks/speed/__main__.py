@@ -1,6 +1,7 @@
 """Train the same model on the same examples with each trainer in turn, and print the medians as a table."""
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed import in_new_process
-from benchmarks.speed.workloads import OPTIMIZER, STEPS, add_arguments, full_config
+from benchmarks.speed.workloads import OPTIMIZER, STEPS, WITH_OWN_PEERS, add_arguments, full_config
 from utils.errors import run_script
 
 TRAINERS = ["firelighter", "trainer", "trainer_grouped", "trainer_tuned", "lightning"]
@@ -33,16 +34,34 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
     }
     for _ in range(args.repeats):
         for trainer, results in runs.items():
-            results.append(in_new_process(*calls[trainer]))
+            results.append({"tokens": job["tokens"]} | in_new_process(*calls[trainer]))
             print(f"{name}, {trainer}: {job['tokens'] / results[-1]['seconds']:,.0f} tokens/s", file=sys.stderr)
-    speeds = {trainer: [job["tokens"] / run["seconds"] for run in results] for trainer, results in runs.items()}
     matmul = median(run["matmul"] for run in runs["firelighter"])
     print(f"{name}: {job['device']}, {job['precision']}, matrix multiply {matmul / 1e9:,.0f} GFLOP/s", file=sys.stderr)
+    return table_rows(name, runs, matmul / job["flops_per_token"])
+
+
+def measure_with_own_peers(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
+    module = f"own_peers.{name}"
+    job = in_new_process(module, "prepare", args, folder)
+    trainers = importlib.import_module(f"benchmarks.speed.{module}").TRAINERS
+    runs: dict[str, list[dict[str, float]]] = {trainer: [] for trainer in trainers}
+    for _ in range(args.repeats):
+        for trainer, results in runs.items():
+            run = {"tokens": job["tokens"]} | in_new_process(module, "run", job, trainer)
+            results.append(run)
+            print(f"{name}, {trainer}: {run['tokens'] / run['seconds']:,.0f} tokens/s", file=sys.stderr)
+    return table_rows(name, runs, None)
+
+
+def table_rows(name: str, runs: dict[str, list[dict[str, float]]], most_tokens: float | None) -> list[str]:
+    """`most_tokens` is how many a second there would be if the device did nothing but multiply matrices."""
+    speeds = {trainer: [run["tokens"] / run["seconds"] for run in results] for trainer, results in runs.items()}
     return [
         f"| {name} | {trainer} | {median(found):,.0f} ({min(found):,.0f}–{max(found):,.0f}) "
         f"| {median(speeds['firelighter']) / median(found):.2f}× "
         f"| {median(run['memory'] for run in runs[trainer]) / 2**20:,.0f} "
-        f"| {median(found) * job['flops_per_token'] / matmul:.0%} |"
+        f"| {f'{median(found) / most_tokens:.0%}' if most_tokens else ''} |"
         for trainer, found in speeds.items()
     ]
 
@@ -67,7 +86,8 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- | --- |")
     for name in args.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            print(*measure(name, args, Path(folder)), sep="\n", flush=True)
+            rows = (measure_with_own_peers if name in WITH_OWN_PEERS else measure)(name, args, Path(folder))
+            print(*rows, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

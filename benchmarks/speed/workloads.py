@@ -3,8 +3,10 @@
 import argparse
 import copy
 import os
+import pkgutil
 from pathlib import Path
 
+from benchmarks.speed import own_peers
 from utils.config.paths import set_value
 from utils.config.read import merge, parse_override, read_config
 from utils.types import JsonObject
@@ -16,6 +18,7 @@ SHAKESPEARE = ["train.modern.nltktok", "train.original.nltktok"]
 STEPS = {"classifier": 50, "masked_lm": 20, "distilgpt2": 16, "t5": 16}  # of the timed part, on a CPU
 STEPS |= {"taskmaster4": 6, "oasst": 4}
 CHATS = {"taskmaster4": ("taskmaster4", "train.jsonl", 8), "oasst": ("oasst-100", "chat_train.jsonl", 4)}  # and batch
+WITH_OWN_PEERS = [module.name for module in pkgutil.iter_modules(own_peers.__path__)]
 OPTIMIZER = {"lr": 5e-5, "weight_decay": 0.01}
 SHARED = {  # with Trainer's own clipping and schedule
     "optimizer": {"type": "AdamW", "args": {"lr": OPTIMIZER["lr"]}, "weight_decay": OPTIMIZER["weight_decay"]},
@@ -63,7 +66,8 @@ def _workload(name: str, data: Path | None) -> JsonObject:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workloads", nargs="*", default=list(STEPS), help=f"of {', '.join(STEPS)}, or config files")
+    names = ", ".join([*STEPS, *WITH_OWN_PEERS])
+    parser.add_argument("workloads", nargs="*", default=list(STEPS), help=f"of {names}, or config files")
     parser.add_argument("--data", type=Path, default=os.environ.get("FIRELIGHTER_DATA"), help="else the sample data")
     parser.add_argument("--steps", type=int, help="timed steps in each run")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
