@@ -5,19 +5,17 @@ import math
 import numpy as np
 
 from options.tokens.cache import TokenRows
+from options.tokens.corpus import Corpus
 from options.tokens.masking import Masker
 
 Example = tuple[np.ndarray, np.ndarray]  # the model's input ids, and the labels
 
 
-class MaskedCorpus:
-    """Each of `rows` is a document and then a separator.
+class MaskedCorpus(Corpus):
+    """With `pack`, the documents run end to end and an example is the next block of tokens.
 
-    With `pack`, the documents run end to end and an example is the next block of tokens. Without it, an example is
-    one document, cut to size. Either way `frame`, the ids such as [CLS] and [SEP], goes around it.
+    Without it, an example is one document, cut to size. Either way `frame`, such as [CLS] and [SEP], goes around it.
     """
-
-    document_keys: np.ndarray  # [documents, 2]: see base/seen_rows.py
 
     def __init__(
         self, rows: TokenRows, frame: tuple[list[int], list[int]], length: int, pack: bool, masker: Masker
@@ -44,9 +42,6 @@ class MaskedCorpus:
             self.cut = int((self.lengths > length).sum())
             self.lengths.clip(max=length, out=self.lengths)
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
     @property
     def row_keys(self) -> np.ndarray | None:
         """A block is no row."""
@@ -59,7 +54,6 @@ class MaskedCorpus:
         return self.masker(self._framed(self.rows.tokens[start : min(start + self.room, self.end)]))
 
     def document(self, index: int) -> np.ndarray:
-        """Return as much of it as the model reads, with the ids that a classifier would get."""
         ids = self.rows[index][:-1]  # without its separator
         if not self.pack:
             ids = ids[-self.room :] if self.keeps_end else ids[: self.room]
