@@ -22,6 +22,7 @@ VARIANTS = {
     "classification": {"classification": {}},
     "generation": {"generation": {"max_target_length": 3}, "generation_merged": {"merge_references": True}},
     "masked_lm": {"masked_lm": {"mask_split": [0, 0, 1], "batch_size": 3}},  # that split leaves the marks visible
+    "decoder_pretraining": {"decoder": {}},
     "infilling": {"infilling": {}, "infilling_joined": {"join_sentences": True, "max_length": 5}},
     "ranking": {"ranking": {"query_column": "text", "objective": "naive_pointwise", "score_trained_rows": False}},
     "tagging": {"tagging": {"span_column": "spans"}},

@@ -1,0 +1,1 @@
+"""Pretraining a decoder-only language model on plain text."""
