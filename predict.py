@@ -12,12 +12,13 @@ import model as module_model
 from base.base_data_loader import BaseDataLoader
 from base.base_model import model_hook
 from base.inference import Inference
+from data_loader.memory import is_table, json_lines
 from data_loader.sources import find_files
 from parse_config import ConfigParser
 from utils.config.command_line import Option, with_options
 from utils.config.lookup import Definition
 from utils.errors import DataError, UserError, run_script, shorten
-from utils.files import to_json, write_json
+from utils.files import to_json
 from utils.hardware.devices import prepare_device
 from utils.hardware.processes import is_main
 from utils.hardware.tuning import tune_process
@@ -48,10 +49,10 @@ class Predictor:
         self.tokenizer = self.loader.tokenizer or model_hook(self.model, "tokenizer")
 
     def predict(self, texts: Json) -> list[JsonObject]:
-        """Return the rows that predict.py gives for these texts, or for a DataFrame or a dict of columns."""
-        if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+        """Return the rows that predict.py gives for these texts, or for a table with the run's columns."""
+        if is_table(texts):
             with tempfile.TemporaryDirectory() as folder:
-                write_json(file := Path(folder, "table.json"), {name: list(texts[name]) for name in texts})
+                (file := Path(folder, "table.jsonl")).write_bytes(json_lines(texts))
                 return self.predict_file(file)
         if isinstance(texts, str):
             texts = [texts]

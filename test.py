@@ -103,7 +103,10 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
     write_output_lines(folder / "metrics.json", [to_json(result.scores, indent=2)])
     write_output_lines(folder / "predictions.jsonl", map(to_json, predictions))
 
-    sections = [*model_hook(inference.model, "report")(), *loader.report(result.predictions)]
+    sections = [
+        *model_hook(inference.model, "report")(),
+        *loader.report(all_predictions(result, evaluator, evaluator.loader)),
+    ]
     intervals = None
     if statistics:
         intervals, sections = statistics.write(folder, config.source, sections)
@@ -128,6 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--by", action="append", metavar="COLUMN", help="also score each value of this column")
     parser.add_argument("--resamples", type=int, metavar="N", help="for the intervals (1000; 0 for none)")
     parser.add_argument("--fit", action="extend", nargs="+", help="fit temperature, thresholds or none, for good")
+    parser.add_argument("--no-baselines", action="store_true", help="skip them and the search for label errors")
     args = parser.parse_args(argv)
     if args.output and local_path(args.output).is_file():
         parser.error(f"-o takes a folder, and {args.output} is a file")

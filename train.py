@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from utils.config.command_line import Option, with_options
+from utils.config.command_line import Option, training_on, with_options
 
 # Flags of your own, each short for --set TARGET=VALUE.
 OPTIONS = [
@@ -39,7 +39,9 @@ import model as module_model
 from base import BaseTrainer
 from base.base_data_loader import as_loader
 from base.inference import seen_keys
+from data_loader.memory import data_files
 from data_loader.text_loader import TextLoader
+from model.head_fit import MOST_ROWS, fit_head
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.lookup import Definition
@@ -49,7 +51,7 @@ from utils.hardware.devices import prepare_device
 from utils.hardware.tuning import tune_process
 from utils.isolation import isolated
 from utils.log import log
-from utils.options import load_option
+from utils.options import has_option, load_option
 from utils.run.result import TrainResult, read_result
 
 
@@ -83,11 +85,19 @@ def build_trainer(config: ConfigParser) -> Trainer:
     if config.settings.test_period and test_data_loader is None:
         raise ConfigError("trainer.test_period needs test data: add data_loader.data_files.test.")
 
+    if has_option("statistics") and not config.checkpoint:
+        load_option("statistics").describe_data(
+            {"train": data_loader, "valid": valid_data_loader, "test": test_data_loader}
+        )
+
     criterion = config.init_loss(module_model)
     metrics = config.init_metrics(module_model)
     test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
 
     model = config.init_obj("model", module_model)
+    has_trained_body = config.init or value_at(config.config, "model.args.name")
+    if config.settings.fit_head and has_trained_body and not config.checkpoint:
+        fit_head(model, data_loader, criterion, device, most_rows=64 if config.debug else MOST_ROWS)
     optimizer = config.init_obj("optimizer", optimizers, model)
     train_data_loader = config.trainer_class(BaseTrainer).prepare_loader(config, data_loader, device)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)
@@ -112,6 +122,7 @@ def train(
     config: str | Path | Mapping[str, object] | ConfigParser | None = None,
     changes: Mapping[str, object] | None = None,
     *,
+    data: object = None,
     run_id: str | None = None,
     extra: Sequence[Definition] = (),
     resume: str | Path | None = None,
@@ -120,8 +131,11 @@ def train(
 ) -> TrainResult:
     """Train from Python: train("config.json", {"optimizer.args.lr": 1e-4}, extra=[my_loss]).
 
+    `data` is a path or a table in memory, or a dict of those by split.
     `extra` lists classes and functions of your own that the config names. The rest are train.py's flags.
     """
+    if data is not None:
+        changes = training_on(data_files(data)) | dict(changes or {})
     with isolated():  # which leaves the caller's random generators and logging as they were
         with ConfigParser.for_training(config, changes, run_id, extra, resume, init, debug) as parser:
             push = None

@@ -2,7 +2,7 @@ import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -27,8 +27,13 @@ from utils.text.files import read_lines
 from utils.types import Json, JsonObject, Nested, State
 from utils.validation import StepsOrFraction, validate
 
+if TYPE_CHECKING:
+    from base.evaluation import Evaluator
+    from base.experiment import Experiment
+
 Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
 Output = TypeVar("Output")  # what the model's `predict` returns for a batch
+OutputsOn = Callable[["BaseDataLoader"], Iterator[tuple[MicroBatch, Nested]]]  # see Evaluator.outputs_on
 
 EVAL_BATCH_SIZE = 128  # the most, unless the config says otherwise
 
@@ -116,7 +121,7 @@ class BaseDataLoader(Generic[Input, Output]):
         """Set the validation rows aside, and keep train_size of the others."""
         self.sampler = range(len(self.dataset))
         if (self.validation_split or self.fold) and self.n_samples:
-            rows = Rows(self.n_samples, self._array("strata"), self._array("text_keys"), self._array("group_keys"))
+            rows = Rows(self.n_samples, self.array("strata"), self.array("text_keys"), self.array("group_keys"))
             rows.row_keys = self.row_keys()
             split = self.split_training_rows(rows, self.validation_split)
             self.sampler = split.kept
@@ -124,7 +129,7 @@ class BaseDataLoader(Generic[Input, Output]):
         if self.train_size and self.n_samples:
             subset = load_option("statistics", "data_loader.args.train_size").training_subset
             kept, is_resumed = np.asarray(self.sampler), bool(self.history.checkpoint)
-            self.sampler = subset(kept, self.train_size, self._array("strata"), self.split_seed, is_resumed)
+            self.sampler = subset(kept, self.train_size, self.array("strata"), self.split_seed, is_resumed)
 
     def split_training_rows(self, rows: Rows, amount: float) -> Split:
         """Choose the rows to hold out, and note them in `held_out_record`."""
@@ -156,7 +161,7 @@ class BaseDataLoader(Generic[Input, Output]):
 
     def row_keys(self) -> np.ndarray | None:
         """Return [examples, keys], by which the rows of the data set are known."""
-        keys = self._array("text_keys")
+        keys = self.array("text_keys")
         return getattr(self.dataset, "row_keys", None if keys is None else keys[:, None])
 
     def trained_keys(self) -> np.ndarray:
@@ -180,7 +185,7 @@ class BaseDataLoader(Generic[Input, Output]):
             raise ConfigError("data_loader.args needs batch_size or max_tokens.")
         if (self.max_tokens or self.eval_max_tokens) and self.lengths is None:
             raise ConfigError("data_loader.args: a token budget needs a data set with `lengths`.")
-        is_balanced = self._array("sampling_weights") is not None
+        is_balanced = self.array("sampling_weights") is not None
         if self.max_tokens and self.shuffle and (is_balanced or not self.group_by_length):
             raise ConfigError("data_loader.args.max_tokens needs group_by_length, and no balanced sampling.")
         if self.drop_last and self.max_tokens:
@@ -192,9 +197,9 @@ class BaseDataLoader(Generic[Input, Output]):
 
     @property
     def lengths(self) -> np.ndarray | None:
-        return self._array("lengths")
+        return self.array("lengths")
 
-    def _array(self, name: str) -> np.ndarray | None:
+    def array(self, name: str) -> np.ndarray | None:
         """One of the data set's optional arrays. Anything else under that name is its own business."""
         value = getattr(self.dataset, name, None)
         if isinstance(value, np.ndarray) and value.shape == (len(self.dataset),):
@@ -231,7 +236,7 @@ class BaseDataLoader(Generic[Input, Output]):
             return self._evaluation_plan(order)
 
         rng = generator(self.seed, "order", epoch)
-        weights = self._array("sampling_weights")
+        weights = self.array("sampling_weights")
         if weights is not None:
             order = rng.choice(order, len(order), p=weights[order] / weights[order].sum())
         elif self.shuffle:
@@ -384,6 +389,13 @@ class BaseDataLoader(Generic[Input, Output]):
             values = {key: value for key, value in values.items() if has_rows(value, len(batch.indices))} or values
         rows = [take_rows(values, [row]) for row in range(count_rows(values))]
         return [{"prediction": map_tensors(lambda tensor: tensor[0].tolist(), row)} for row in rows]
+
+    def prepare_scoring(self, evaluator: "Evaluator", config: "Experiment") -> None:
+        """Called before test.py or predict.py runs the model, for targets that take the checkpoint to work out."""
+
+    def for_metrics(self, output: Nested, target: Nested, outputs_on: OutputsOn) -> tuple[Nested, Nested]:
+        """Return what the whole-set metrics get. Every process calls it, and may run the model on other data."""
+        return output, target
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
         """This recipe's part of report.html, from the rows that `readable` gave."""

@@ -23,7 +23,6 @@ from base.stateful import StatefulParts
 from base.step.memory import as_settings, fit_to_hardware, halve_eval_batches, halved_limits
 from base.step.parameters import TrainedParameters
 from base.step.rollback import Rollback
-from base.unsaved import UnsavedStateCheck
 from base.weights import load_weights
 from utils import shell
 from utils.config.paths import differences
@@ -45,15 +44,6 @@ from utils.run.state import EmptyMean, RunState, StepLoss
 from utils.seeding import derive_seed, seed_everything
 
 MAX_BAD_STEPS = 5  # non-finite steps in a row before the run gives up
-
-# Methods of other trainers that nothing here calls, with the one to override in place of each.
-_NOT_CALLED = {
-    "_train_step": "train_step",
-    "_end_step": "record",
-    "_evaluate": "score",
-    "_save_checkpoint": "save_checkpoint",
-    "_resume_checkpoint": "self.stateful",
-}
 
 
 class BaseTrainer:
@@ -80,7 +70,6 @@ class BaseTrainer:
         scaler: torch.amp.GradScaler | None = None,
         score_names: list[str] | None = None,
     ) -> None:
-        self._refuse_unused_overrides(runs_whole_epochs=data_loader is None)
         config.open_run()
         self.config = config
         self.settings = config.settings
@@ -136,14 +125,10 @@ class BaseTrainer:
         self._rollback = Rollback(self.parameters, self.stateful)
         self._has_started = False
         self._signal = self._save_is_overdue = 0  # as all processes have agreed, after the last step
-        self._unsaved_state = UnsavedStateCheck(vars(self), self.stateful)
-
-    def _refuse_unused_overrides(self, runs_whole_epochs: bool) -> None:
-        not_called = dict(_NOT_CALLED)
-        if not runs_whole_epochs and type(self)._train_epoch is not BaseTrainer._train_epoch:
-            not_called["_train_epoch"] = "run_epochs"
-        for name in not_called.keys() & dir(self):
-            raise ConfigError(f"{type(self).__name__}.{name} would never be called. Use {not_called[name]} instead.")
+        self._unsaved_state = None
+        if has_option("checks"):
+            load_option("checks").refuse_unused_overrides(self, runs_whole_epochs=data_loader is None)
+            self._unsaved_state = load_option("checks").UnsavedStateCheck(vars(self), self.stateful)
 
     def _count_steps(self) -> int:
         if steps := len(self.data_loader):
@@ -239,7 +224,8 @@ class BaseTrainer:
         if checkpoint and not finished and self.checkpoints.validates_on_other_data(checkpoint):
             self.checkpoints.set_best_aside()
             self.schedule.forget_best()
-        self._unsaved_state.start()
+        if self._unsaved_state:
+            self._unsaved_state.start()
         self._has_started = True
 
     @contextlib.contextmanager
@@ -466,7 +452,8 @@ class BaseTrainer:
         """Write everything in `stateful`. Every process must call it."""
         self.checkpoints.save(self.writer)
         self._save_is_overdue = 0
-        self._unsaved_state.warn()
+        if self._unsaved_state:
+            self._unsaved_state.warn()
 
     # For a subclass in the style of victoresque/pytorch-template. Trainer uses neither of these.
 

@@ -195,8 +195,8 @@ class Builder:
         """Build the loader of `file`, or of the test split. None if the config has none."""
         binding = self.bind("data_loader", module)
         files = binding.spec.get("data_files") or {}
-        if file:  # with no checkpoint nothing has been trained, so the config's files have no bearing
-            files = (files if self.checkpoint else {}) | {"test": file}
+        if file:  # with no checkpoint nothing has been trained, so the config's splits have no bearing
+            files = {key: name for key, name in files.items() if self.checkpoint or key == "corpus"} | {"test": file}
 
         if not binding.takes("training"):  # so it knows only one split
             return self._build_for_inference(binding, {"train": files["test"]}) if files.get("test") else None
@@ -222,6 +222,8 @@ class Builder:
             "has_old_rules": lambda: RunHistory(self.checkpoint).has_old_rules,
             "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "fast_paths": lambda: self.settings.fast_paths and has_option("fast_paths"),
+            "fit_head": lambda: self.settings.fit_head,
+            "weighs_classes": lambda: self.settings.weighs_classes,
             "encoder_decoder": lambda: getattr(model_config(self._model_args), "is_encoder_decoder", None),
             # A function, as few loaders need it and it may have to be fetched.
             "model_config": lambda: functools.partial(optional_model_config, self._model_args),

@@ -16,6 +16,7 @@ from base.batching import MicroBatch
 from base.contracts import Losses, Metric, StreamingMetric, WholeSetMetric, metric_name
 from base.seen_rows import LEFT_OUT
 from base.step.losses import LossFunction, counts_of_terms, term_sums
+from base.step.whole_batch import Replay
 from utils.errors import DataError, Interrupted
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
 from utils.log import progress_bar
@@ -84,16 +85,20 @@ class Evaluator:
     max_batches: int | None = None
     stop: StopRequest = field(default_factory=StopRequest)
     compute_loss: ComputeLoss | None = None  # the trainer's, which must call `loss_fn`
+    replay: Replay | None = None  # which stands for the model, with a whole-batch loss
 
     @torch.no_grad()
     def run(self) -> Evaluation:
         modules = [self.model, self.loss_fn.module] if self.loss_fn else [self.model]
         with eval_mode(modules), preserve_generators(), contextlib.ExitStack() as stack:
-            if self.loss_fn:  # a whole-batch loss takes a pass of its own first
-                batches = (batch for _, batch in self._batches())
+            if self.loss_fn and self.loss_fn.whole_batch:  # which must see every output before it has a value
+                self.replay = Replay(self.model)
+                batches = (batch for _, batch in self._batches(self.loader))
                 stack.enter_context(self.loss_fn.over_validation_set(batches, self._forward, self.loader, self.device))
+                self.replay.is_recording = False
             results = [
-                self.score_batch(BatchResult(number, batch.indices), batch, {}) for number, batch in self._batches()
+                self.score_batch(BatchResult(number, batch.indices), batch, {})
+                for number, batch in self._batches(self.loader)
             ]
             stack.close()
 
@@ -105,10 +110,19 @@ class Evaluator:
                 raise DataError("There are no examples to score.")
             return self.combine(results)
 
-    def _batches(self) -> Iterator[tuple[int, MicroBatch]]:
+    def outputs_on(self, loader: BaseDataLoader) -> Iterator[tuple[MicroBatch, Nested]]:
+        """Yield this process's batches of another loader, such as a corpus, each with its output on the device."""
+        for _, batch in self._batches(loader):
+            with self.autocast:
+                output = call(self.model, batch.to(self.device).data)
+            yield batch, output
+        if signal := all_reduce_max(self.stop.number)[0]:
+            raise Interrupted(signal)
+
+    def _batches(self, loader: BaseDataLoader) -> Iterator[tuple[int, MicroBatch]]:
         """Yield this process's batches with their numbers. Each is seeded by its number, for a model that samples."""
-        with progress_bar("evaluating", len(self.loader), "batch", delay=1) as bar:
-            for number, (batch,) in zip(itertools.count(rank(), world_size()), self.loader.steps(0)):
+        with progress_bar("evaluating", len(loader), "batch", delay=1) as bar:
+            for number, (batch,) in zip(itertools.count(rank(), world_size()), loader.steps(0)):
                 if self.max_batches and number >= self.max_batches:
                     return
                 seed_everything(derive_seed(self.loader.seed, "evaluation", number))
@@ -122,8 +136,8 @@ class Evaluator:
         batch = batch.to(self.device)
         with self.autocast:
             if self.compute_loss:
-                return self.compute_loss(self.model, batch)
-            output = call(self.model, batch.data)
+                return self.compute_loss(self.replay or self.model, batch)
+            output = call(self.replay or self.model, batch.data)
             return output, self.loss_fn(output, batch.target)
 
     def score_batch(self, result: BatchResult, batch: MicroBatch, outputs: dict[str, Nested]) -> BatchResult:
@@ -168,7 +182,10 @@ class Evaluator:
                 scores["loss"] = EmptyMean()
 
         statistics = add_by_name(result.statistics for result in results)
-        whole_sets = {method: _whole_set(results, method, input_order) for method in results[0].outputs}
+        whole_sets = {
+            method: self.loader.for_metrics(*_whole_set(results, method, input_order), self.outputs_on)
+            for method in results[0].outputs
+        }
         for metric in self.metrics:
             name = metric_name(metric)
             if isinstance(metric, StreamingMetric):

@@ -31,7 +31,7 @@ from utils.run.folder import RunFolder, child_folder
 from utils.run.resume import CheckpointSource, find_for_inference, find_for_training
 from utils.run.trust import texts_in, unrecorded_test_files, untrusted_texts, without_outward_settings
 from utils.seeding import seed_everything
-from utils.text.files import local_path, locate
+from utils.text.files import local_path
 from utils.types import Built, Config, Json
 
 _DEBUG = {"trainer.max_steps": 4, "trainer.eval_every": 2, "trainer.log_every": 1, "trainer.early_stop": None}
@@ -60,7 +60,7 @@ class Experiment(Builder):
         self.log_destination = start_logging(is_main())
         self.resume_from = resume
         self.run_id = run_id
-        self.init = locate(str(init)) if init else None
+        self.init = str(local_path(init).absolute()) if init else None
         self.debug = debug
         self._run: RunFolder | None = None
 

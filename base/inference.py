@@ -51,7 +51,9 @@ class Inference:
         left_fp16 = self.config.stored.get("progress", {}).get("left_fp16", False)
         precision = scoring_autocast(self.model, loader, self.device, settings.precision, left_fp16)
         with kernel_settings(precision, settings.deterministic):
-            yield Evaluator(self.model, loader, self.device, precision, predict=True)
+            evaluator = Evaluator(self.model, loader, self.device, precision, predict=True)
+            loader.prepare_scoring(evaluator, self.config)
+            yield evaluator
 
 
 def validation_loader(config: Experiment, loaders: Modules) -> BaseDataLoader | None:

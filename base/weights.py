@@ -114,7 +114,11 @@ def carry_over_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     checkpoint = _with_all_tensors(model, checkpoint)
     _tie_as_stored(model, checkpoint["state_dict"])
     wanted = model.state_dict()
+    # A transformer with a head keeps its body under a prefix, such as "bert.", and one without does not.
+    body = f"transformer.{getattr(getattr(model, 'transformer', None), 'base_model_prefix', '')}."
+    own_names = {name.replace(body, "transformer."): name for name in wanted}
     stored = checkpoint["state_dict"]
+    stored = {own_names.get(name.replace(body, "transformer."), name): value for name, value in stored.items()}
     tensors = [name for name in wanted if isinstance(wanted[name], Tensor) and isinstance(stored.get(name), Tensor)]
     fitting = {name: stored[name] for name in tensors if stored[name].shape == wanted[name].shape}
     if not fitting:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Self, cast
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -49,6 +49,7 @@ class TextDataset:
         self.inputs = inputs
         self.targets = targets
         self.extra_targets: _Arrays = {}
+        self.is_truncated = np.zeros(len(inputs), dtype=bool)
 
         # BaseDataLoader reads these.
         self.lengths = np.array([len(example["input_ids"]) for example in inputs], dtype=np.int32)
@@ -98,6 +99,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         ignore_labels: list[str | float | bool] | None = None,
         label_names_file: str | None = None,
         top_k: PositiveInt | None = None,
+        class_weights: list[NonNegativeFloat] | None = None,
+        weighs_classes: bool = False,
+        windows: bool = False,
         **options: Json,
     ) -> None:
         self.other_files = [label_names_file] if label_names_file else []
@@ -123,6 +127,10 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         source = rows.get("train") or rows.get("test") or []
         self.label_names = self.layout.names or self._find_labels(source)
         self._set_tokenizer(tokenizer, source, max_length)
+        self.windows = windows
+        self.text_limit = self.max_length
+        if windows:  # of max_length each, which the model makes
+            self.text_limit = load_option("windows", "data_loader.args.windows").text_limit(self)
 
         datasets = {split: self._labelled_dataset(rows[split], split) for split in self.splits}
         train = datasets.get("train")
@@ -145,6 +153,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
         elif not label_counts and self.problem_type == TextClassificationLoader.problem_type:
             found = Counter(self._labels_of(record)[0] for record in source)
             self.label_counts = [found[name] for name in self.label_names]
+        self.class_weights = class_weights
+        if weighs_classes and train is not None and not (balanced or class_weights):
+            self.class_weights = self._class_weights(train.targets[self.sampler])
 
     # Columns.
 
@@ -191,7 +202,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
                 f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), "
                 "so there is nothing to learn."
             )
-        labels.check_classes(self.layout, counts)
+        if has_option("checks"):
+            load_option("checks").check_classes(self.layout, counts)
         return labels.sort_labels(counts)
 
     def _label_ids(self, records: Sequence[Record]) -> list[list[int]]:
@@ -208,6 +220,11 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         """Class numbers [rows]."""
         return np.array([ids[0] for ids in self._label_ids(records)], dtype=np.int64)
+
+    def _class_weights(self, targets: np.ndarray) -> list[float] | None:
+        """Return the weight of each class's rows, with a mean of 1. The square root gains macro-F1 at no accuracy."""
+        weights = np.bincount(targets, minlength=len(self.label_names)).clip(min=1) ** -0.5
+        return (weights / weights[targets].mean()).tolist()
 
     # From rows to examples.
 
@@ -255,16 +272,17 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     def _dataset(self, records: Sequence[Record], targets: np.ndarray, source: str) -> TextDataset:
         """`source` is what warnings call these rows."""
-        inputs = self._tokenize(records, self.max_length)
+        inputs = self._tokenize(records, self.text_limit)
         for name in self.extra_inputs:
             for example, value in zip(inputs, _numeric_column(records, name), strict=True):
                 example[name] = value
         dataset = TextDataset(records, inputs, targets)
 
         # A text that fills max_length was truncated only if it grows when it is given room for one more token.
-        full = list(itertools.compress(records, dataset.lengths == self.max_length))
-        longer = sum(len(row["input_ids"]) > self.max_length for row in self._tokenize(full, self.max_length + 1))
-        note_truncated(source, longer, len(records), "max_length", self.max_length)
+        is_full = dataset.lengths == self.text_limit
+        with_room = self._tokenize(list(itertools.compress(records, is_full)), self.text_limit + 1)
+        dataset.is_truncated[is_full] = [len(row["input_ids"]) > self.text_limit for row in with_room]
+        note_truncated(source, dataset.is_truncated.sum(), len(records), "max_length", self.text_limit)
         return dataset
 
     def _labelled_dataset(self, records: Sequence[Record], split: str) -> TextDataset:
@@ -296,9 +314,9 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             if np.ndim(values[0]) == 0:
                 data[key] = pad([values], 0)[0]
             else:
-                data[key] = self.pad(values, pad_values.get(key, 0), self.max_length, self.pads_left)
+                data[key] = self.pad(values, pad_values.get(key, 0), self.text_limit, self.pads_left)
         masks = [np.ones_like(example["input_ids"]) for example in inputs]
-        data["attention_mask"] = self.pad(masks, 0, self.max_length, self.pads_left)
+        data["attention_mask"] = self.pad(masks, 0, self.text_limit, self.pads_left)
 
         return data, default_collate(list(targets))
 
@@ -310,6 +328,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
             "label_counts": self.label_counts,
             "problem_type": self.problem_type,
             "max_length": self.max_length,
+            "class_weights": self.class_weights,
+            "windows": self.windows,
         }
 
     def input_columns(self) -> list[Column]:
@@ -373,6 +393,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
     def usage(self, model: nn.Module) -> str:
         if self.extra_inputs:  # a pipeline would predict without them
             return ""
+        if self.windows:
+            return load_option("windows").usage(self)
         return template("classifier_usage.py.jinja").render(is_pair=self.text_columns[1:], max_length=self.max_length)
 
     def _readable_target(self, target: np.ndarray) -> str | list[str] | float:
@@ -406,6 +428,11 @@ class MultiLabelLoader(TextClassificationLoader):
         for row, ids in zip(targets, self._label_ids(records), strict=True):
             row[ids] = 1
         return targets
+
+    def _class_weights(self, targets: np.ndarray) -> list[float]:
+        """Return the weight of each label's positive rows. Its full odds would have it predicted far too often."""
+        positives = targets.sum(0).clip(min=1)
+        return np.sqrt((len(targets) - positives).clip(min=1) / positives).tolist()
 
     def _readable_target(self, target: np.ndarray) -> list[str]:
         return [self.label_names[index] for index in np.flatnonzero(target)]
@@ -446,6 +473,9 @@ class TextRegressionLoader(TextClassificationLoader):
 
     def _targets(self, records: Sequence[Record]) -> np.ndarray:
         return _numeric_column(records, self.label_column)
+
+    def _class_weights(self, targets: np.ndarray) -> None:
+        return None
 
     def _readable_target(self, target: np.ndarray) -> float:
         return float(f"{target:.7g}")  # the digits that float32 keeps, so that 0.1 is shown as 0.1

@@ -43,6 +43,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
     for predicting.
     """
 
+    files_class = DataFiles  # a subclass of it can read a layout of its own, by overriding `records`
     takes_group_column = False  # true for a subclass that gives its training set `group_keys`
     key_columns: Sequence[str] = ()  # those that a training set's `text_keys` are made from
     shown_columns: Sequence[Column | None] = ()  # those that `readable` shows. Predictions get a copy of the others.
@@ -72,7 +73,7 @@ class TextLoader(BaseDataLoader[Input, Output]):
         model_config: Callable[[], PretrainedConfig | None] = lambda: None,
         **options: Json,
     ) -> None:
-        self.files = DataFiles(
+        self.files = self.files_class(
             data_files,
             data_dir,
             sha256,

@@ -17,8 +17,10 @@ from utils.types import Nested
 from utils.validation import Fraction
 
 
-def cross_entropy(output: Nested, target: Nested, label_smoothing: Fraction | None = 0.0) -> Tensor:
-    """Logits [batch, classes] and class indices [batch]."""
+def cross_entropy(
+    output: Nested, target: Nested, label_smoothing: Fraction | None = 0.0, class_weights: list[float] | None = None
+) -> Tensor:
+    """Logits [batch, classes] and class indices [batch]. `class_weights` come with trainer.weigh_classes."""
     labels = _class_labels(target, "cross_entropy")
     logits = logits_of(output)
     shape_without_classes = logits.shape[:1] + logits.shape[2:]
@@ -26,7 +28,10 @@ def cross_entropy(output: Nested, target: Nested, label_smoothing: Fraction | No
         raise ConfigError(
             f"loss: cross_entropy cannot pair outputs {list(logits.shape)} with targets {list(labels.shape)}."
         )
-    return F.cross_entropy(logits.float(), labels, label_smoothing=label_smoothing or 0.0)
+    if not class_weights:
+        return F.cross_entropy(logits.float(), labels, label_smoothing=label_smoothing or 0.0)
+    losses = F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=label_smoothing or 0.0)
+    return (to_device(torch.tensor(class_weights), logits.device)[labels] * losses).mean()
 
 
 def nll_loss(output: Nested, target: Nested) -> Tensor:
@@ -43,12 +48,17 @@ def nll_loss(output: Nested, target: Nested) -> Tensor:
     return F.nll_loss(log_probs, labels)
 
 
-def binary_cross_entropy(output: Nested, target: Nested, pos_weight: list[NonNegativeFloat] | None = None) -> Tensor:
+def binary_cross_entropy(
+    output: Nested,
+    target: Nested,
+    pos_weight: list[NonNegativeFloat] | None = None,
+    class_weights: list[float] | None = None,
+) -> Tensor:
     """Logits and 0/1 targets, both [batch, labels]. `pos_weight` weighs each label's positive rows."""
     labels = _labels_alone(target, "binary_cross_entropy")
     logits = logits_of(output)
     weight = None
-    if pos_weight:
+    if pos_weight := pos_weight or class_weights:
         label_count = logits.shape[-1]
         if len(pos_weight) != label_count:
             raise ConfigError(f"loss.args.pos_weight has {len(pos_weight)} values for {label_count} labels.")

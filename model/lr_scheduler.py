@@ -2,7 +2,7 @@
 
 import math
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -33,20 +33,31 @@ class _Curve(LRScheduler):
 
 
 class WarmupConstant(_Curve):
-    """Rises from 0 over `warmup` (steps, or a fraction of the run), then stays."""
+    """Rises from 0 over `warmup` (steps, or a fraction of the run), then stays.
 
-    def __init__(self, optimizer: Optimizer, total_steps: PositiveInt, warmup: StepsOrFraction | None = 0) -> None:
+    It never rises faster than it would over `min_warmup` steps. So a short run, on few rows, keeps to a lower lr.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: PositiveInt,
+        warmup: StepsOrFraction | None = 0,
+        min_warmup: NonNegativeInt = 0,
+    ) -> None:
         self.total_steps = total_steps
+        self.min_warmup = min_warmup
         self.warmup = int(warmup or 0)
         if warmup and is_fraction(warmup):
             self.warmup = math.ceil(round(warmup * total_steps, 6))  # 0.1 * 30 is a little over 3
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
+        ceiling = step / self.min_warmup if self.min_warmup else 1.0
         if step < self.warmup:
-            return step / self.warmup
+            return min(ceiling, step / self.warmup)
         progress = (step - self.warmup) / max(1, self.total_steps - self.warmup)
-        return self.decay(step, min(1.0, progress))
+        return min(ceiling, self.decay(step, min(1.0, progress)))
 
     def decay(self, step: int, progress: float) -> float:
         """The factor after warm-up. `progress` goes from 0 to 1."""

@@ -7,9 +7,11 @@ import math
 import torch
 from torch import Tensor, nn
 
+from model.pooling import pool_by_mean, was_trained_for_mean
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
 from utils.errors import ConfigError, format_names
 from utils.log import log
+from utils.options import load_option
 from utils.pretrained import PretrainedModel, Tokenizer
 from utils.types import JsonObject
 
@@ -33,6 +35,9 @@ class TextClassifier(TransformerModel):
         head_scale: list[float] | None = None,
         stored_config: JsonObject | None = None,
         pretrained_base: PretrainedBase | None = None,
+        mean_pooling: bool | None = None,
+        fit_head: bool = False,
+        windows: bool = False,
     ) -> None:
         from transformers import AutoModelForSequenceClassification
 
@@ -48,6 +53,13 @@ class TextClassifier(TransformerModel):
             AutoModelForSequenceClassification, config, pretrained_name, pretrained_base
         )
         check_length(self.transformer, max_length)
+        # LoRA's checkpoints and adapters name their base, so its layers must stay as they are.
+        if pretrained_name and not pretrained_base and not self.starts_trained:
+            if mean_pooling is None:
+                mean_pooling = fit_head and was_trained_for_mean(pretrained_name)
+            if mean_pooling:
+                pool_by_mean(self.transformer)
+        self.windows = load_option("windows").Windows(tokenizer, max_length) if windows else None
         self._known_inputs = _input_names(self.transformer, tokenizer)
 
         # In regression, the head gives numbers near 1, which its mean and deviation bring to the targets' units.
@@ -64,13 +76,30 @@ class TextClassifier(TransformerModel):
                     f"model: {type(self).__name__} does not use the input {name!r}. Subclass TextClassifier and take "
                     "that column in `forward`, or remove it from data_loader.args.extra_inputs."
                 )
+        return self.in_target_units(self._head_outputs(inputs))
+
+    def _head_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
         if not self.reads_segments:
             inputs.pop("token_type_ids", None)
-        logits = self.by_length(functools.partial(self.passes.sequence_logits, self.transformer), inputs)
+        read = functools.partial(self.by_length, functools.partial(self.passes.sequence_logits, self.transformer))
+        return self.windows.pooled(read, inputs) if self.windows else read(inputs)
+
+    def in_target_units(self, logits: Tensor) -> Tensor:
         if self.head_scale:
             mean, deviation = self.head_scale
             return mean + deviation * logits.float()
         return logits
+
+    def features(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Return what the output layer reads [batch, width], by having it pass that on unchanged."""
+        head = self.output_layer()
+        weight, bias = head.weight, head.bias
+        head.weight = nn.Parameter(torch.eye(head.in_features).to(weight))
+        head.bias = None
+        try:
+            return self._head_outputs(dict(inputs))
+        finally:
+            head.weight, head.bias = weight, bias
 
     def describe(self) -> JsonObject:
         description = super().describe()

@@ -1,5 +1,6 @@
 """The ways in which a model calls its transformer. options/fast_paths puts a faster subclass in this one's place."""
 
+import torch
 from torch import Tensor, nn
 
 from utils.pretrained import PretrainedModel
@@ -28,8 +29,16 @@ class Passes:
         return output.logits, take(output.hidden_states[-1], positions)
 
     def token_logits(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
-        """[batch, length, labels], of an AutoModelForTokenClassification. Those of the padding mean nothing."""
-        return transformer(**inputs).logits
+        """[batch, length, labels], of a model with a head on each token. Those of the padding mean nothing."""
+        return self.head_output(transformer(**inputs))
+
+    def head_output(self, output: Json) -> Tensor:
+        """Return the logits. An AutoModelForQuestionAnswering has two at each token: for a start and for an end."""
+        return output.logits if "logits" in output else torch.stack([output.start_logits, output.end_logits], -1)
+
+    def token_states(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
+        """[batch, length, width], of an AutoModel. Those of the padding mean nothing."""
+        return transformer(**inputs).last_hidden_state
 
     def output_at(self, transformer: PretrainedModel, positions: Tensor, **inputs: Json) -> Json:
         """A language model's output, with logits [chosen, vocabulary] in the order of `tensor[positions]`."""

@@ -11,7 +11,7 @@ from support import assert_same_run, finish, last, logged, token_config, toy_con
 import data_loader as module_data
 import model as module_model
 import train
-from base.step import losses, whole_batch
+from base.step import whole_batch
 from parse_config import ConfigParser
 from trainer import Trainer
 from utils.config.read import merge
@@ -159,7 +159,7 @@ def test_a_large_validation_set_is_taken_in_blocks_or_with_a_warning(project, mo
     values = [logged(project.train(config).folder, "val_loss")[10] for config in (small, large)]
     assert values[0] == pytest.approx(values[1], rel=1e-5)
     assert values[0] != pytest.approx(by_hand(CASES["declared"])[2], rel=0.01)
-    monkeypatch.setattr(losses, "VALIDATION_BYTES", 10)
+    monkeypatch.setattr(whole_batch, "VALIDATION_BYTES", 10)
     assert "depends on eval_batch_size" in project.train(small).err
 
 

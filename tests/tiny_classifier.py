@@ -1,6 +1,12 @@
-from support import ROOT, write_topics
+import json
+
+import torch
+import transformers
+from support import ROOT, topic_rows, write_topics
 
 from utils.config.read import merge, read_config
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 
 TINY_BERT = {
     "model_type": "bert",
@@ -26,6 +32,24 @@ def tiny(data_dir, **changes):
         "trainer": {"epochs": 1, "tensorboard": False},
     }
     return merge(merge(read_config(ROOT / "config.json"), small), changes)
+
+
+def pretrained(root, kind="bert", mean=True, **changes):
+    """The default config on the topics, with a random model that is saved as a pretrained one would be."""
+    folder = root / f"base_{kind}"
+    tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: (text for text, _ in topic_rows(90, 0)))
+    fields = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "hidden_dim": 32}
+    fields |= {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}
+    torch.manual_seed(0)
+    architecture = transformers.AutoConfig.for_model(**TINY_BERT | fields | {"model_type": kind})
+    transformers.AutoModel.from_config(architecture).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": mean}))
+
+    config = tiny(write_topics(root / "topics"), **changes) | {"tokenizer": None}
+    config["model"]["args"] = {"name": str(folder)}
+    return config
 
 
 def configs(folder):

@@ -113,8 +113,8 @@ def model_config(model_args: JsonObject) -> PretrainedConfig | None:
     else:
         return None
     # Only what loaders ask about is taken over, as the model has yet to check the rest.
-    for key in ("is_encoder_decoder", "max_position_embeddings", "n_positions"):
-        if isinstance(fields.get(key), int):
+    for key in ("is_encoder_decoder", "max_position_embeddings", "n_positions", "task_specific_params"):
+        if isinstance(fields.get(key), dict if key == "task_specific_params" else int):
             setattr(config, key, fields[key])
     return config
 

@@ -32,7 +32,6 @@ from utils.types import Nested, State
 Forward = Callable[[MicroBatch], object]  # runs the model and the loss on a micro-batch
 
 CHECK_BYTES = 2**26  # of outputs that a process keeps, to check whether the loss is a mean over rows
-VALIDATION_BYTES = 2**30  # of outputs that a process keeps, to give a whole-batch loss the validation set
 _DECLARE = "Give it the attribute whole_batch: False if it is a mean over rows, and True if it compares them."
 _ROWS = ""  # the count of any term that the loss does not count itself
 
@@ -148,9 +147,7 @@ class LossFunction:
         self, batches: Iterable[MicroBatch], forward: Forward, loader: BaseDataLoader, device: torch.device
     ) -> contextlib.AbstractContextManager[None]:
         """Inside this, a whole-batch loss gives its value on all of `batches` together, whatever it is called on."""
-        if not self.whole_batch:
-            return contextlib.nullcontext()
-        cache = self._record(batches, forward, VALIDATION_BYTES, device)
+        cache = self._record(batches, forward, whole_batch.VALIDATION_BYTES, device)
         if cache.is_full_anywhere():
             log.warning(
                 "The outputs are too large for the whole-batch loss to see the validation set at once, so its value "

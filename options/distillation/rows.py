@@ -86,7 +86,7 @@ class TaughtLoader(BaseDataLoader):
             lengths = [version.lengths[version.sampler] for version in self.versions if version.lengths is not None]
             longest = [np.max(lengths, axis=0) for _ in lengths]
             joined.lengths = np.concatenate([self.own.lengths, *longest])
-        weights = self.own._array("sampling_weights")
+        weights = self.own.array("sampling_weights")
         if weights is not None:  # an added row is drawn as often as the average labelled one
             added_weights = np.full(len(joined) - self.first_added, weights[rows].mean())
             joined.sampling_weights = np.concatenate([weights, added_weights])

@@ -42,8 +42,17 @@ class FastPasses(Passes):
         if transformer.config.model_type not in T5:
             output = padding_free_output(transformer, is_real, inputs)
             if output is not None:
-                return Packing(is_real, output.logits).pad(output.logits.flatten(0, 1))
+                logits = self.head_output(output)
+                return Packing(is_real, logits).pad(logits.flatten(0, 1))
         return super().token_logits(transformer, **inputs)
+
+    def token_states(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
+        is_real = on_host(inputs["attention_mask"]).bool()
+        if transformer.config.model_type not in T5:
+            output = padding_free_output(transformer, is_real, inputs)
+            if output is not None:
+                return Packing(is_real, output.last_hidden_state).pad(output.last_hidden_state.flatten(0, 1))
+        return super().token_states(transformer, **inputs)
 
     def output_at(self, transformer: PretrainedModel, positions: Tensor, **inputs: Json) -> Json:
         if not inputs.get("output_hidden_states"):

@@ -3,6 +3,7 @@
 from options.statistics.batches import split_by_rows
 from options.statistics.charts import draw_chart
 from options.statistics.compare import main as compare_runs
+from options.statistics.description import describe_data
 from options.statistics.example_rows import examples
 from options.statistics.fitting import apply_calibration
 from options.statistics.label_report import classifier_report
@@ -15,6 +16,7 @@ __all__ = [
     "apply_calibration",
     "classifier_report",
     "compare_runs",
+    "describe_data",
     "draw_chart",
     "examples",
     "matthews",

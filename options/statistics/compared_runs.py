@@ -2,18 +2,23 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from options.statistics.scores import Scores
 from utils.addresses import without_secrets
+from utils.config.paths import differences, value_at
 from utils.config.read import read_config
 from utils.errors import UserError
 from utils.run.checkpoint import peek
 from utils.run.folder import RunFolder
 from utils.run.resume import find_for_inference
 from utils.types import Checkpoint, Config, JsonObject
+
+LONGEST_NAME = 60
+_MADE_UP = re.compile(r"\d{8}_\d{6}|[0-9a-f]{10}")
 
 
 @dataclass
@@ -22,6 +27,7 @@ class ComparedRun:
     run_dir: Path | None
     test_dir: Path | None
     name: str = ""
+    folder_name: str = ""
     config: Config = field(default_factory=dict)
     step: int | None = None  # of the best checkpoint
     validation_scores: dict[str, float] = field(default_factory=dict)
@@ -70,9 +76,29 @@ def find_runs(paths: Sequence[Path]) -> list[ComparedRun]:
 
     shared = Path(os.path.commonpath([run.path.resolve().parent for run in runs]))
     for run in runs:
-        run.name = run.path.resolve().relative_to(shared).as_posix()
+        run.name = run.folder_name = run.path.resolve().relative_to(shared).as_posix()
         run.read()
+    _name_by_settings(runs)
     return runs
+
+
+def _name_by_settings(runs: Sequence[ComparedRun]) -> None:
+    """A folder that is named by a time or a hash says nothing, so its run is called by the settings that differ."""
+    paths = dict.fromkeys(path for run in runs for path in differences(runs[0].config, run.config))
+    paths.pop("trainer.save_dir", None)
+    names = [short_name({path: value_at(run.config, path) for path in paths}) for run in runs]
+    for run, name in zip(runs, names, strict=True):
+        if _MADE_UP.search(run.path.name) and run.config and names.count(name) == 1:
+            run.name = name if len(name) <= LONGEST_NAME else f"{run.config['name']} {runs.index(run) + 1}"
+
+
+def short_name(values: JsonObject) -> str:
+    """Return settings as "lr=0.001, seed=1": with only the last part of each path, unless two share that."""
+    names = [path.rpartition(".")[2] for path in values]
+    if len(set(names)) < len(names):
+        names = list(values)
+    texts = (value if isinstance(value, str) else json.dumps(value) for value in values.values())
+    return ", ".join(f"{name}={text}" for name, text in zip(names, texts, strict=True)) or "base"
 
 
 def _runs_at(path: Path) -> Iterator[ComparedRun]:

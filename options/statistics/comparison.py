@@ -134,7 +134,10 @@ class Comparison:
         for run, own in zip(self.runs, settings, strict=True):
             values = [value_at(own, path) for path in paths]
             rows.append([run.name, *(value if isinstance(value, str) else to_json(value) for value in values)])
-        return Table("Settings that differ", ["run", *paths], rows)
+        if all(run.name == run.folder_name for run in self.runs):
+            return Table("Settings that differ", ["run", *paths], rows)
+        rows = [[*row, run.folder_name] for row, run in zip(rows, self.runs, strict=True)]
+        return Table("Settings that differ", ["run", *paths, "folder"], rows)
 
     def _validation_scores(self) -> Table:
         runs = [run for run in self.runs if run.validation_scores]

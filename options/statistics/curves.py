@@ -16,7 +16,8 @@ def overlaid_curves(folders: Mapping[str, Path]) -> list[Curves]:
     charts: dict[str, Curves] = {}
     for run, folder in folders.items():
         for key, points in logged_points(folder).items():
-            charts.setdefault(key, Curves(key, "step", {})).series[run] = points
+            # Every chart lists every run, as a line's colour goes by its place.
+            charts.setdefault(key, Curves(key, "step", dict.fromkeys(folders, ()))).series[run] = points
     return list(charts.values())
 
 
@@ -36,5 +37,7 @@ def training_curves(folder: Path) -> list[Section]:
     charts: dict[str, Curves] = {}
     for key, points in logged_points(folder).items():
         split, name = key.split("_", 1) if key.startswith(("val_", "test_")) else ("train", key)
-        charts.setdefault(name, Curves(name, "step", {})).series[split] = points
+        charts.setdefault(name, Curves(name, "step", dict.fromkeys(["train", "val", "test"], ()))).series[split] = (
+            points
+        )
     return list(charts.values())

@@ -1,11 +1,14 @@
 """A classifier's part of report.html, made from the rows of predictions.jsonl."""
 
 import heapq
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from options.statistics import label_curves
+from utils.errors import format_names
+from utils.log import log
 from utils.publish.sections import Confusion, Section, Table
 from utils.types import JsonObject
 
@@ -14,6 +17,7 @@ Row = JsonObject
 MAX_ROWS = 50
 MAX_CLASSES = 100
 MAX_PAIRS = 15
+_ID = re.compile(r"(?i:(.*[\W_])?(id|idx|index|uid|uuid|guid|key))|.*[a-z]I[dD]")
 
 
 def classifier_report(problem_type: str, names: Sequence[str], rows: Sequence[Row]) -> list[Section]:
@@ -122,6 +126,10 @@ def _scores_by_class(names: Sequence[str], labels: Sequence[list[str]], predicti
     note = "Weakest first."
     if len(scores) > MAX_CLASSES:
         note = f"The {MAX_CLASSES} weakest of {len(scores)}."
+    if missing := [name for name in names if actual[name] and not predicted[name]]:
+        sentence = f"Never predicted, though rows have them: {format_names(missing, 20)}."
+        log.info("%s", sentence)
+        note += f" {sentence}"
     lines = [list(line) for line in scores[:MAX_CLASSES]]
     return Table("Scores by class", ["class", "precision", "recall", "F1", "rows"], lines, note)
 
@@ -146,9 +154,15 @@ def _confident_mistakes(rows: Sequence[Row], wrong: Sequence[Row], confidence: C
 
 def _worst_rows(title: str, rows: Sequence[Row], column: str, measure: Callable[[Row], float], note: str = "") -> Table:
     """The rows with the highest `measure`, which is shown last, under `column`."""
-    keys = [key for key in ("text", "pair", "label", "prediction") if rows and key in rows[0]]
+    keys = [*shown_columns(rows[0]), "prediction"]
     lines = []
     for row in heapq.nlargest(MAX_ROWS, rows, key=measure):
-        cells = [row[key] for key in keys]
+        cells = [row.get(key) for key in keys]
         lines.append([*cells, measure(row)])
     return Table(title, [*keys, column], lines, note)
+
+
+def shown_columns(row: Row) -> list[str]:
+    """Return the keys by which a reader finds the row in the file: its ids, its texts and its label."""
+    ids = [key for key in row if _ID.fullmatch(key)]
+    return [*ids[:2], *(key for key in ("text", "pair", "label") if key in row)]

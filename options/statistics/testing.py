@@ -1,4 +1,4 @@
-"""What this option adds to test.py: intervals, scores by column, and --fit."""
+"""What this option adds to test.py: intervals, baselines, scores by column, and --fit."""
 
 import argparse
 import hashlib
@@ -11,11 +11,14 @@ from base.base_data_loader import held_out_part
 from base.evaluation import Evaluation, Evaluator
 from base.inference import Inference, seen_keys, validation_loader
 from base.seen_rows import LEFT_OUT
+from data_loader.data_loaders import TextClassificationLoader
+from options.statistics.baselines import Baselines, BaselineScorer, HasBaselines, baseline_table
 from options.statistics.bootstrap import MIN_GROUPS, RESAMPLES, bootstrap, scores_by_value
 from options.statistics.calibration import Calibration, save_calibration
 from options.statistics.curves import training_curves
 from options.statistics.evaluation import RescoringEvaluator
 from options.statistics.fitting import calibration_path, fit_and_calibrate
+from options.statistics.frozen import FrozenModelCheck
 from options.statistics.groups import group_column, groups_of
 from options.statistics.rescoring import Rescorer
 from options.statistics.scores import Scores
@@ -23,17 +26,20 @@ from options.statistics.terminal import as_text
 from options.statistics.tested_rows import check_columns, column_values, rows_digest
 from options.statistics.thresholds import with_thresholds
 from utils.config.lookup import Modules
-from utils.errors import UserError
+from utils.errors import UserError, one_line
+from utils.files import to_json
 from utils.hardware.processes import is_main, run_on_rank_zero
 from utils.log import log
-from utils.publish.sections import Section
+from utils.publish.outputs import write_output_lines
+from utils.publish.sections import Section, Table
 from utils.run.resume import CheckpointSource
+from utils.types import JsonObject
 
 _TO_SCORE = "For scores, give test.py other rows with --data, or remove what was fitted with --fit none."
 
 
 class Statistics:
-    """Runs test.py's evaluation. It reads its flags --by, --fit and --resamples."""
+    """Runs test.py's evaluation. It reads its flags --by, --fit, --resamples and --no-baselines."""
 
     scores: Scores  # on the main process, after `evaluate`
 
@@ -42,6 +48,10 @@ class Statistics:
         self.fit: list[str] = args.fit or []
         self.resamples: int = RESAMPLES if args.resamples is None else args.resamples
         self.skips_slow_metrics = args.resamples is None
+        self.wants_baselines = not args.no_baselines
+        self.baselines: Baselines = {}
+        self.label_errors: list[JsonObject] = []
+        self.tables: list[Table] = []  # of those two
 
         if self.resamples and self.resamples < 100:
             raise UserError("--resamples takes 100 or more, or 0 for no intervals.")
@@ -74,10 +84,13 @@ class Statistics:
             return Evaluation(self.scores.values, predictions=[], examples=[])
 
         rescorers: dict[str, Rescorer] = {}
+        scorer = BaselineScorer(config, evaluator)
         if self.by or self.resamples:
             evaluator = RescoringEvaluator(evaluator, every_example=bool(self.by or group_column(config.config)))
             rescorers = evaluator.rescorers
         result = evaluator.run()
+        if self.wants_baselines and evaluator.metrics:
+            self._find_baselines(scorer, result)
         if not is_main():
             return result
 
@@ -88,9 +101,26 @@ class Statistics:
         for column in self.by:
             values = column_values(column, loader, result, config.config)
             scores.by_column[column] = scores_by_value(column, values, rescorers)
-        for table in scores.column_tables():
+        for table in [*scores.column_tables(), *self.tables[:1]]:
             log.info("%s", as_text(table))
+        if self.label_errors:
+            log.info("The report and label_errors.jsonl list the labels that are most in doubt.")
         return result
+
+    def _find_baselines(self, scorer: BaselineScorer, result: Evaluation) -> None:
+        loader = scorer.evaluator.loader
+        try:
+            if isinstance(loader, HasBaselines):
+                self.baselines = loader.baselines(scorer)
+            elif isinstance(loader, TextClassificationLoader):
+                check = FrozenModelCheck(scorer)
+                check.run()
+                self.baselines, self.label_errors = check.baselines, check.label_errors
+                self.tables += [check.table()] if check.label_errors else []
+        except (UserError, LookupError, TypeError, AttributeError) as error:  # the model's own scores are still wanted
+            log.info("There are no baselines, as a part of your own takes no stock output: %s", one_line(error))
+        if any(self.baselines.values()):
+            self.tables.insert(0, baseline_table(result.scores, self.baselines, scorer.config.settings.monitor))
 
     def _resample(self, rescorers: dict[str, Rescorer], groups: np.ndarray | None) -> None:
         scores = self.scores
@@ -129,7 +159,15 @@ class Statistics:
     def write(
         self, folder: Path, source: CheckpointSource, sections: list[Section]
     ) -> tuple[dict[str, tuple[float, float]], list[Section]]:
-        """Write intervals.json and resamples.json. Return the intervals, and the report's sections with more added."""
+        """Write this option's files. Return the intervals, and the report's sections with more added."""
         self.scores.write(folder)
+        write_output_lines(folder / "baselines.json", [to_json(self.baselines, indent=2)])
+        write_output_lines(folder / "label_errors.jsonl", map(to_json, self.label_errors))
         curves = training_curves(source.run_dir.path) if source.run_dir else []
-        return self.scores.intervals(), [*curves, *sections, *self.scores.column_tables()]
+        return self.scores.intervals(), [
+            *self.tables[:1],
+            *curves,
+            *sections,
+            *self.tables[1:],
+            *self.scores.column_tables(),
+        ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from options.statistics.compared_runs import short_name
 from options.statistics.curves import MAX_LINES, overlaid_curves
 from options.statistics.summaries import mean_and_std
 from options.sweeps.folder import SweepFolder
@@ -9,7 +10,6 @@ from options.sweeps.plan import Plan, Setting, value_text
 from options.sweeps.summary import best_first, mean_score, results_of, score_names
 from utils.publish.report import write_report
 from utils.publish.sections import Curves, Section, Table, number_text
-from utils.types import JsonObject
 
 Points = list[tuple[float, float]]
 
@@ -45,7 +45,7 @@ class SweepReport:
 
     def _curves(self) -> list[Curves]:
         shown = self.ranked[:MAX_LINES]
-        runs = {_short_name(setting.values): self.folder.run_folder(setting.runs[0]) for setting in shown}
+        runs = {short_name(setting.values): self.folder.run_folder(setting.runs[0]) for setting in shown}
         curves = overlaid_curves(runs)
         for chart in curves:
             chart.note = f"The first run of each of the {len(shown)} best settings."
@@ -64,7 +64,7 @@ class SweepReport:
                 continue
             x = value if is_numeric else texts.index(value_text(value))
             others = {key: other for key, other in setting.values.items() if key != path}
-            lines.setdefault(_short_name(others) if others else "mean", []).append((x, score))
+            lines.setdefault(short_name(others) if others else "mean", []).append((x, score))
             single_runs += [(x, result.scores[self.goal.name] or 0.0) for result in results_of(setting, self.folder)]
 
         chart = Curves(f"{self.goal.name} against {path}", path, {}, scattered=["settings", "single runs"])
@@ -97,13 +97,3 @@ def _mean_text(scores: list[float | None]) -> str:
     if std is None:
         return number_text(mean)
     return f"{number_text(mean)} ± {std:.2g}"
-
-
-def _short_name(values: JsonObject) -> str:
-    """With only the last part of each path, unless two share that."""
-    names = [path.rpartition(".")[2] for path in values]
-    if len(set(names)) < len(names):
-        names = list(values)
-    return (
-        ", ".join(f"{name}={value_text(value)}" for name, value in zip(names, values.values(), strict=True)) or "base"
-    )

@@ -3,55 +3,20 @@
 import contextlib
 import copy
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from utils.addresses import without_secrets
 from utils.config.paths import args_of, differences, set_value, value_at
 from utils.config.read import as_json
 from utils.config.sample import leave_sample_data
 from utils.config.schema import SECTIONS, SPLITS, MetricSection, TopLevel, TrainerSettings
-from utils.errors import ConfigError, format_names, nearest, suggest
+from utils.errors import ConfigError, format_names, suggest
+from utils.options import has_option, load_option
 from utils.types import Config, Json, JsonObject
 from utils.validation import check_finite, check_section, validate
 
 _TOP_LEVEL = TopLevel.__annotations__
 _TRAINER = TrainerSettings.__annotations__
-
-# Where each setting belongs here, with the names that people bring from other trainers.
-_OTHER_NAMES = {
-    "optimizer": "optim",
-    "optimizer.args.lr": "lr|learning[-_]?[rR]ate",
-    "optimizer.args": "adam_.*",
-    "optimizer.weight_decay": "weight_decay",
-    "lr_scheduler": "scheduler|lr_scheduler_type",
-    "lr_scheduler.args.warmup": "(num_)?warmup(_steps|_ratio)?",
-    "loss": "criterion",
-    "loss.args.label_smoothing": "label_smoothing(_factor)?",
-    "model.args.name": "(pretrained_)?model_(name|id)(_or_path)?",
-    "model.args.lora": "(use_)?lora(_r|_rank|_alpha|_config)?|peft(_config)?",
-    "model.args.architecture": r"(\w+_)?dropout(_prob|_rate)?",
-    "data_loader.args.batch_size": "(per_device_)?(train_)?batch_size",
-    "data_loader.args.eval_batch_size": "(per_device_)?eval_batch_size",
-    "data_loader.args.max_length": "max_(seq_)?len(gth)?",
-    "data_loader.args.num_workers": "(dataloader_)?num_workers",
-    "data_loader.args": r"data_dir|validation_split|\w+_column",
-    "data_loader.data_files": "data_files|(train|validation|test)_file",
-    "trainer.epochs": "(n|num|max)_(train_)?epochs",
-    "trainer": "train(ing)?_(args|arguments)",
-    "trainer.max_steps": "(num|total|train)_(train(ing)?_)?steps|max_iters",
-    "trainer.early_stop": "early_stopping(_patience)?|patience",
-    "trainer.micro_batch_size": "gradient_accumulation_steps|accumulate_grad_batches",
-    "trainer.max_grad_norm": "gradient_clip_val|grad_clip",
-    "trainer.precision": "bf16|fp32",
-    "trainer.eval_every": "eval_steps|eval(uation)?_strategy",
-    "trainer.save_every": "save_steps|save_strategy",
-    "trainer.log_every": "logging_steps",
-    "trainer.keep_checkpoints": "save_total_limit",
-    "trainer.save_dir": "output_dir",
-    "trainer.monitor": "metric_for_best_model|greater_is_better|load_best_model_at_end",
-    "that key in a config file": "extends",
-}
 
 _CHANGEABLE_ON_RESUME = re.compile(
     r"trainer\.(?!monitor$|type$|teacher$|teacher\.).*|trainer\.teacher\.(checkpoint|name|weight|temperature)"
@@ -86,30 +51,6 @@ def check_config(config: Config) -> Config:
 def _validated(section: JsonObject, hints: Mapping[str, object], prefix: str = "") -> JsonObject:
     """Return a section in which the user may add keys, with ours checked."""
     return {key: validate(value, hints.get(key, object), prefix + key) for key, value in section.items()}
-
-
-def _check_own_keys(keys: set[str], ours: Collection[str], elsewhere: dict[str, str], prefix: str = "") -> None:
-    """Refuse a key that is one of ours misspelt, or that belongs in another place, unless the user's code reads it."""
-    for key in sorted(keys.difference(ours)):
-        known = [place for place, names in _OTHER_NAMES.items() if re.fullmatch(names, key)]
-        match = next(iter(known), None) or _misspelt(key, ours) or elsewhere.get(nearest(key, elsewhere, 0.85) or "")
-        if match and not _is_read(key, prefix):
-            raise ConfigError(f"{prefix}{key}: unknown key. Did you mean {match!r}? If it is your own, rename it.")
-
-
-def _is_read(key: str, prefix: str) -> bool:
-    """Return whether the project's code looks the key up, as in config["trainer"].get("name")."""
-    project = Path(__file__).parents[2]
-    files = [file for pattern in ("*.py", "trainer/*.py", "recipes/*/*.py") for file in project.glob(pattern)]
-    section = r"\[.trainer.\]" if prefix else ""
-    lookup = rf"""config{section}(\[|\.get\()["']{re.escape(key)}["']"""
-    return any(re.search(lookup, re.sub("(?m)#.*", "", file.read_text(encoding="utf-8"))) for file in files)
-
-
-def _misspelt(key: str, names: Iterable[str]) -> str | None:
-    """epoch, sead and optimiser are misspellings. optimizer_d, model2, ema_every and notes are the user's own."""
-    match = nearest(key, [name for name in names if abs(len(name) - len(key)) <= 2], 0.75 if len(key) < 7 else 0.85)
-    return None if not match or re.search(rf"^{match}[_\d]|_{match}$", key) else match
 
 
 def check_folder_name(name: str, path: str) -> None:
@@ -161,19 +102,11 @@ def changed_config(config: Config, changes: Mapping[str, object], saved: Mapping
     if not saved:
         leave_sample_data(changed, config, given_settings({}, changes))
 
-    own_keys = changed.keys() - saved.keys()
-    places = {name: f"{section}.args.{name}" for section in SECTIONS for name in args_of(changed, section)}
-    _check_own_keys(own_keys, _TOP_LEVEL, places | {key: f"trainer.{key}" for key in _TRAINER})
-    for key in own_keys - {*_TOP_LEVEL, *config, *changes}:  # as with --set data.args.batch_size=1
+    if has_option("checks"):
+        load_option("checks").check_own_keys(changed, saved)
+    for key in changed.keys() - {*saved, *_TOP_LEVEL, *config, *changes}:  # as with --set data.args.batch_size=1
         raise ConfigError(f"--set: the config has no top-level key {key}. {suggest(key, _TOP_LEVEL)}")
-    changed = check_config(changed)
-    _check_own_keys(
-        changed["trainer"].keys() - saved.get("trainer", {}),
-        _TRAINER,
-        places | {"seed": "seed", "n_gpu": "n_gpu"},
-        "trainer.",
-    )
-    return changed
+    return check_config(changed)
 
 
 def given_settings(config: Config, changes: Mapping[str, object]) -> Config:

@@ -36,13 +36,16 @@ def parse_arguments(
     return args
 
 
+def training_on(files: JsonObject) -> JsonObject:
+    """Return the changes that put these files in place of the config's. With none for validation, a tenth is held out."""
+    return {"data_loader.data_files": files, "data_loader.args.validation_split": 0.1, "data_loader.args.sha256": None}
+
+
 def changes_from(args: JsonObject, options: Sequence[Option], training: bool) -> JsonObject:
     """Values by dotted path, in the order in which to set them."""
     changes: JsonObject = {}
     if args.get("data") and training:
-        changes["data_loader.data_files"] = {"train": locate(args["data"])}
-        changes["data_loader.args.validation_split"] = 0.1
-        changes["data_loader.args.sha256"] = None
+        changes = training_on({"train": locate(args["data"])})
     elif args.get("data"):
         changes["data_loader.args.skip_rows"] = None  # it was about another file, and would drop rows of this one
 

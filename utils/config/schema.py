@@ -11,7 +11,7 @@ from utils.types import JsonObject
 from utils.validation import StepsOrFraction
 
 Limits = tuple[int | None, int | None]  # the most examples and tokens in a micro-batch
-SPLITS = ("train", "valid", "test", "unlabelled")
+SPLITS = ("train", "valid", "test", "unlabelled", "corpus")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class TrainerSettings:
     mlflow: bool | JsonObject | None = None
     push_to_hub: str | Literal[False] | JsonObject | None = None
     eval_at_start: Literal["auto"] | bool = "auto"
+    fit_head: bool = False
+    weigh_classes: Literal["auto"] | bool = False
     use_kernels: bool = False
     link_latest: bool = True
     teacher: JsonObject | None = None
@@ -67,6 +69,11 @@ class TrainerSettings:
             raise ConfigError('trainer.monitor: write min or max and a name, such as "min val_loss", or else "off".')
         if self.cpu_offload and self.strategy != "fsdp":
             raise ConfigError('trainer.cpu_offload needs trainer.strategy "fsdp".')
+
+    @property
+    def weighs_classes(self) -> bool:
+        """With "auto", whether the monitored score counts every class alike."""
+        return "macro" in (self.monitor or "") if self.weigh_classes == "auto" else self.weigh_classes
 
     def micro_limits_on(self, device_type: str) -> Limits:
         """The most examples and tokens in a micro-batch."""

@@ -20,7 +20,16 @@ from utils.text.compression import archive_of
 from utils.text.files import local_path
 from utils.types import Config, JsonObject
 
-TEST_RESULTS = ("metrics.json", "predictions.jsonl", "report.html", "tested.json", "intervals.json", "resamples.json")
+TEST_RESULTS = (
+    "metrics.json",
+    "predictions.jsonl",
+    "report.html",
+    "tested.json",
+    "intervals.json",
+    "resamples.json",
+    "baselines.json",
+    "label_errors.jsonl",
+)
 
 
 def files_of_run(source: CheckpointSource, config: Config) -> list[Path]:

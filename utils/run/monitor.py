@@ -14,6 +14,10 @@ _HIGHER_IS_BETTER = (
 )
 
 
+def is_lower_better(name: str) -> bool:
+    return bool(re.fullmatch(_LOWER_IS_BETTER, name))
+
+
 class Monitor:
     """`trainer.monitor`, such as "max val_macro_f1". `name` is None when it is off."""
 
@@ -43,7 +47,7 @@ class Monitor:
 
     def check_direction(self) -> None:
         """Refuse to keep the worst model, where the name says which way is better."""
-        wrong, right = ("max", "min") if re.fullmatch(_LOWER_IS_BETTER, self.name or "") else ("min", "max")
+        wrong, right = ("max", "min") if is_lower_better(self.name or "") else ("min", "max")
         if self.mode == wrong and re.fullmatch(f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}", self.name or ""):
             raise ConfigError(f'trainer.monitor would keep the worst model. Write "{right} {self.name}".')
 

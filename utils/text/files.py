@@ -28,6 +28,9 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def locate(file: str) -> str:
     """Return a file named on the command line, in a form that does not depend on `data_dir`."""
+    # OWNER/NAME, with no such folder and no extension, is a data set on the Hub.
+    if re.fullmatch(r"\w[\w.-]*/[\w-]+(:[\w.-]+)?(@\w+)?", file) and not local_path(file).parent.exists():
+        return f"hf://datasets/{file}"
     return without_secrets(file) if "://" in file else str(local_path(file).absolute())
 
 

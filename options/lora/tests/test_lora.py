@@ -39,6 +39,6 @@ def test_lora_resumes_and_its_exports_are_the_checkpoint_s_model(project, recipe
         inputs["decoder_input_ids"] = inputs["input_ids"]
     merged = type(ours).from_pretrained(project.export(run)[0])
     adapted = project.from_card(run, "--adapter")["model"]
-    assert not torch.allclose(type(ours).from_pretrained(base)(**inputs).logits, ours(**inputs).logits)
+    assert not torch.allclose(type(ours).from_pretrained(base)(**inputs)[0], ours(**inputs)[0])
     for exported in (merged, adapted):
-        torch.testing.assert_close(exported(**inputs).logits, ours(**inputs).logits, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(exported(**inputs)[0], ours(**inputs)[0], atol=1e-4, rtol=1e-4)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from utils.addresses import with_secrets, without_secrets
 from utils.errors import DataError, RunError, one_line
-from utils.files import build_once, cache_folder, sha256_of
+from utils.files import build_once, cache_folder, check_sha256, sha256_of
 from utils.log import log, progress_bar
 from utils.text.files import check_is_data, local_path
 
@@ -97,8 +97,3 @@ def _download(url: str, path: Path, earlier_etag: Path | None) -> None:
         if getattr(error, "code", None) == 304:
             raise _Unchanged from None
         raise _Unreachable(without_secrets(one_line(error))) from None
-
-
-def check_sha256(path: Path, expected: str | None, name: object) -> None:
-    if expected and (actual := sha256_of(path)) != expected:
-        raise DataError(f"{name} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")
