@@ -1,0 +1,1 @@
+"""GRPO: training a chat model against rewards that a program computes."""
