@@ -1,9 +1,10 @@
 """Batches for training a model to generate text, with the prompts to generate from in evaluation."""
 
+import copy
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Self, TypeAlias, TypedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Protocol, Self, TypeAlias, TypedDict
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from base.base_model import model_hook
 from base.batching import MicroBatch
+from base.evaluation import Evaluator, method_of
 from base.holding_out import Rows
 from base.seen_rows import row_keys, text_key
 from data_loader.data_files import Column, names_of
@@ -54,6 +56,14 @@ class _Examples(list[_Example]):
 class _Target(TypedDict):
     labels: Tensor  # [batch, length], for the loss
     references: list[list[str]]  # for the metrics on generated text
+
+
+class _BaselineScorer(Protocol):
+    """What options/statistics gives to `baselines`."""
+
+    evaluator: Evaluator
+
+    def of_outputs(self, outputs: Callable[[MicroBatch], list[Generated]]) -> dict[str, float]: ...
 
 
 class GenerationLoader(TextLoader[str, list[Generated]]):
@@ -325,6 +335,20 @@ class GenerationLoader(TextLoader[str, list[Generated]]):
             "end_token": self.format.end,
             "output_format": self.output_format,
         }
+
+    def baselines(self, scorer: _BaselineScorer) -> dict[str, dict[str, float]]:
+        """Return the text metrics of a model that writes out its input, which is hard to beat in editing tasks."""
+        text_metrics = [metric for metric in scorer.evaluator.metrics if method_of(metric) == "predict"]
+        if not self.input_column or not text_metrics:
+            return {}
+
+        def inputs(batch: MicroBatch) -> list[Generated]:
+            examples = (self.dataset[index] for index in batch.indices)
+            return [None if example.prompt is None else example.pair.text for example in examples]
+
+        scorer = copy.copy(scorer)
+        scorer.evaluator = replace(scorer.evaluator, metrics=text_metrics)
+        return {"copying the input": scorer.of_outputs(inputs)}
 
     def input_columns(self) -> list[Column]:
         return [self.input_column or self.target_column]

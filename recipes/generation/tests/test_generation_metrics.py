@@ -1,6 +1,7 @@
 """Each metric against its library, called in the library's own way."""
 
 import importlib
+import json
 import sys
 from statistics import fmean
 from types import SimpleNamespace
@@ -138,3 +139,13 @@ def test_what_is_missing_is_reported_before_training(project, monkeypatch):
     monkeypatch.setitem(vars(CORPORA), "wordnet", SimpleNamespace(synsets={}.__getitem__))
     assert "nltk.downloader wordnet" in project.refused(config | {"metrics": ["meteor"]})
     assert not list(project.saved.glob("*/*"))
+
+
+def test_copying_the_input_is_a_baseline_of_the_text_metrics(project):
+    rows = [{"text": "the old cat", "target": ["a cat", "the old cat"]}, {"text": "my dog", "target": ["a dog", "pup"]}]
+    (file := project.root / "edits.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = tiny(write_pairs(project.root / "data"), "gpt2", metrics=["perplexity", "exact_match", "chrf"])
+    project.run("test", config | {"test_metrics": []}, "--data", file, "-o", project.root / "out", "--resamples", 0)
+    chrf = sacrebleu.corpus_chrf(["the old cat", "my dog"], [["a cat", "a dog"], ["the old cat", "pup"]]).score
+    expected = {"copying the input": {"exact_match": 0.5, "chrf": pytest.approx(chrf)}}
+    assert json.loads((project.root / "out/baselines.json").read_text()) == expected
