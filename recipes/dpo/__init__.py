@@ -1,0 +1,1 @@
+"""Direct preference optimisation (DPO) of a chat model."""
