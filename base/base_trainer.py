@@ -314,6 +314,8 @@ class BaseTrainer:
             self.state.micro_limits = limits
             self._fit_to_hardware()
             log.warning("%s. Going on with %s, which gives the same gradient.", problem, as_settings(limits))
+        elif world_size() == 1 and self._rollback.undo() and self.parallel.start_checkpointing():
+            log.warning("%s. Going on with trainer.gradient_checkpointing, which gives the same gradient.", problem)
         else:
             raise RunError(
                 f"{problem}, and the batch cannot be cut any smaller. "

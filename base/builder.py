@@ -43,7 +43,7 @@ T = TypeVar("T")
 _MUST_HAVE = {"model": "forward", "data_loader": "__iter__", "optimizer": "step", "lr_scheduler": "step"}
 
 # The keys of model.args that an option serves, unless the model's constructor has arguments of these names.
-_MODEL_OPTIONS = {"lora": "lora", "freeze": "lora", "dtype": "lora", "keep_layers": "distillation"}
+_MODEL_OPTIONS = {"lora": "lora", "freeze": "lora", "dtype": "lora", "quantize": "lora", "keep_layers": "distillation"}
 
 
 def describe(owner: nn.Module | BaseDataLoader | None) -> JsonObject:

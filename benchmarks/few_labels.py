@@ -97,14 +97,14 @@ def _encoder(model: str):  # type: ignore[no-untyped-def]
 
 
 def setfit(model: str, rows: Rows, texts: list[str], seed: int) -> tuple[list[str], float]:
-    """With 20 pairs of each kind a row, as in its paper. Its default takes every pair, which is hours on a CPU."""
+    """For 200 steps of 16 pairs. Its default takes every pair of rows, which is hours on a CPU."""
     import datasets
     import setfit
 
     started = time.process_time()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         classifier = setfit.SetFitModel.from_pretrained(model)
-        settings = setfit.TrainingArguments(folder, num_iterations=20, seed=seed, report_to="none", save_strategy="no")
+        settings = setfit.TrainingArguments(folder, num_iterations=20, max_steps=200, seed=seed, report_to="none", save_strategy="no")
         table = datasets.Dataset.from_list([{"text": text, "label": label} for text, label in rows])
         setfit.Trainer(classifier, settings, table).train()
     return list(classifier.predict(texts)), time.process_time() - started

@@ -59,6 +59,10 @@ def load_weights_of(
             output_loading_info=True,
             use_kernels=False,  # or on a GPU, train() would fetch code from the Hub: see trainer.use_kernels
         )
+    if getattr(model, "is_quantized", False):  # its checkpoints would not load
+        raise ConfigError(
+            f"model.args.name: {name} is quantised. That takes model.args.lora, and bitsandbytes' 4 bits."
+        )
     for tensor in [*model.parameters(), *model.buffers()]:  # or they would follow the file, if that were written over
         tensor.data = tensor.data.clone()
     not_loaded = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}

@@ -35,7 +35,6 @@ class TextClassifier(TransformerModel):
         head_scale: list[float] | None = None,
         stored_config: JsonObject | None = None,
         pretrained_base: PretrainedBase | None = None,
-        mean_pooling: bool | None = None,
         fit_head: bool = False,
         windows: bool = False,
     ) -> None:
@@ -53,12 +52,10 @@ class TextClassifier(TransformerModel):
             AutoModelForSequenceClassification, config, pretrained_name, pretrained_base
         )
         check_length(self.transformer, max_length)
-        # LoRA's checkpoints and adapters name their base, so its layers must stay as they are.
-        if pretrained_name and not pretrained_base and not self.starts_trained:
-            if mean_pooling is None:
-                mean_pooling = fit_head and was_trained_for_mean(pretrained_name)
-            if mean_pooling:
-                pool_by_mean(self.transformer)
+        # The checkpoints and adapters of a partly trained model name their base, so its layers must stay as they are.
+        may_change = pretrained_name and not pretrained_base and not self.starts_trained
+        if fit_head and may_change and was_trained_for_mean(str(name)):
+            pool_by_mean(self.transformer)
         self.windows = load_option("windows").Windows(tokenizer, max_length) if windows else None
         self._known_inputs = _input_names(self.transformer, tokenizer)
 

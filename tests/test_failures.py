@@ -11,8 +11,10 @@ import pytest
 import torch
 import toys
 from support import assert_same_run, finish, last, load, logged, saved_steps, token_config, toy_config
+from tiny_classifier import tiny
 
 import train
+from model.model import TextClassifier
 from trainer import Trainer
 from utils.run import folder as folder_module
 
@@ -231,3 +233,20 @@ def test_running_out_of_memory_in_a_save_is_not_taken_for_success(project, monke
     folder = project.train(toy_config(), status=1).folder
     project.train("-r", folder)
     assert_same_run(folder, project.train(toy_config()).folder)
+
+
+def test_a_row_that_does_not_fit_gets_gradient_checkpointing(project, topics, monkeypatch):
+    config = tiny(topics, trainer={"micro_batch_size": 1, "max_steps": 3})
+    reference = project.train(config).folder
+    forward, calls = TextClassifier.forward, []
+
+    def short_of_memory(self, **inputs):
+        calls.append(self.training and torch.is_grad_enabled())
+        if sum(calls) > 12 and not self.transformer.is_gradient_checkpointing:
+            raise torch.OutOfMemoryError("out of memory")
+        return forward(self, **inputs)
+
+    monkeypatch.setattr(TextClassifier, "forward", short_of_memory)
+    result = project.train(config)
+    assert "Going on with trainer.gradient_checkpointing" in result.err
+    assert_same_run(result.folder, reference, 1e-6)

@@ -34,14 +34,14 @@ def tiny(data_dir, **changes):
     return merge(merge(read_config(ROOT / "config.json"), small), changes)
 
 
-def pretrained(root, kind="bert", mean=True, **changes):
+def pretrained(root, kind="bert", mean=True, sizes=(), **changes):
     """The default config on the topics, with a random model that is saved as a pretrained one would be."""
     folder = root / f"base_{kind}"
     tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: (text for text, _ in topic_rows(90, 0)))
     fields = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "hidden_dim": 32}
     fields |= {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}
     torch.manual_seed(0)
-    architecture = transformers.AutoConfig.for_model(**TINY_BERT | fields | {"model_type": kind})
+    architecture = transformers.AutoConfig.for_model(**TINY_BERT | fields | dict(sizes) | {"model_type": kind})
     transformers.AutoModel.from_config(architecture).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "1_Pooling").mkdir(exist_ok=True)

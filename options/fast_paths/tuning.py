@@ -16,9 +16,10 @@ def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would hand each back, and every step would fault the same pages in again."""
     if platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_MAX_" in os.environ:
         return
-    mmap_max, trim_threshold = -4, -1  # from malloc.h
+    mmap_max, trim_threshold, arena_max = -4, -1, -8  # from malloc.h
     ctypes.CDLL(None).mallopt(mmap_max, 0)
     ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(arena_max, 1)  # or what the threads that load the weights free is never used again
 
 
 def keep_few_kernels() -> None:

@@ -13,10 +13,19 @@ from torch import nn
 
 from options.lora.base_weights import BaseWeights
 from options.lora.exported import EXTRAS, PREFIX, WEIGHTS, is_adapter_tensor, remember_base
+from options.lora.quantized import float_layers
 from options.lora.settings import Lora, PeftSettings
 from utils.errors import ConfigError, UserError, format_names, one_line
 from utils.files import write_json
 from utils.pretrained import PretrainedModel, without_unsafe
+
+_TASKS = {
+    "AutoModelForCausalLM": "CAUSAL_LM",
+    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
+    "AutoModelForSequenceClassification": "SEQ_CLS",
+    "AutoModelForTokenClassification": "TOKEN_CLS",
+    "AutoModelForQuestionAnswering": "QUESTION_ANS",
+}
 
 
 def vocabulary_tables(transformer: PretrainedModel) -> dict[str, nn.Module]:
@@ -131,6 +140,9 @@ class Adapter:
         config.revision = base.revision
         config.modules_to_save = whole or None
         config.inference_mode = True
+        # One of these two tells peft's Auto classes what to load.
+        config.task_type = _TASKS.get(str(base.auto_class))
+        config.auto_mapping = {"base_model_class": base.auto_class, "parent_library": "transformers"}
         config.save_pretrained(str(folder))
         if self.transformer.can_generate():
             self.transformer.generation_config.save_pretrained(folder)
@@ -144,10 +156,16 @@ class Adapter:
             config = self.transformer.config
             options += f", id2label={config.id2label!r}, pad_token_id={config.pad_token_id}"
             options += ", ignore_mismatched_sizes=True"
+        imports = f"{base.auto_class}, AutoTokenizer"
+        if self.part.quantize:  # the adapter was trained on these rounded weights
+            in_float = [name.removesuffix(".base_layer") for name, _ in float_layers(self.transformer)]
+            settings = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules={in_float!r}'
+            options += f", quantization_config=BitsAndBytesConfig({settings})"
+            imports += ", BitsAndBytesConfig"
         lines = [
             "import torch",
             "from peft import PeftConfig, PeftModel",
-            f"from transformers import {base.auto_class}, AutoTokenizer",
+            f"from transformers import {imports}",
             "",
             "tokenizer = AutoTokenizer.from_pretrained(NAME)",
             "BASE = PeftConfig.from_pretrained(NAME).base_model_name_or_path"
@@ -170,7 +188,7 @@ def _head_parameters(transformer: PretrainedModel) -> dict[str, torch.Tensor]:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    return isinstance(module, nn.Linear) or type(module).__name__.endswith("Conv1D")
 
 
 def _matches(targets: list[str] | str, name: str) -> bool:

@@ -25,16 +25,18 @@ class BaseWeights:
     folder: str | None = None  # absolute, if it is one
     is_from_checkpoint: bool = False
     keeps_stored_dtype: bool = False  # while loading, so that a float32 copy of a large model is never made
+    is_quantized: bool = False  # as it loads
 
     # Known once it is loaded.
     auto_class: str | None = None
     added_rows: range = range(0)  # of the embeddings, for added tokens
     loaded: dict[Tensor, int] = field(default_factory=dict)  # each parameter's checksum, until `name_parameters`
     checksums: dict[str, int] = field(default_factory=dict)
+    verified: dict[str, list[int]] = field(default_factory=dict)  # the `_sums` of each, when its checksum last matched
 
     def convert(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
         """Give it another type. One that was the base's still counts as that."""
-        if parameter.dtype == dtype:
+        if parameter.dtype == dtype or not parameter.is_floating_point():
             return
         is_unchanged = self.loaded.get(parameter) == checksum(parameter)
         parameter.data = parameter.data.to(dtype)
@@ -53,12 +55,23 @@ class BaseWeights:
         found = {}
         for name, expected in self.checksums.items():
             is_frozen = name in state and not model.get_parameter(name).requires_grad
-            if is_frozen and checksum(state[name]) == expected:
+            if not is_frozen:
+                continue
+            sums = _sums(state[name])
+            if self.verified.get(name) == sums or checksum(state[name]) == expected:
+                self.verified[name] = sums
                 found[name] = expected
         return found
 
     def record(self, left_out: dict[str, int]) -> JsonObject:
         return {"name": self.name, "revision": self.revision, "folder": self.folder, "checksums": left_out}
+
+
+def _sums(tensor: Tensor) -> list[int]:
+    """Return the sums of its bits in 16 parts. They tell of a change on the tensor's own device, far faster than a hash."""
+    as_integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    parts = tensor.detach().flatten().view(as_integers).tensor_split(16)
+    return torch.stack([part.sum() for part in parts]).tolist()
 
 
 def base_record(checkpoint: Checkpoint) -> JsonObject | None:

@@ -4,6 +4,7 @@ import inspect
 from dataclasses import asdict
 from typing import cast
 
+import torch
 from pydantic import NonNegativeInt
 from torch import nn
 
@@ -16,6 +17,7 @@ from options.lora.settings import PART_KEYS, PeftSettings, new_part, stored_part
 from options.lora.trained_part import HasUntrainedTokens, TrainsPart, train_part
 from utils.config.binding import Binding
 from utils.errors import ConfigError
+from utils.hardware.devices import best_precision
 from utils.log import log
 from utils.pretrained import is_adapter_folder
 from utils.untrusted import mark_untrusted
@@ -34,10 +36,18 @@ def check_model(binding: Binding) -> None:
 def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) -> nn.Module:
     wanted = PeftSettings.of(binding.reserved)
 
+    if wanted.quantize and builder.settings.strategy == "fsdp" and builder.training:
+        raise ConfigError('model.args.quantize does not go with trainer.strategy "fsdp". Use "ddp" or "zero".')
+    chooses_dtype = wanted.lora and "dtype" not in binding.reserved
+    if chooses_dtype:
+        wanted.dtype = _autocast_dtype(builder)
+
     # With --init, what is trained is as in that checkpoint until its weights are in.
     adapter = None
     if builder.stored:
         part = stored_part(builder.stored, builder.config, is_for_init=not builder.checkpoint)
+        if chooses_dtype and part.lora:
+            wanted.dtype = part.dtype
     else:
         tokenizer = None if builder.loader is None else builder.loader.tokenizer
         part = new_part(wanted, binding.args.get("name"), tokenizer)
@@ -61,9 +71,19 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
     if builder.init_checkpoint and (part != wanted or started is not model):
         train_part(started, wanted)
         log.info(
-            "--init: model.args.lora, freeze, dtype or keep_layers has changed, so checkpoints hold the whole model."
+            "--init: model.args.lora, freeze, dtype, quantize or keep_layers has changed, so checkpoints hold the whole model."
         )
     return started
+
+
+def _autocast_dtype(builder: Builder) -> str:
+    """Return the type that the run multiplies in. Autocast would keep a second copy of frozen weights in any other."""
+    precision = builder.settings.precision
+    if precision == "auto":
+        precision = best_precision(torch.device("cuda" if builder["n_gpu"] and torch.cuda.is_available() else "cpu"))
+    if builder.settings.strategy == "fsdp":  # which shards a layer's weights together, and so needs one type
+        return "float32"
+    return {"bf16": "bfloat16", "fp16": "float16"}.get(precision, "float32")
 
 
 def _continue_adapter(part: PeftSettings, adapter: ExportedAdapter, binding: Binding) -> ExportedAdapter | None:
@@ -77,7 +97,7 @@ def _continue_adapter(part: PeftSettings, adapter: ExportedAdapter, binding: Bin
         log.info("The adapter had other settings or tokens, so it is merged, and checkpoints hold the whole model.")
         part.base = None
         return None
-    part.base = BaseWeights(adapter.base, adapter.revision, keeps_stored_dtype=part.dtype != "float32")
+    part.base = part.loads(BaseWeights(adapter.base, adapter.revision))
     part.tokens = validate(adapter.extras.get("tokens"), list[NonNegativeInt], f"{EXTRAS}: tokens")
     part.experts = validate(adapter.extras.get("experts"), list[str], f"{EXTRAS}: experts")
     return adapter

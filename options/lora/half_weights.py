@@ -12,7 +12,7 @@ from utils.options import has_option, load_option
 from utils.pretrained import PretrainedModel
 
 # The fast paths cannot replace these layers, so their product is used here. It is F.linear wherever that is as fast.
-_multiply: Callable[..., Tensor] = load_option("fast_paths").onednn_linear if has_option("fast_paths") else F.linear
+multiply: Callable[..., Tensor] = load_option("fast_paths").onednn_linear if has_option("fast_paths") else F.linear
 
 
 class _AutogradContext(Protocol):
@@ -61,7 +61,7 @@ def _check_is_frozen(weight: Tensor) -> None:
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check_is_frozen(weight)
     if weight.dtype == torch.float32 or torch.is_autocast_enabled(values.device.type):
-        return _multiply(values, weight, bias)
+        return multiply(values, weight, bias)
     output = _Float32Product.apply(values.float(), weight)
     if bias is None:
         return output
@@ -74,12 +74,12 @@ class _Float32Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _AutogradContext, values: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        return _multiply(values, weight.float())
+        return multiply(values, weight.float())
 
     @staticmethod
     def backward(ctx: _AutogradContext, gradient: Tensor) -> tuple[Tensor, None]:
         (weight,) = ctx.saved_tensors
-        return _multiply(gradient, weight.float().T), None
+        return multiply(gradient, weight.float().T), None
 
 
 class _Linear(nn.Linear):

@@ -12,6 +12,7 @@ from model.transformer import make_config
 from options.lora.adapters import vocabulary_tables
 from options.lora.base_weights import HOW_TO_MOVE, BaseWeights
 from options.lora.exported import ExportedAdapter
+from options.lora.quantized import Quantizing
 from utils.errors import CheckpointError, ConfigError
 from utils.pretrained import PretrainedConfig, PretrainedModel, from_hub
 from utils.seeding import preserve_generators
@@ -59,6 +60,9 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
     options = {"revision": base.revision}
     if base.keeps_stored_dtype and own_config.dtype:
         options["dtype"] = own_config.dtype
+
+    if base.is_quantized or getattr(own_config, "quantization_config", {}).get("quant_method") == "bitsandbytes":
+        auto_class = cast(AutoClass, Quantizing(auto_class, own_config))
 
     rows = getattr(own_config.get_text_config(), "vocab_size", 0)
     if base.is_from_checkpoint or has_grown:

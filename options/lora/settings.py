@@ -18,6 +18,7 @@ PART_KEYS: dict[str, object] = {
     "lora": JsonObject | None,
     "freeze": list[str] | str | None,
     "dtype": Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None,
+    "quantize": Literal["nf4"] | None,
 }
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -39,6 +40,7 @@ class PeftSettings:
     lora: Lora | None = None
     freeze: list[str] = field(default_factory=list)
     dtype: str = "float32"  # of the frozen weights
+    quantize: str | None = None
     tokens: list[int] = field(default_factory=list, compare=False)  # added ones, whose rows LoRA trains too
     experts: list[str] | None = field(default=None, compare=False)  # their weights that LoRA adapts, once known
     base: BaseWeights | None = field(default=None, compare=False)
@@ -69,7 +71,18 @@ class PeftSettings:
                 "model.args.dtype is the type of frozen weights, so it needs lora or freeze. "
                 "For arithmetic in half precision, set trainer.precision."
             )
+        part.quantize = args["quantize"]
+        if part.quantize and not part.lora:
+            raise ConfigError(
+                "model.args.quantize is for frozen weights, so it needs lora. Add --set 'model.args.lora={}'."
+            )
         return part
+
+    def loads(self, base: BaseWeights) -> BaseWeights:
+        """Return `base`, told how these settings need it loaded."""
+        base.keeps_stored_dtype = self.dtype != "float32" or bool(self.quantize)
+        base.is_quantized = bool(self.quantize)
+        return base
 
 
 def _check_pattern(pattern: str, key: str) -> None:
@@ -83,7 +96,7 @@ def new_part(settings: PeftSettings, name: object, tokenizer: object) -> PeftSet
     """For a new run of the model `name`."""
     part = replace(settings, tokens=getattr(tokenizer, "new_token_ids", []))
     if part and isinstance(name, str):
-        part.base = BaseWeights(name, keeps_stored_dtype=part.dtype != "float32")
+        part.base = part.loads(BaseWeights(name))
     elif part.lora:
         raise ConfigError("model.args.lora adapts a trained model, so it needs model.args.name or --init.")
     return part
@@ -100,7 +113,7 @@ def stored_part(checkpoint: Checkpoint, config: Config, is_for_init: bool) -> Pe
     part.is_new = False
     part.base = _stored_base(checkpoint, config, is_for_init)
     if part.base:
-        part.base.keeps_stored_dtype = part.dtype != "float32"
+        part.loads(part.base)
     return part
 
 

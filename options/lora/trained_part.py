@@ -12,6 +12,7 @@ from model.transformer import TransformerModel
 from options.lora.adapters import Adapter, freeze
 from options.lora.base_weights import BaseWeights
 from options.lora.half_weights import allow_half_weights
+from options.lora.quantized import QuantizedLayer, dequantize, quantize
 from options.lora.settings import PeftSettings
 from utils.errors import ConfigError, UserError
 from utils.types import Checkpoint
@@ -47,6 +48,8 @@ class PartlyTrained:
 
         base = part.base or BaseWeights("")
         transformer = model.transformer
+        if part.quantize and not any(isinstance(layer, QuantizedLayer) for layer in transformer.modules()):
+            quantize(transformer, getattr(transformer, "new_parameters", []))  # as it was not, while it loaded
         if part.lora:
             part.tokens = sorted({*part.tokens, *base.added_rows})
             self.adapter = Adapter(transformer, part.lora, part)
@@ -57,14 +60,17 @@ class PartlyTrained:
             and not (part.lora or transformer.get_input_embeddings().weight.requires_grad)
         ):
             raise ConfigError("model.args.freeze covers the embeddings, so the added tokens could not be learnt.")
-        if part.dtype != "float32":
-            in_half = allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens))
+        if part.dtype != "float32" or part.quantize:
+            in_half = set()
+            if part.dtype != "float32":
+                in_half = allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens))
             for parameter in model.parameters():
                 base.convert(parameter, getattr(torch, part.dtype) if parameter in in_half else torch.float32)
         base.name_parameters(model)
 
     def merge(self) -> None:
         self.model.float()
+        dequantize(self.model)
         if self.adapter:
             self.adapter.merge()
         self.model.requires_grad_(True)
@@ -73,6 +79,8 @@ class PartlyTrained:
     def leave_out_base(self, checkpoint: Checkpoint) -> None:
         part = self.part
         settings = {"lora": part.lora and asdict(part.lora), "freeze": part.freeze, "dtype": part.dtype}
+        if part.quantize:
+            settings["quantize"] = part.quantize
         found = {"tokens": part.tokens, "experts": part.experts or []}
         description = checkpoint["model"] | {"trained_part": settings | found}
         state = checkpoint["state_dict"]

@@ -6,7 +6,6 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim._muon import muon as torch_muon
 from torch.optim.adamw import adamw
 
 from utils.log import log
@@ -69,26 +68,9 @@ class MuonAdamW(Optimizer):
         state = self.state[matrix]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(matrix)
-        if _has_fast_bfloat16(matrix.device):
-            torch_muon(
-                [matrix],
-                [gradient],
-                [state["momentum_buffer"]],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                momentum=group["momentum"],
-                nesterov=True,
-                ns_coefficients=_COEFFICIENTS,
-                ns_steps=_ITERATIONS,
-                eps=_EPS,
-                adjust_lr_fn="match_rms_adamw",
-                has_complex=False,
-            )
-            return
-
-        # The same in float32, as torch's always iterates in bfloat16.
         average = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-        direction = _orthogonalised(gradient.lerp(average, group["momentum"]))
+        update = gradient.lerp(average, group["momentum"])
+        direction = _orthogonalised(update.bfloat16() if _has_fast_bfloat16(matrix.device) else update)
         scale = 0.2 * max(matrix.shape) ** 0.5
         matrix.mul_(1 - group["lr"] * group["weight_decay"])
         matrix.add_(direction, alpha=-group["lr"] * scale)
@@ -130,8 +112,11 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     for _ in range(_ITERATIONS):
         gram = matrix @ matrix.T
         polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        polynomial.diagonal().add_(linear)
-        matrix = polynomial @ matrix
+        if matrix.dtype == torch.bfloat16:  # which would round the diagonal too coarsely
+            matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
+        else:
+            polynomial.diagonal().add_(linear)
+            matrix = polynomial @ matrix
     return matrix
 
 

@@ -85,7 +85,7 @@ def check_inference_changes(saved: Config, config: Config, loader_args: Sequence
     """Refuse changes to what the weights depend on. `loader_args` are the loader's `fixed_by_weights`."""
     patterns = [_FIXED_BY_WEIGHTS, *(rf"data_loader\.args\.{name}" for name in loader_args)]
     if _trains_part(saved):
-        patterns.append(r"model\.args\.(lora.*|freeze|dtype)")
+        patterns.append(r"model\.args\.(lora.*|freeze|dtype|quantize)")
     changed = [path for path in differences(saved, config) if not _moves_base(path, saved)]
     if fixed := [path for path in changed if re.fullmatch("|".join(patterns), path)]:
         raise ConfigError(f"{format_names(fixed)} cannot change: the checkpoint's weights depend on it.")

@@ -82,6 +82,9 @@ def kernel_settings(context: torch.autocast, deterministic: bool) -> Iterator[No
         if context.device == "cuda":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest" if precision_of(context) == "fp32" else "high")  # high is TF32
+            # cuDNN's attention plans for about a second at each new shape, and batches here have many.
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
             if deterministic:  # cuBLAS needs this to repeat, and reads it once
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if deterministic and not torch.are_deterministic_algorithms_enabled():

@@ -30,13 +30,26 @@ class Parallel:
         self.optimizer = optimizer
         self.device = device
         self.settings = settings
-        if settings.gradient_checkpointing:
-            _enable_gradient_checkpointing(model)
+        self._is_checkpointing = False
+        if settings.gradient_checkpointing and not self.start_checkpointing():
+            raise ConfigError(
+                "trainer.gradient_checkpointing: no part of this model has gradient_checkpointing_enable()."
+            )
         if settings.compile:
             load_option("fast_paths", "trainer.compile").check_can_compile(device)
         self._use(self.wrap(gpus))
         if settings.use_kernels:
             load_option("fast_paths", "trainer.use_kernels").use_hub_kernels(model)
+
+    def start_checkpointing(self) -> bool:
+        """Have the backward pass recompute activations. Return false if it does already, or the model cannot."""
+        for module in () if self._is_checkpointing else self.model.modules():
+            for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):  # transformers renamed it
+                if hasattr(module, name) and getattr(module, "supports_gradient_checkpointing", True):
+                    getattr(module, name)({"use_reentrant": False})
+                    self._is_checkpointing = True
+                    return True
+        return False
 
     def _use(self, wrapped: nn.Module) -> None:
         self.wrapped = wrapped
@@ -117,15 +130,6 @@ class _DataParallel(nn.DataParallel):
             return forward
 
         return super().parallel_apply(list(map(in_autocast, replicas)), inputs, kwargs)
-
-
-def _enable_gradient_checkpointing(model: nn.Module) -> None:
-    for module in model.modules():
-        for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):  # transformers renamed it
-            if hasattr(module, name) and getattr(module, "supports_gradient_checkpointing", True):
-                getattr(module, name)({"use_reentrant": False})
-                return
-    raise ConfigError("trainer.gradient_checkpointing: no part of this model has gradient_checkpointing_enable().")
 
 
 def parallel_class(strategy: str) -> type[Parallel]:

@@ -7,7 +7,7 @@ from utils.errors import ConfigError, suggest
 from utils.log import log
 from utils.run.state import RunState
 
-_LOWER_IS_BETTER = r"(.*_)?(loss|perplexity|nll|r?mse|mae|error|error_rate|wer|cer)"
+_LOWER_IS_BETTER = r"(.*_)?(loss|perplexity|bits_per_byte|nll|r?mse|mae|error|error_rate|wer|cer)"
 _HIGHER_IS_BETTER = (
     r"(.*_)?(acc|accuracy|f1|precision|recall|auc|matthews|pearson|spearman|exact_match|bleu|chrf|rouge\w*|n?dcg|mrr)"
     r"(@\d+)?"

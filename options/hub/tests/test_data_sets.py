@@ -47,7 +47,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         elif "/tree/" not in path:
             body = {"id": "me/pets", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
 
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()
         self.send_response(404 if body is None else 200)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(data).hexdigest())
