@@ -13,7 +13,7 @@ from base.base_model import model_hook
 from base.inference import Inference
 from parse_config import ConfigParser
 from utils.config.lookup import Definition
-from utils.errors import run_script
+from utils.errors import UserError, run_script
 from utils.files import is_free, new_folder
 from utils.hardware.processes import run_on_rank_zero
 from utils.isolation import isolated
@@ -24,34 +24,51 @@ from utils.stored_tokenizer import is_savable
 from utils.text.files import local_path
 
 
-def write_export(config: ConfigParser, output: Path, name: str, adapter: bool = False) -> None:
+def write_export(config: ConfigParser, output: Path, name: str, args: argparse.Namespace) -> None:
     """Write the model, its tokenizer and its card. `name` is what the card tells readers to load."""
     loader = config.init_input_loader(module_data)
     inference = Inference(config, module_model, torch.device("cpu"))
     model = inference.model
+    if args.onnx:
+        load_option("onnx", "--onnx").check_model(inference)
 
     model_hook(model, "prepare_export")()
     with new_folder(output) as folder:
         metadata = model_hook(model, "card_metadata")()
-        if adapter:
+        if args.adapter:
             code = load_option("lora", "--adapter").export_adapter(model, folder)
             metadata["library_name"] = "peft"
         else:
+            if args.dtype != "float32":
+                to_half_precision(model, args.dtype)
             model_hook(model, "export")(folder, config.model_arguments)
             code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
+            # So that truncation=True truncates where training did.
+            loader.tokenizer.model_max_length = loader.describe().get("max_length") or loader.tokenizer.model_max_length
             loader.tokenizer.save_pretrained(folder)
 
         settings = {key: getattr(loader, key, None) for key in ("batch_size", *loader.decides)}
         card = model_card(
             config.stored, config.config, config.test_dir, inference.calibration, metadata, settings, name, code
         )
+        if args.dtype != "float32":
+            card += f"\nThe weights here are rounded to {args.dtype}. The scores are from before that.\n"
+        if args.onnx:
+            card += load_option("onnx").add_to_export(inference, loader, folder, name, args.int8)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+
+
+def to_half_precision(model: torch.nn.Module, dtype: str) -> None:
+    if trained_part := model_hook(model, "trained_part"):
+        trained_part.merge()  # first, so that the weights are rounded once
+    if not all(parameter.isfinite().all() for parameter in model.to(getattr(torch, dtype)).parameters()):
+        raise UserError(f"--dtype: some weights are too large for {dtype}. Use bfloat16 or float32.")
 
 
 def export(config: ConfigParser, args: argparse.Namespace) -> None:
     def write(output: Path) -> None:
-        write_export(config, output, args.push or output.resolve().name, args.adapter)
+        write_export(config, output, args.push or output.resolve().name, args)
         log.info("Exported %s (step %d) to %s.", config.resume, config.stored["step"], args.output or "upload")
 
     if args.push:
@@ -67,10 +84,17 @@ def main(argv: Sequence[str] | None = None, extra: Sequence[Definition] = ()) ->
     )
     parser.add_argument("-o", "--output", metavar="DIR", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="for a LoRA run: only the adapter, and not merged")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the weights")
+    parser.add_argument("--onnx", action="store_true", help="also write onnx/model.onnx")
+    parser.add_argument("--int8", action="store_true", help="with --onnx: and onnx/model_int8.onnx, which is faster")
     parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hugging Face repository, made private")
     parser.add_argument("--public", action="store_true", help="let --push publish the model")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a config value")
     args = parser.parse_args(argv)
+    if args.int8 and not args.onnx:
+        parser.error("--int8 needs --onnx")
+    if args.adapter + args.onnx + (args.dtype != "float32") > 1:
+        parser.error("give only one of --adapter, --onnx and --dtype")
     if args.public and not args.push:
         parser.error("--public needs --push")
     if not args.output and not args.push:

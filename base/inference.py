@@ -30,9 +30,12 @@ class Inference:
     def __init__(self, config: Experiment, models: Modules, device: torch.device, calibrated: bool = True) -> None:
         self.config = config
         self.device = device
-        self.model: nn.Module = config.init_obj("model", models)
-        if config.checkpoint:
-            load_weights(self.model, config.checkpoint)
+        if config.resume and config.resume.suffix == ".onnx":
+            self.model: nn.Module = load_option("onnx").load_model(config, models)
+        else:
+            self.model = config.init_obj("model", models)
+            if config.checkpoint:
+                load_weights(self.model, config.checkpoint)
 
         self.calibration: Calibration | None = None
         if calibrated and config.resume and any(config.test_dir.parent.glob("calibration-*.json")):

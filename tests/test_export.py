@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file
 from support import load, logged, toy_config
+from tiny_classifier import pretrained
 from toys import ToyModel
 
 from utils.errors import ConfigError
@@ -46,3 +49,17 @@ def test_nothing_is_overwritten_and_slips_are_refused(project):
 def test_a_gated_model_says_to_request_access():
     with pytest.raises(ConfigError, match="Request access at"), from_hub("some/model", "model.args.name"):
         raise OSError("You are trying to access a gated repo.\nMake sure to have access to it.")
+
+
+def test_plain_transformers_truncates_where_training_did(project):
+    folder, _ = project.export(project.train(pretrained(project.root)).folder)
+    assert len(transformers.AutoTokenizer.from_pretrained(folder)("purr " * 99, truncation=True)["input_ids"]) == 24
+
+
+def test_half_precision_rounds_the_merged_weights_once(project):
+    run = project.train(pretrained(project.root), "--set", "model.args.lora={}").folder
+    whole, half = (project.export(run, *flags)[0] for flags in ([], ["--dtype", "bfloat16"]))
+    expected = {name: tensor.bfloat16() for name, tensor in load_file(whole / "model.safetensors").items()}
+    torch.testing.assert_close(load_file(half / "model.safetensors"), expected, rtol=0, atol=0)
+    assert transformers.AutoModel.from_pretrained(half).dtype == torch.bfloat16
+    assert "rounded to bfloat16" in (half / "README.md").read_text()

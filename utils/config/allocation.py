@@ -48,6 +48,8 @@ def _size_of_result(operator: Callable[..., object], args: tuple[Json, ...], kwa
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
+    if str(kwargs.get("device")) == "meta" or any(tensor.is_meta for tensor in tensors_in(args)):
+        return 0
     meta_args, meta_kwargs = map_tensors(on_meta, (args, dict(kwargs)))
     if not tensors_in(args) or "device" in kwargs:
         meta_kwargs["device"] = torch.device("meta")

@@ -10,6 +10,7 @@ from utils.config.schema import TrainerSettings
 from utils.errors import CheckpointError, format_names
 from utils.files import atomic_link
 from utils.log import log
+from utils.options import load_option
 from utils.run.checkpoint import DamagedCheckpoint, can_resume, load_checkpoint, peek
 from utils.run.folder import BEST, LATEST, RunFolder, child_folder, load_intact
 from utils.run.logs import rewind_logs
@@ -49,6 +50,8 @@ class CheckpointSource:
 
 def find_for_inference(path: Path) -> CheckpointSource:
     """Return the file itself, or a run folder's best checkpoint (its newest, if nothing was monitored)."""
+    if path.suffix == ".onnx" or (path / "onnx").is_dir():
+        return load_option("onnx", str(path)).find_export(path)
     if path.is_dir():
         folder = RunFolder(path)
         for file, checkpoint in load_intact([folder.best, *folder.checkpoints()]):

@@ -1,0 +1,92 @@
+"""Predicting from an export's ONNX file. The recipe's own model runs, with that file in place of its transformer."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from base.experiment import Experiment
+from base.seen_rows import NO_KEYS
+from model.passes import Passes
+from model.transformer import TransformerModel
+from utils.config.lookup import Modules
+from utils.config.paths import args_of
+from utils.errors import CheckpointError, UserError, one_line, require
+from utils.log import log
+from utils.pretrained import PretrainedModel
+from utils.run.contents import vetted
+from utils.run.resume import CheckpointSource
+from utils.tensors import host_copy
+
+FLOAT = "model.onnx"
+INT8 = "model_int8.onnx"
+RECORD = "predictor.json"  # what a checkpoint says of the loader and the model, with no weights
+
+
+class Session:
+    def __init__(self, file: Path) -> None:
+        runtime = require("onnxruntime", "onnx", file.name)
+        runtime.disable_telemetry_events()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 3  # errors only
+        try:
+            self.session = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no base class
+            raise CheckpointError(f"Cannot load {file}: {one_line(error, 300)}") from None
+
+    def run(self, output_name: str, inputs: Mapping[str, Tensor]) -> Tensor:
+        no_segments = torch.zeros(inputs["input_ids"].shape, dtype=torch.long)
+        feed = {each.name: host_copy(inputs.get(each.name, no_segments)).numpy() for each in self.session.get_inputs()}
+        return torch.from_numpy(self.session.run([output_name], feed)[0]).to(inputs["input_ids"].device)
+
+
+class OnnxPasses(Passes):
+    def __init__(self, file: Path) -> None:
+        self.session = Session(file)
+
+    def sequence_logits(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
+        return self.session.run("logits", inputs)
+
+    token_logits = sequence_logits
+
+    def token_states(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
+        return self.session.run("last_hidden_state", inputs)
+
+
+def find_export(path: Path) -> CheckpointSource:
+    """Return one of an export's ONNX files as a checkpoint, which is untrusted. A folder stands for its fastest."""
+    if path.is_dir():
+        path = path / "onnx" / (INT8 if (path / "onnx" / INT8).exists() else FLOAT)
+    try:
+        text = path.with_name(RECORD).read_bytes()
+        record = json.loads(text)
+        files = [file for file in path.parents[1].iterdir() if file.name in record["tokenizer"]]
+        record["tokenizer"] = {file.name: file.read_bytes().decode("latin-1") for file in files}
+        record["seen"] = torch.tensor(NO_KEYS)
+        checkpoint = vetted(record, len(text) + sum(file.stat().st_size for file in files))
+    except Exception as error:  # it may be anyone's, and wrong in any way
+        raise CheckpointError(f"{path} is not in a folder that export.py --onnx wrote: {one_line(error)}") from None
+    log.info("Running %s with onnxruntime, on the CPU.", path)
+    return CheckpointSource(path, checkpoint)
+
+
+def load_model(config: Experiment, models: Modules) -> nn.Module:
+    """Build the model with no weights, and have it run the file that `config` was given."""
+    is_scoring = config.loader is not None and config.loader.fingerprints()
+    if is_scoring and not args_of(config.config, "data_loader").get("score_trained_rows"):
+        raise UserError(
+            "An export does not say which rows it was trained on. "
+            "If it was none of these, add --set data_loader.args.score_trained_rows=true"
+        )
+    with torch.device("meta"):
+        model = config.init_obj("model", models)
+    if not isinstance(model, TransformerModel) or not config.resume:
+        raise CheckpointError(f"{config.resume} does not belong to a transformer.")
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if tensor.is_meta:  # which could not be moved to a device
+            torch.utils.swap_tensors(tensor, type(tensor)(torch.zeros(0)))
+    model.passes = OnnxPasses(config.resume)
+    return model
