@@ -35,7 +35,16 @@ def _log_probs(head: Head, hidden: Tensor, labels: Tensor) -> Tensor:
 def _with_gradient_now(head: Head, hidden: Tensor, labels: Tensor) -> Tensor:
     """For a frozen head. Each position's gradient is small, so it is taken at once, and kept in place of its logits."""
     leaf = hidden.detach().requires_grad_()
-    log_probs = _log_probs(head, leaf, labels)
-    (gradient,) = torch.autograd.grad(log_probs.sum(), leaf)
+    logits = head(leaf)
+    edge = torch.autograd.graph.get_gradient_edge(logits)  # now, as autograd would copy logits that have changed
+
+    # In the logits' own memory, work out the gradient with respect to them: one at the label, less the softmax.
+    values = logits.detach().float()
+    values -= values.amax(1, keepdim=True)
+    at_label = values.gather(1, labels[:, None])
+    total = values.exp_().sum(1, keepdim=True)
+    values.div_(-total).scatter_add_(1, labels[:, None], torch.ones_like(total))
+    (gradient,) = torch.autograd.grad(edge, leaf, values.to(logits.dtype))
+
     # The second term is zero, and has that gradient.
-    return log_probs.detach() + ((hidden - hidden.detach()) * gradient).sum(1)
+    return (at_label - total.log()).squeeze(1) + ((hidden - hidden.detach()) * gradient).sum(1)
