@@ -160,7 +160,7 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         if not (amount := self.take_validation_split()):
             return
         everything = conversations["train"]
-        rows = Rows(len(everything), keys=np.array([text_key(*_opening(each)) for each in everything]))
+        rows = Rows(len(everything), keys=np.array(list(map(self._held_out_key, everything))))
         if self.group_column:
             rows.groups = text_keys(map(self._group_of, everything))
         rows.row_keys = self._row_keys(everything) if by_tokens else np.array([[_text_key(row)] for row in everything])
@@ -168,6 +168,10 @@ class ChatLoader(TextLoader[Input, list[Generated]]):
         conversations["train"] = [everything[index] for index in split.kept]
         conversations["valid"] = [everything[index] for index in split.held_out]
         self.splits.append("valid")
+
+    def _held_out_key(self, conversation: Conversation) -> int:
+        """Conversations that share it are held out together."""
+        return text_key(*_opening(conversation))
 
     def _group_of(self, conversation: Conversation) -> str:
         assert self.group_column and conversation.record is not None

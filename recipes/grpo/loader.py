@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from base.batching import MicroBatch, Plan
+from base.seen_rows import text_key
 from data_loader.readers import Record, is_empty
 from data_loader.text_loader import pad, text_of
 from recipes.generation.chat_loader import ChatLoader, _Example, _Examples
@@ -68,6 +69,10 @@ class GRPOLoader(ChatLoader):
             records.append(record.with_values({"prompt": last["content"]} | values))
         kept = set(map(id, self.files.filled(records, ["prompt", *columns])))
         return [conversation for conversation, record in zip(conversations, records, strict=True) if id(record) in kept]
+
+    def _held_out_key(self, conversation: Conversation) -> int:
+        """The whole prompt, as all prompts may open with the same worked examples."""
+        return text_key(*(message["content"] for message in conversation.messages))
 
     def _examples(self, conversations: list[Conversation], split: str) -> _Examples:
         if split == "valid":

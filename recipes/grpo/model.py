@@ -21,7 +21,8 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "min_new_tokens": 0, "repetition_
 
 
 class GRPOModel(ChatModel):
-    predict = BaseModel.predict  # the forward pass, so that the loss and the metrics score the same replies
+    # Predicting is the forward pass, so that the loss and the metrics score the same replies.
+    predict = BaseModel.predict  # type: ignore[assignment]
 
     def forward(  # type: ignore[override]
         self, input_ids: Tensor, attention_mask: Tensor, targets: Tensor | None = None, temperature: float = 1.0

@@ -52,7 +52,7 @@ def prefix_tree(input_ids: Tensor, attention_mask: Tensor, targets: Tensor) -> P
     # A node attends to the earlier ones on its path. With no branch that is plainly causal, and needs no mask.
     mask = None
     if len(nodes) > max(lengths):
-        is_seen = tensor(is_on_path)[tensor(owners)].tril()
+        is_seen = tensor(is_on_path).index_select(0, tensor(owners)).tril()
         mask = is_seen.float().log()[None, None]  # 0 or minus infinity, which every layer adds with no copy of its own
     tokens = [token for _, token in nodes]
     inputs = {"input_ids": tensor([tokens]), "position_ids": tensor(positions[None]), "attention_mask": mask}

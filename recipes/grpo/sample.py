@@ -13,6 +13,11 @@ _ORDERS = (
     "I would like {count} {things}.",
     "We ordered {count} {things} on May {other}.",
 )
+_EXAMPLE = (
+    {"role": "system", "content": "Reply with the number only."},
+    {"role": "user", "content": "Bring 3 cups to table 20. How many cups?"},
+    {"role": "assistant", "content": "3"},
+)
 
 
 def sample_orders(folder: Path) -> None:
@@ -24,6 +29,6 @@ def sample_orders(folder: Path) -> None:
         lines = []
         for wording, things, count in (orders.pop() for _ in range(size)):
             order = wording.format(count=count, things=things, other=rng.randint(13, 31))
-            prompt = f'"{order}"\nHow many {things}? Reply with the number only.'
+            prompt = [*_EXAMPLE, {"role": "user", "content": f"{order} How many {things}?"}]
             lines.append(json.dumps({"prompt": prompt, "answer": str(count)}) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")

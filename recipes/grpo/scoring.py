@@ -76,7 +76,7 @@ class Rewards:
         names = list(self.functions)
         scores = np.full((len(texts), len(names)), self.unfinished_reward, dtype=float)
         is_finished = np.array([not isinstance(text, Unfinished) for text in texts])
-        for number in np.flatnonzero(is_finished):
+        for number in np.flatnonzero(is_finished).tolist():
             scores[number] = [self._call(name, texts[number], row) for name in names]
         if not math.isnan(self.unfinished_reward):
             scores[~is_finished] = np.where(self.weights < 0, np.nanmax(scores, 0), np.nanmin(scores, 0))

@@ -14,7 +14,7 @@ from recipes.grpo.scoring import Rewards
 from utils.errors import RunError, shorten
 from utils.log import log
 from utils.run.logs import RunLog
-from utils.types import State, Unfinished
+from utils.types import JsonObject, State, Unfinished
 from utils.validation import validate
 
 
@@ -57,10 +57,10 @@ class Watcher:
         """Write the replies that `step` learns from, if that is due, and log the one with the highest advantage."""
         if not self.samples_every or (step - 1) // self.loader.repeats % self.samples_every:
             return
-        rows = []
+        rows: list[JsonObject] = []
         for reply in replies:
             text = self.model.text_of(reply.tokens)
-            row = {"text": self.loader.dataset[reply.index].question, "reply": text}
+            row: JsonObject = {"text": self.loader.dataset[reply.index].question, "reply": text}
             row["rewards"] = dict(zip(self.rewards.sections, reply.rewards, strict=True))
             rows.append(row | {"advantage": reply.advantage, "unfinished": isinstance(text, Unfinished)})
         writer.write_predictions("train", step, rows)

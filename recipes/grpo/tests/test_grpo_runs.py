@@ -10,9 +10,9 @@ import data_loader as module_data
 import train
 from base import BaseTrainer
 from parse_config import ConfigParser
-from recipes.generation.tests.tiny import tiny_chat, write_chats
+from recipes.generation.tests.tiny import tiny_chat, write_base, write_chats
 from recipes.grpo.grpo import GRPOTrainer
-from recipes.grpo.tests.tiny import REWARDS, tiny
+from recipes.grpo.tests.tiny import REWARDS, STOPS, tiny
 from utils.config.read import merge
 from utils.errors import DataError, RunError
 
@@ -58,9 +58,11 @@ def test_it_learns_from_rewards_and_says_what_happens(project):
 )
 @pytest.mark.quick_cases(1)
 def test_the_reference_is_the_model_that_the_run_started_from(project, monkeypatch, part):
+    write_base(project.root / "base", eos_token_id=STOPS, tie_word_embeddings=True)
     config = tiny(project.root, loss={"args": {"kl_weight": 0.1}}, model={"args": part}, trainer={"max_steps": 3})
     same = {key: part[key] for key in part.keys() & {"freeze", "dtype"}}
     chat = tiny_chat(write_chats(project.root / "chats"), project.root / "base", model={"args": same})
+    chat["tokenizer"] = {"args": {"add_tokens": ["kitten"]}}  # whose row is trained, in the embeddings and the head
     first = project.train(merge(chat, {"trainer": {"max_steps": 2, "eval_at_start": False}})).folder
     start = transformers.AutoModelForCausalLM.from_pretrained(project.export(first)[0])
 
@@ -160,8 +162,20 @@ def test_ctrl_c_at_every_step_changes_nothing(project, monkeypatch, settings):
 def test_gradient_checkpointing_and_the_fast_paths_change_nothing(project):
     config = tiny(project.root, optimizer={"type": "SGD", "args": {"lr": 0.05}}, loss={"args": {"kl_weight": 0.1}})
     reference = project.train(config).folder
-    for setting in ("trainer.gradient_checkpointing=true", "trainer.fast_paths=false"):
+    for setting in ("trainer.gradient_checkpointing=false", "trainer.fast_paths=false"):
         assert_same_run(project.train(config, "--set", setting).folder, reference, 1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("setting", ["model.args.quantize=nf4", "trainer.precision=bf16", "trainer.precision=fp16"])
+def test_lower_precisions_start_at_the_reference_and_resume(project, setting):
+    if "nf4" in setting:
+        pytest.importorskip("bitsandbytes")
+    config = tiny(project.root, loss={"args": {"kl_weight": 1}}, trainer={"max_steps": 4})
+    folder = project.train_until(2, config, "--set", setting).folder
+    project.train("-r", folder)
+    assert_same_run(folder, project.train(config, "--set", setting).folder)
+    assert logged(folder, "kl_loss")[1] < 1e-5 < logged(folder, "kl_loss")[4]
 
 
 def test_one_file_is_trained_on_tested_and_exported(project):
@@ -195,6 +209,13 @@ def test_a_prompt_may_be_a_text_or_turns_and_an_answer_any_value(project):
     ] * 3
     assert target["references"] == [["5\n6"], ["5"], ["5", "five"]]
     assert target["rows"][0].columns["tests"] == [" x"]
+
+
+def test_prompts_that_open_with_one_worked_example_are_held_out_one_by_one(project):
+    example = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = [{"prompt": [*example, {"role": "user", "content": f"{number}"}], "answer": 1} for number in range(10)]
+    loader = loader_of(project, rows, validation_split=0.3, generate_limit=2)
+    assert (loader.n_samples, loader.split_validation().n_samples) == (7, 2)
 
 
 @pytest.mark.parametrize(
