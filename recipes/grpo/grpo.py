@@ -90,16 +90,14 @@ class GRPOTrainer(Trainer):
     def __init__(self, *args: Json, **kwargs: Json) -> None:
         super().__init__(*args, **kwargs)
         if not isinstance(self.model, GRPOModel) or self.model.mixes_rows:
-            raise ConfigError(
-                'model: GRPOTrainer needs the type "GRPOModel", with no architecture.output_router_logits.'
-            )
+            raise ConfigError('GRPOTrainer needs model.type "GRPOModel", with output_router_logits off.')
         self.criterion.judge.extra = self.config.extra
-        self.stateful["watcher"] = self.watcher = Watcher(
-            self.config, self.model, self.data_loader, self.criterion.judge
-        )
+        self.watcher = Watcher(self.config, self.model, self.data_loader, self.criterion.judge)
         self.reference = Reference()
+        self.batch: dict[str, list[JsonObject]] = {"replies": []}  # while it has updates to come
+        self.stateful["watcher"] = self.watcher
         self.stateful["reference"] = self.reference.weights
-        self.stateful["batch"] = self.batch = {"replies": list[JsonObject]()}  # while it has updates to come
+        self.stateful["batch"] = self.batch
 
     def train_step(self, micro_batches: list[MicroBatch]) -> dict[str, SupportsFloat]:
         """Take one update, on new replies to these prompts or on those of the step before."""

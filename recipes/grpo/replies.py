@@ -69,8 +69,9 @@ def own_micro_batches(
 
     # Every process must take part in the step's last backward pass, and under FSDP in every one.
     needed = max(1, *map(len, passes)) if loader.pad_micro_batches else 1
+    filler = Reply(0, [0], [0], [0.0], reference_log_probs=[-1e6])  # so that no exponential in its loss overflows
     while len(batches) < needed:
-        batches.append(as_micro_batch([Reply(0, [0], [0], [0.0], reference_log_probs=[0.0])], temperature, weight=0.0))
+        batches.append(as_micro_batch([filler], temperature, weight=0.0))
     return batches
 
 

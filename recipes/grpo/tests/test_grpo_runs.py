@@ -159,6 +159,15 @@ def test_ctrl_c_at_every_step_changes_nothing(project, monkeypatch, settings):
 
 
 @pytest.mark.exhaustive
+def test_a_process_with_no_prompt_changes_nothing_even_at_a_low_temperature(project):
+    settings = {"kl_weight": 0.1, "temperature": 0.01}
+    config = tiny(project.root, loss={"args": settings}, optimizer={"type": "SGD", "args": {"lr": 1e-5}})
+    config = merge(config, {"data_loader": {"args": {"batch_size": 1}}, "trainer": {"max_steps": 6}})
+    assert "skipped" not in finish(project.launch(["train", config, "--run-id", "two"], processes=2))
+    assert_same_run(project.saved / "grpo/two", project.train(config).folder, 1e-3)
+
+
+@pytest.mark.exhaustive
 def test_gradient_checkpointing_and_the_fast_paths_change_nothing(project):
     config = tiny(project.root, optimizer={"type": "SGD", "args": {"lr": 0.05}}, loss={"args": {"kl_weight": 0.1}})
     reference = project.train(config).folder
