@@ -71,7 +71,6 @@ class Manifest:
 
     about: str = ""
     default: bool = False
-    replaces: str = ""
     needs: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     config: str = ""
@@ -344,13 +343,12 @@ def update(args: argparse.Namespace) -> None:
         )
     check_is_clean(repository)
 
-    # The project keeps the folders that it was given and has not deleted, and gets those that replace files of its core.
+    # The project keeps the folders that it was given and has not deleted. One from before folders gets the defaults.
     template = template_files()
     folders = manifests(template)
     given = [name for name in folders if repository.ask("ls-tree", base, name)]
     kept = [name for name in given if repository.ask("ls-tree", "HEAD", name)]
-    kept += [name for name in folders if (file := folders[name].replaces) and repository.ask("ls-tree", base, file)]
-    if not repository.ask("ls-tree", base, "options"):  # one from before there were folders
+    if not repository.ask("ls-tree", base, "options"):
         kept = [name for name in folders if folders[name].default]
     wanted = choose_folders(args, folders, kept)
 

@@ -12,7 +12,6 @@ import data_loader as module_data
 import model as module_model
 from base.base_data_loader import BaseDataLoader, files_of, held_out_part
 from base.base_model import model_hook
-from base.dry_run import try_scoring
 from base.inference import Inference, all_predictions, seen_keys, validation_loader
 from base.step.losses import LossFunction
 from parse_config import ConfigParser
@@ -85,7 +84,6 @@ def test(config: ConfigParser, args: argparse.Namespace) -> None:
 
     with inference.evaluator(loader) as evaluator:
         evaluator = replace(evaluator, loss_fn=loss_fn, metrics=metrics)
-        try_scoring(evaluator)
         if statistics:
             result = statistics.evaluate(inference, evaluator, module_data, is_validation=data_name == VALIDATION)
         else:

@@ -95,8 +95,7 @@ def build_trainer(config: ConfigParser) -> Trainer:
     test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
 
     model = config.init_obj("model", module_model)
-    has_trained_body = config.init or value_at(config.config, "model.args.name")
-    if config.settings.fit_head and has_trained_body and not config.checkpoint:
+    if config.fits_head and not config.checkpoint:
         fit_head(model, data_loader, criterion, device, most_rows=64 if config.debug else MOST_ROWS)
     optimizer = config.init_obj("optimizer", optimizers, model)
     train_data_loader = config.trainer_class(BaseTrainer).prepare_loader(config, data_loader, device)

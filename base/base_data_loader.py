@@ -2,7 +2,7 @@ import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Self, TypeVar, cast
+from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -26,10 +26,6 @@ from utils.tensors import count_rows, has_rows, map_tensors, take_rows
 from utils.text.files import read_lines
 from utils.types import Json, JsonObject, Nested, State
 from utils.validation import StepsOrFraction, validate
-
-if TYPE_CHECKING:
-    from base.evaluation import Evaluator
-    from base.experiment import Experiment
 
 Input = TypeVar("Input")  # one thing to predict on, as `read_inputs` gives it
 Output = TypeVar("Output")  # what the model's `predict` returns for a batch
@@ -390,8 +386,8 @@ class BaseDataLoader(Generic[Input, Output]):
         rows = [take_rows(values, [row]) for row in range(count_rows(values))]
         return [{"prediction": map_tensors(lambda tensor: tensor[0].tolist(), row)} for row in rows]
 
-    def prepare_scoring(self, evaluator: "Evaluator", config: "Experiment") -> None:
-        """Called before test.py or predict.py runs the model, for targets that take the checkpoint to work out."""
+    def prepare_scoring(self, evaluator: Json, config: Json) -> None:
+        """Gets the Evaluator and the ConfigParser of test.py or predict.py, for targets that take them to work out."""
 
     def for_metrics(self, output: Nested, target: Nested, outputs_on: OutputsOn) -> tuple[Nested, Nested]:
         """Return what the whole-set metrics get. Every process calls it, and may run the model on other data."""

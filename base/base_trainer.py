@@ -126,9 +126,9 @@ class BaseTrainer:
         self._has_started = False
         self._signal = self._save_is_overdue = 0  # as all processes have agreed, after the last step
         self._unsaved_state = None
-        if has_option("checks"):
-            load_option("checks").refuse_unused_overrides(self, runs_whole_epochs=data_loader is None)
-            self._unsaved_state = load_option("checks").UnsavedStateCheck(vars(self), self.stateful)
+        if has_option("statistics"):
+            load_option("statistics").refuse_unused_overrides(self, runs_whole_epochs=data_loader is None)
+            self._unsaved_state = load_option("statistics").UnsavedStateCheck(vars(self), self.stateful)
 
     def _count_steps(self) -> int:
         if steps := len(self.data_loader):
@@ -202,12 +202,10 @@ class BaseTrainer:
 
         self.monitor = Monitor(self.settings.monitor, self.score_names)
         self.monitor.score_for(self.schedule.plateau_mode)  # which refuses a mode that it cannot serve
-        if not self.config.checkpoint:
-            self.monitor.check_direction()
+        if has_option("statistics"):
+            load_option("statistics").check_trainer(self)
         if self.settings.early_stop and self.score_names and not self.monitor.name:
             log.info("trainer.early_stop has no effect, as nothing is monitored.")
-        if not self.config.debug:
-            self.schedule.warn_about_settings(self.total_steps)
         self.stateful.check(self.optimizers)
 
     def _restore(self) -> None:

@@ -94,6 +94,12 @@ class Builder:
         """The checkpoint that gives the architecture and the tokenizer in place of the config. Empty if none does."""
         return self.checkpoint or self.init_checkpoint or {}
 
+    @property
+    def fits_head(self) -> bool:
+        """Whether trainer.fit_head applies, which takes a pretrained model with all its layers."""
+        args = args_of(self.config, "model")
+        return bool(self.settings.fit_head and args.get("name") and not args.get("keep_layers"))
+
     def history(self) -> RunHistory:
         """Return what the weights that the run starts from, and its teacher, have done with data."""
         history = RunHistory(self.checkpoint, self.init_checkpoint)
@@ -222,7 +228,8 @@ class Builder:
             "has_old_rules": lambda: RunHistory(self.checkpoint).has_old_rules,
             "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "fast_paths": lambda: self.settings.fast_paths and has_option("fast_paths"),
-            "fit_head": lambda: self.settings.fit_head,
+            "fit_head": lambda: self.fits_head,
+            "min_warmup": lambda: 200 * self.fits_head,  # as early steps at the full rate would undo the fit
             "weighs_classes": lambda: self.settings.weighs_classes,
             "encoder_decoder": lambda: getattr(model_config(self._model_args), "is_encoder_decoder", None),
             # A function, as few loaders need it and it may have to be fetched.

@@ -16,10 +16,10 @@ from base.batching import MicroBatch
 from base.contracts import Losses, Metric, StreamingMetric, WholeSetMetric, metric_name
 from base.seen_rows import LEFT_OUT
 from base.step.losses import LossFunction, counts_of_terms, term_sums
-from base.step.whole_batch import Replay
 from utils.errors import DataError, Interrupted
 from utils.hardware.processes import all_gather, all_reduce_max, rank, world_size
 from utils.log import progress_bar
+from utils.options import has_option, load_option
 from utils.run.logs import as_numbers
 from utils.run.signals import StopRequest
 from utils.run.state import EmptyMean, loss_means
@@ -85,17 +85,18 @@ class Evaluator:
     max_batches: int | None = None
     stop: StopRequest = field(default_factory=StopRequest)
     compute_loss: ComputeLoss | None = None  # the trainer's, which must call `loss_fn`
-    replay: Replay | None = None  # which stands for the model, with a whole-batch loss
+    replay: nn.Module | None = None  # which stands for the model, with a whole-batch loss
 
     @torch.no_grad()
     def run(self) -> Evaluation:
         modules = [self.model, self.loss_fn.module] if self.loss_fn else [self.model]
         with eval_mode(modules), preserve_generators(), contextlib.ExitStack() as stack:
             if self.loss_fn and self.loss_fn.whole_batch:  # which must see every output before it has a value
-                self.replay = Replay(self.model)
+                self.replay = load_option("fast_paths").Replay(self.model) if has_option("fast_paths") else None
                 batches = (batch for _, batch in self._batches(self.loader))
                 stack.enter_context(self.loss_fn.over_validation_set(batches, self._forward, self.loader, self.device))
-                self.replay.is_recording = False
+                if self.replay:
+                    self.replay.is_recording = False  # type: ignore[assignment]
             results = [
                 self.score_batch(BatchResult(number, batch.indices), batch, {})
                 for number, batch in self._batches(self.loader)

@@ -48,7 +48,9 @@ def read(name: str, data: Path) -> tuple[Rows, Rows]:
     elif name == "korean":  # whose test labels are not public
         pool, test = (table(f"korean-hate-speech/labeled/{split}.tsv", "comments", "hate") for split in ("train", "dev"))
     else:
-        pool, test = reviews("yelp-shen/sentiment.dev"), reviews("yelp-li/sentiment.test")
+        pool, test = reviews("yelp-shen/sentiment.test"), reviews("yelp-li/sentiment.test")
+        tested = {text for text, _ in test}
+        pool = [row for row in pool if row[0] not in tested]
     trained = {text.strip().lower() for text, _ in pool}
     return pool, [row for row in test if row[0].strip().lower() not in trained]
 

@@ -1,7 +1,6 @@
 """The files of each split: finding them, and reading the columns that a loader asks for."""
 
 import contextlib
-import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -11,11 +10,10 @@ from pydantic import NonNegativeInt
 from data_loader.readers import Record, holds_splits, is_empty, read_records
 from data_loader.sources import by_split, find_files
 from utils.config.paths import args_of
-from utils.errors import ConfigError, DataError, MissingSplit, format_names, suggest
+from utils.errors import DataError, MissingSplit, format_names
 from utils.files import sha256_of
 from utils.log import log
 from utils.options import has_option, load_option
-from utils.text.files import address_of
 from utils.text.missing_column import MissingColumn
 from utils.text.records import NoSuchRows
 from utils.types import Checkpoint, Json, JsonObject
@@ -99,15 +97,6 @@ class DataFiles:
         if skip_rows := args_of(checkpoint.get("config", {}), "data_loader").get("skip_rows"):
             digests = [digest for files in checkpoint.get("data_files", {}).values() for digest in files.values()]
             self.skip_rows_by_digest = dict.fromkeys(digests, int(validate(skip_rows, NonNegativeInt, "skip_rows")))
-
-    def check_checksum_names(self, other_files: Sequence[str]) -> None:
-        """A checksum under a misspelt name would check nothing."""
-        names = [*other_files, *names_of(self.patterns.values())]
-        addresses = [address_of(self.data_dir, name) for name in names]
-        for key in self.sha256 or {}:
-            # A glob or a folder may stand for any name.
-            if not any(key in address or "*" in address or os.path.isdir(address) for address in addresses):
-                raise ConfigError(f"data_loader.args.sha256: {key} is not a name in data_files. {suggest(key, names)}")
 
     def name_columns(self, **settings: Column | None) -> None:
         self.column_settings = {key: name for key, name in settings.items() if isinstance(name, str)}

@@ -202,8 +202,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
                 f"{where}{self.label_column!r} has fewer than two labels ({format_names(counts)}), "
                 "so there is nothing to learn."
             )
-        if has_option("checks"):
-            load_option("checks").check_classes(self.layout, counts)
+        if has_option("statistics"):
+            load_option("statistics").check_classes(self.layout, counts)
         return labels.sort_labels(counts)
 
     def _label_ids(self, records: Sequence[Record]) -> list[list[int]]:
@@ -385,10 +385,8 @@ class TextClassificationLoader(TextLoader[Record, Nested]):
 
     def report(self, predictions: list[JsonObject]) -> list[Section]:
         if not has_option("statistics"):
-            return super().report(predictions)
-        return load_option("statistics", "The report").classifier_report(
-            self.problem_type, self.label_names, predictions
-        )
+            return []
+        return load_option("statistics").classifier_report(self.problem_type, self.label_names, predictions)
 
     def usage(self, model: nn.Module) -> str:
         if self.extra_inputs:  # a pipeline would predict without them

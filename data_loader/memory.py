@@ -23,8 +23,6 @@ def json_lines(table: Json) -> bytes:
         table = json.loads(table.to_json(orient="records", date_format="iso", double_precision=15))
     elif hasattr(table, "features"):
         table = [{name: _named(row[name], table.features[name]) for name in row} for row in table.to_list()]
-    elif hasattr(table, "to_dicts"):  # polars
-        table = table.to_dicts()
     elif isinstance(table, Mapping) and len(set(map(len, table.values()))) == 1:
         table = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
     if not isinstance(table, list) or not is_table(table):

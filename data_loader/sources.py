@@ -12,9 +12,10 @@ from pathlib import Path
 from data_loader.readers import EXTENSIONS
 from utils.config.lookup import definitions, folder_definitions
 from utils.errors import DataError, format_names, suggest
-from utils.files import build_once, cache_folder, check_sha256, sha256_of
+from utils.files import build_once, cache_folder, sha256_of
 from utils.log import log
 from utils.options import load_option
+from utils.text import downloads
 from utils.text.compression import archive_of, extension
 from utils.text.files import address_of, is_datasets_folder, local_path, natural_order, stands_alone, subfolders
 from utils.text.records import SPLIT_NAMES, split_called
@@ -51,9 +52,9 @@ def find_files(
                 raise untrusted_data_error(file)
             # A file given by its absolute path, as --data does, is not the config's file of the same name.
             by_name = None if local_path(pattern).is_absolute() else checksums.get(file.name)
-            check_sha256(file, checksums.get(pattern) or by_name, file)
+            downloads.check_sha256(file, checksums.get(pattern) or by_name, file)
             if archive := archive_of(file):
-                check_sha256(archive, checksums.get(archive.name), archive)
+                downloads.check_sha256(archive, checksums.get(archive.name), archive)
             files.append(file)
     return files
 
@@ -69,7 +70,7 @@ def _resolve(
     if address.startswith(("https://", "http://")):
         file_name = address.partition("?")[0].rpartition("/")[2]
         checksum = checksums.get(pattern) or checksums.get(file_name)
-        return [load_option("downloads", address).from_web(address, checksum, known)]
+        return [downloads.from_web(address, checksum, known)]
     if address.startswith("hf://"):
         return load_option("hub", address).fetch_data_files(address)
     if address.startswith("sample://"):

@@ -23,7 +23,8 @@ from data_loader.sources import find_files
 from utils.errors import ConfigError, DataError, shorten
 from utils.files import to_json
 from utils.log import log
-from utils.pretrained import PretrainedConfig, unknown_token_id
+from utils.options import has_option, load_option
+from utils.pretrained import PretrainedConfig
 from utils.text.records import fold
 from utils.types import Json, JsonObject
 from utils.validation import validate
@@ -102,8 +103,8 @@ class TextLoader(BaseDataLoader[Input, Output]):
         patterns = self.files.patterns
         if training or ("train" in patterns and "test" not in patterns):
             self.files.add_inner_splits()
-        if training and not self.history.checkpoint:
-            self.files.check_checksum_names(self.other_files)
+        if training and not self.history.checkpoint and has_option("statistics"):
+            load_option("statistics").check_checksum_names(self.files, self.other_files)
         elif data_files and not training:
             self.files.paths("test")  # raises if there is none
 
@@ -182,17 +183,8 @@ class TextLoader(BaseDataLoader[Input, Output]):
         """Refuse to begin training on texts that a pretrained tokenizer cannot read. A sample of them will do."""
         if split != "train" or self.history.checkpoint or not getattr(self.model_config(), "name_or_path", ""):
             return
-        ids = np.concatenate(list(token_ids))
-        unknown = np.sum(ids == unknown_token_id(self.tokenizer))
-        words = max(sum(len(text.split()) for text in texts), len(ids) / 4)  # as some languages have no spaces
-        if unknown > words / 5:
-            raise DataError(
-                f"The tokenizer cannot read {min(unknown / words, 1):.0%} of the training words. "
-                "Set model.args.name to a "
-                "model for this language, such as FacebookAI/xlm-roberta-base or google/mt5-small for many languages, "
-                "or "
-                "list what it lacks in tokenizer.args.add_tokens."
-            )
+        if has_option("statistics"):
+            load_option("statistics").check_readable(self.tokenizer, texts, token_ids)
 
     def start(self, datasets: Mapping[str, Dataset], collate_fn: Callable[..., object] | None) -> None:
         """Finish construction, given a data set for each of `self.splits`."""

@@ -28,6 +28,7 @@ from utils.types import Nested
 
 MOST_ROWS = 20_000
 MOST_TOKENS = 500_000
+LEAST_PENALTY = 0.015
 FOLDS = 5
 ENOUGH_HELD_OUT = 1500  # rows, to choose the penalty on
 
@@ -120,7 +121,9 @@ class Probe:
         folds = folds[: math.ceil(FOLDS * ENOUGH_HELD_OUT / len(rows))]
         by_fold = [self.no_weights()] * len(folds)
         best_loss, best_penalty, start = math.inf, 1.0, by_fold[0]
-        for penalty in (4.0**-power for power in range(-1, 8)):
+        # Features that hardly vary would get large weights, which magnify dropout and each step of fine-tuning.
+        least = LEAST_PENALTY * float(self.features.square().sum(1).mean() / self.spread**4)
+        for penalty in (max(least, 4.0**-power) for power in range(-1, 8)):
             by_fold = [self.fit(kept, penalty, weights) for (kept, _), weights in zip(folds, by_fold, strict=True)]
             held_out = torch.cat([held for _, held in folds])
             logits = torch.cat([self.inputs[held] @ weights for (_, held), weights in zip(folds, by_fold, strict=True)])

@@ -63,8 +63,9 @@ def load_weights_of(
         raise ConfigError(
             f"model.args.name: {name} is quantised. That takes model.args.lora, and bitsandbytes' 4 bits."
         )
-    for tensor in [*model.parameters(), *model.buffers()]:  # or they would follow the file, if that were written over
-        tensor.data = tensor.data.clone()
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if not tensor.untyped_storage().resizable():  # so it maps the file, and would change if that were written over
+            tensor.data = tensor.data.clone()
     not_loaded = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}
     model.new_parameters = [key for key, _ in model.named_parameters() if key in not_loaded]
     return model, loading

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from model.pooling import pool_by_mean, was_trained_for_mean
+from model.pooling import pass_through_head, pool_by_mean, was_trained_for_mean
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
 from utils.errors import ConfigError, format_names
 from utils.log import log
@@ -52,10 +52,11 @@ class TextClassifier(TransformerModel):
             AutoModelForSequenceClassification, config, pretrained_name, pretrained_base
         )
         check_length(self.transformer, max_length)
-        # The checkpoints and adapters of a partly trained model name their base, so its layers must stay as they are.
-        may_change = pretrained_name and not pretrained_base and not self.starts_trained
-        if fit_head and may_change and was_trained_for_mean(str(name)):
-            pool_by_mean(self.transformer)
+        if fit_head and pretrained_name and not self.starts_trained:
+            pass_through_head(self.transformer)
+            # The checkpoints and adapters of a partly trained model name their base, so it can gain no layer.
+            if not pretrained_base and was_trained_for_mean(pretrained_name):
+                pool_by_mean(self.transformer)
         self.windows = load_option("windows").Windows(tokenizer, max_length) if windows else None
         self._known_inputs = _input_names(self.transformer, tokenizer)
 

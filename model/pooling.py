@@ -1,4 +1,4 @@
-"""Mean pooling for a classifier, in a form that plain transformers can load."""
+"""What a classifier's new head reads, changed only in ways that plain transformers can load."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from torch import nn
 from model.passes import mark_as_built
 from utils.pretrained import PretrainedModel, from_hub
 
+_LIKE_BERT = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 _RESIDUAL_RATIO = 100  # by which the mean outweighs the first token's own state
 
 
@@ -28,7 +29,6 @@ def was_trained_for_mean(name: str) -> bool:
         return settings.get("pooling_mode_mean_tokens") or settings.get("pooling_mode") == "mean"
 
 
-@torch.no_grad()
 def pool_by_mean(transformer: PretrainedModel) -> None:
     """Have a new head read the mean of the tokens' states, if the architecture allows it.
 
@@ -38,7 +38,7 @@ def pool_by_mean(transformer: PretrainedModel) -> None:
     config = transformer.config
     if config.model_type == "modernbert":
         config.classifier_pooling = "mean"
-    if config.model_type not in ("bert", "roberta", "xlm-roberta", "camembert", "distilbert"):
+    if config.model_type not in _LIKE_BERT:
         return
 
     layers = next(module for module in transformer.modules() if isinstance(module, nn.ModuleList))
@@ -46,12 +46,25 @@ def pool_by_mean(transformer: PretrainedModel) -> None:
     config.num_hidden_layers += 1
     mark_as_built(transformer)
 
-    linear = [module for module in layers[-1].modules() if isinstance(module, nn.Linear)]
-    *_, in_head, _ = (module for module in transformer.modules() if isinstance(module, nn.Linear))
-    for module in [*linear, in_head]:
-        module.weight.zero_()
-        module.bias.zero_()
+    linear = _linear_layers(layers[-1])
+    for module in linear:
+        _make_diagonal(module, 0)
     _, _, values, output, *_ = linear  # with no queries and keys, attention is an average
-    values.weight.fill_diagonal_(1)
-    output.weight.fill_diagonal_(_RESIDUAL_RATIO)
-    in_head.weight.fill_diagonal_(0.25)  # small enough that a tanh after it is nearly linear
+    _make_diagonal(values, 1)
+    _make_diagonal(output, _RESIDUAL_RATIO)
+
+
+def pass_through_head(transformer: PretrainedModel) -> None:
+    """Have the layer before the output one, which is random or was trained for another task, pass its input on."""
+    if transformer.config.model_type in _LIKE_BERT:
+        _make_diagonal(_linear_layers(transformer)[-2], 0.25)  # so that a tanh after it is nearly linear
+
+
+def _linear_layers(parent: nn.Module) -> list[nn.Linear]:
+    return [module for module in parent.modules() if isinstance(module, nn.Linear)]
+
+
+@torch.no_grad()
+def _make_diagonal(layer: nn.Linear, value: float) -> None:
+    layer.weight.zero_().fill_diagonal_(value)
+    layer.bias.zero_()

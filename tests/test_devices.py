@@ -25,6 +25,7 @@ needs_stand_in = pytest.mark.skipif(
 
 @needs_stand_in
 @pytest.mark.parametrize("recipe", trials.NAMES)
+@pytest.mark.quick_cases(2)
 def test_a_recipe_trains_resumes_tests_predicts_and_exports_on_a_device(project, recipe):
     jobs, expected = [["stand-in"]], {}
     for name, config in trials.configs_of(recipe, project.root).items():

@@ -82,7 +82,8 @@ def test_it_changes_only_the_head_and_resumes_exactly(project, kind):
     reference = project.train(config, "--set", "trainer.keep_checkpoints=9").folder
     base = transformers.AutoModel.from_pretrained(config["model"]["args"]["name"])
     for name, value in base.state_dict().items():
-        assert torch.equal(first(reference)["state_dict"][f"transformer.{base.base_model_prefix}.{name}"], value)
+        stored = first(reference)["state_dict"][f"transformer.{base.base_model_prefix}.{name}"]
+        assert "pooler" in name or torch.equal(stored, value)
     model = predict.load(reference).model
     batch = {"input_ids": torch.tensor([[2, 7, 8, 3], [2, 9, 3, 0]])}
     batch["attention_mask"] = batch["input_ids"].sign()
@@ -133,6 +134,14 @@ def test_rare_classes_weigh_more_only_when_the_monitor_counts_classes_alike(proj
     assert scores["loss"] == pytest.approx(expected, rel=1e-3)
     for change in ("trainer.monitor=max val_accuracy", "data_loader.args.balanced=true"):
         assert last(project.train(tiny(topics), "--set", change).folder)["data_loader"]["class_weights"] is None
+
+
+def test_only_a_run_with_a_fitted_head_is_held_to_a_low_rate(project, topics):
+    rates = [
+        max(logged(project.train(config, "--set", "trainer.log_every=1").folder, "lr").values())
+        for config in (pretrained(project.root), tiny(topics))
+    ]
+    assert rates == pytest.approx([0.01 * 5 / 200, 0.01])
 
 
 def test_a_short_run_keeps_to_a_low_rate():

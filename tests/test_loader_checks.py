@@ -4,10 +4,10 @@ import pytest
 from marked_rows import BUILT_IN, Marked, row
 
 from data_loader.sources import find_files
-from options.downloads import web as downloads
 from utils.config.read import merge
 from utils.errors import CheckpointError, ConfigError, DataError
 from utils.log import log
+from utils.text import downloads
 from utils.untrusted import UntrustedPath
 
 

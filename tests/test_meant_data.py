@@ -107,7 +107,7 @@ def test_an_unset_length_is_the_model_s(project):
     del config["data_loader"]["args"]["max_length"]
     result = project.train(config, "--data", write_csv(project.root / "long.csv", long))
     assert last(result.folder)["data_loader"]["max_length"] == 48
-    assert "truncated" not in result.err and "warning" not in result.err
+    assert "are truncated" not in result.err and "warning" not in result.err
 
 
 def test_only_what_a_spreadsheet_would_run_is_guarded(project, topics):

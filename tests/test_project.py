@@ -158,19 +158,34 @@ def test_the_docs_list_the_other_keys_and_the_flags(capsys):
         )
 
 
-def test_the_worked_example_runs(tmp_path):
-    for part in [part for part in MAY_IMPORT if part not in FOLDERS]:
-        (shutil.copy if part.endswith(".py") else shutil.copytree)(ROOT / part, tmp_path / part)
-    page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
-    for name, code in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(code)
+def run_example(number, folder, options=()):
+    """Return the output of each command of that example in docs/extending.md, in a project with only these options."""
+    for part in [*(part for part in MAY_IMPORT if part not in FOLDERS), *options]:
+        (shutil.copy if part.endswith(".py") else shutil.copytree)(ROOT / part, folder / part)
+    section = (ROOT / "docs/extending.md").read_text(encoding="utf-8").split("\n## ")[number]
+    for name, code in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", section, re.MULTILINE | re.DOTALL):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(code)
     outputs = []
-    for command in page.partition("```bash\n")[2].partition("```")[0].splitlines():
-        done = run_python(*shlex.split(command)[1:], cwd=tmp_path)
+    for command in section.partition("```bash\n")[2].partition("```")[0].splitlines():
+        done = run_python(*shlex.split(command)[1:], cwd=folder)
         assert done.returncode == 0, done.stderr
         outputs.append(done.stdout)
+    return outputs
+
+
+def test_the_worked_example_runs(tmp_path):
+    outputs = run_example(1, tmp_path)
     scores = json.loads(outputs[1])
     assert 0.5 < scores["accuracy"] < scores["top2"]
     assert json.loads(outputs[2])["prediction"] == "internet"
     assert (tmp_path / "saved/words_model/model.safetensors").exists()
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+def test_the_recipe_on_a_transformer_runs(tmp_path):
+    outputs = run_example(2, tmp_path, ["options/fast_paths"])
+    assert json.loads(outputs[1])["accuracy"] > 0.5  # of four choices
+    assert json.loads(outputs[2])["prediction"] == "B"
+    assert (tmp_path / "saved/choices_model/model.safetensors").exists()

@@ -15,9 +15,9 @@ from support import last, toy_config
 
 import export
 import train
-from options.downloads import web as downloads
 from options.trackers import trackers
 from utils.config.read import merge
+from utils.text import downloads
 
 TEXTS = ["my [MASK] ___ kitten", "the [MASK] ___ puppy"]
 

@@ -16,7 +16,7 @@ from typing import IO
 
 from filelock import FileLock
 
-from utils.errors import DataError, RunError
+from utils.errors import RunError
 from utils.text.compression import open_binary
 from utils.types import Json
 
@@ -181,8 +181,3 @@ def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
             if not folder.exists():
                 raise
     return folder
-
-
-def check_sha256(path: Path, expected: str | None, name: object) -> None:
-    if expected and (actual := sha256_of(path)) != expected:
-        raise DataError(f"{name} has the sha256 {actual}, but data_loader.args.sha256 expects {expected}.")

@@ -6,7 +6,6 @@ with the same dropout, then sends those gradients back through the model. Both p
 a substitute for the loss.
 """
 
-import copy
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from base import BaseDataLoader
 from base.batching import MicroBatch
@@ -136,27 +135,6 @@ def _zero_with_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:
 
 
 # Validation
-
-
-class Replay(nn.Module):
-    """Stands for a model in two passes over the same batches, and runs it only in the first, as memory allows."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.training = False
-        self.is_recording = True
-        self.outputs: deque[Nested] = deque()
-        self.bytes = 0
-
-    def forward(self, *args: object, **kwargs: object) -> Nested:
-        if self.outputs and not self.is_recording:
-            return self.outputs.popleft()
-        output = self.model(*args, **kwargs)
-        self.bytes += sum(tensor.nbytes for tensor in tensors_in(output))
-        if self.is_recording and self.bytes < VALIDATION_BYTES:
-            self.outputs.append(copy.deepcopy(output))  # as compute_loss may change it in place
-        return output
 
 
 def validation_values(cache: GradCache, loss: LossCall, loader: BaseDataLoader) -> LossCall:

@@ -16,10 +16,12 @@ from options.fast_paths.parts import in_parts
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.pieces import training_pieces
 from options.fast_paths.projection import allow_narrowing
+from options.fast_paths.replay import Replay
 from options.fast_paths.tuning import tune_for_cpu
 from options.fast_paths.workers import keeping_workers, load_steps
 
 __all__ = [
+    "Replay",
     "check_can_compile",
     "cost_of_a_pass",
     "cut_off_padding",

@@ -15,11 +15,11 @@ from base.batching import MicroBatch
 from base.evaluation import BatchResult, Evaluator, method_of
 from base.experiment import Experiment
 from base.seen_rows import LEFT_OUT
+from options.statistics.checks.settings import is_lower_better
 from utils.config.paths import args_of
 from utils.errors import UserError
 from utils.log import filtered, log
 from utils.publish.sections import Table, number_text
-from utils.run.monitor import is_lower_better
 from utils.text.files import local_path
 from utils.types import Nested
 

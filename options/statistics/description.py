@@ -7,6 +7,7 @@ import numpy as np
 from base.base_data_loader import BaseDataLoader
 from data_loader.data_loaders import TextClassificationLoader, TextDataset
 from options.statistics.terminal import as_text
+from utils.errors import shorten
 from utils.log import log
 from utils.publish.sections import Table
 
@@ -30,7 +31,9 @@ def describe_data(loaders: Mapping[str, object]) -> None:
 
     note = ""
     if (counts := _class_counts(train)) is not None:
-        rarest = (f"{train.label_names[index]} ({counts[index]:,})" for index in counts.argsort(stable=True)[:RAREST])
+        rarest = (
+            f"{shorten(train.label_names[index])} ({counts[index]:,})" for index in counts.argsort(stable=True)[:RAREST]
+        )
         note = f"The rarest classes in training: {', '.join(rarest)}. The commonest has {counts.max():,} rows."
     log.info("%s", as_text(Table("The data", ["split", "rows", "classes", "truncated"], rows, note)))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from options.statistics import label_curves
-from utils.errors import format_names
+from utils.errors import format_names, shorten
 from utils.log import log
 from utils.publish.sections import Confusion, Section, Table
 from utils.types import JsonObject
@@ -127,7 +127,7 @@ def _scores_by_class(names: Sequence[str], labels: Sequence[list[str]], predicti
     if len(scores) > MAX_CLASSES:
         note = f"The {MAX_CLASSES} weakest of {len(scores)}."
     if missing := [name for name in names if actual[name] and not predicted[name]]:
-        sentence = f"Never predicted, though rows have them: {format_names(missing, 20)}."
+        sentence = f"Never predicted, though rows have them: {format_names(map(shorten, missing), 10)}."
         log.info("%s", sentence)
         note += f" {sentence}"
     lines = [list(line) for line in scores[:MAX_CLASSES]]

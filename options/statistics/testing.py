@@ -15,6 +15,7 @@ from data_loader.data_loaders import TextClassificationLoader
 from options.statistics.baselines import Baselines, BaselineScorer, HasBaselines, baseline_table
 from options.statistics.bootstrap import MIN_GROUPS, RESAMPLES, bootstrap, scores_by_value
 from options.statistics.calibration import Calibration, save_calibration
+from options.statistics.checks.trial import try_scoring
 from options.statistics.curves import training_curves
 from options.statistics.evaluation import RescoringEvaluator
 from options.statistics.fitting import calibration_path, fit_and_calibrate
@@ -63,6 +64,7 @@ class Statistics:
     def evaluate(self, inference: Inference, evaluator: Evaluator, loaders: Modules, is_validation: bool) -> Evaluation:
         """Fit what --fit asks for, score the data, and work out the intervals and the scores by column."""
         config, loader = inference.config, evaluator.loader
+        try_scoring(evaluator)
         if self.by:
             sample = replace(evaluator, loss_fn=None, metrics=(), max_batches=1).run()
             check_columns(self.by, loader, sample, config.config)

@@ -102,8 +102,8 @@ def changed_config(config: Config, changes: Mapping[str, object], saved: Mapping
     if not saved:
         leave_sample_data(changed, config, given_settings({}, changes))
 
-    if has_option("checks"):
-        load_option("checks").check_own_keys(changed, saved)
+    if has_option("statistics"):
+        load_option("statistics").check_own_keys(changed, saved)
     for key in changed.keys() - {*saved, *_TOP_LEVEL, *config, *changes}:  # as with --set data.args.batch_size=1
         raise ConfigError(f"--set: the config has no top-level key {key}. {suggest(key, _TOP_LEVEL)}")
     return check_config(changed)

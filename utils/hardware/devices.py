@@ -8,22 +8,23 @@ from collections.abc import Iterator
 import torch
 
 from utils.errors import ConfigError
-from utils.hardware.drivers import check_has_kernels, explain_no_cuda
 from utils.hardware.processes import world_size
 from utils.log import log, warn_once
+from utils.options import has_option, load_option
 
 
 def prepare_device(n_gpu: int) -> tuple[torch.device, list[int]]:
     """The device to compute on, and the ids of the GPUs in use. 0 is the CPU and -1 every GPU."""
     if n_gpu == 0:
         return torch.device("cpu"), []
+    if has_option("statistics"):
+        load_option("statistics").check_gpu()
     if not torch.cuda.is_available() or not torch.cuda.device_count():
         if torch.backends.mps.is_available() and world_size() == 1:
             log.info("No CUDA GPU found: using Apple MPS.")
             return torch.device("mps"), []
-        explain_no_cuda()
+        log.info("No CUDA GPU found: using the CPU.")
         return torch.device("cpu"), []
-    check_has_kernels()
 
     available = torch.cuda.device_count()
     if world_size() > 1:  # each process has one GPU

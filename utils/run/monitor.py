@@ -1,21 +1,10 @@
 """Choosing the best validation."""
 
 import math
-import re
 
 from utils.errors import ConfigError, suggest
 from utils.log import log
 from utils.run.state import RunState
-
-_LOWER_IS_BETTER = r"(.*_)?(loss|perplexity|bits_per_byte|nll|r?mse|mae|error|error_rate|wer|cer)"
-_HIGHER_IS_BETTER = (
-    r"(.*_)?(acc|accuracy|f1|precision|recall|auc|matthews|pearson|spearman|exact_match|bleu|chrf|rouge\w*|n?dcg|mrr)"
-    r"(@\d+)?"
-)
-
-
-def is_lower_better(name: str) -> bool:
-    return bool(re.fullmatch(_LOWER_IS_BETTER, name))
 
 
 class Monitor:
@@ -44,12 +33,6 @@ class Monitor:
             f"trainer.monitor: unknown value {self.name!r}. {suggest(self.name, names)} "
             "If your own code gives it, add its name to the trainer's score_names."
         )
-
-    def check_direction(self) -> None:
-        """Refuse to keep the worst model, where the name says which way is better."""
-        wrong, right = ("max", "min") if is_lower_better(self.name or "") else ("min", "max")
-        if self.mode == wrong and re.fullmatch(f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}", self.name or ""):
-            raise ConfigError(f'trainer.monitor would keep the worst model. Write "{right} {self.name}".')
 
     def score_for(self, mode: str | None) -> str | None:
         """What a plateau scheduler with this mode follows: the monitored value, or else the loss."""

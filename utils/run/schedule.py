@@ -11,7 +11,6 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 
 from utils.config.schedulers import interval_of
 from utils.errors import ConfigError
-from utils.log import log
 from utils.run.checkpoint import checked_serializable, from_serializable, to_serializable
 from utils.types import JsonObject, State
 
@@ -45,14 +44,6 @@ class LRSchedule:
 
         self.base_lrs = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
         self._at_start = _fingerprints(scheduler.state_dict() if scheduler else {})
-
-    def warn_about_settings(self, steps: int) -> None:
-        """Warn of a warm-up that never ends."""
-        warmup = getattr(self.scheduler, "warmup", None)
-        if self.interval == "step" and isinstance(warmup, int) and warmup > steps:
-            log.warning(
-                f"lr_scheduler: the warm-up of {warmup} steps outlasts the run's {steps}, so lr is never reached."
-            )
 
     def step(self, interval: str, *score: float) -> None:
         """Step the scheduler, if this is its interval."""

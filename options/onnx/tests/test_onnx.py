@@ -23,6 +23,7 @@ def assert_close(found, expected):
         assert_close(one, other)
 
 
+@pytest.mark.exhaustive
 def test_a_classifier_in_int8_is_scored_itself_and_runs_from_its_card(project, monkeypatch):
     run = project.train(pretrained(project.root)).folder
     project.run("export", "-r", run, "-o", folder := project.root / "shipped", "--onnx", "--int8")

@@ -12,7 +12,7 @@ from scipy import optimize
 from sklearn import metrics as sklearn
 from sklearn.calibration import calibration_curve
 from sklearn.preprocessing import MultiLabelBinarizer
-from support import WORDS, Page, records, topic_rows, write_csv
+from support import WORDS, Page, last, records, topic_rows, write_csv
 from tiny_classifier import tiny
 
 from model.metric import accuracy
@@ -56,13 +56,15 @@ def test_scores_by_column_are_those_of_its_rows(project):
     result = project.run("test", "-r", folder, "--by", "site", "--by", "topic")
     rows = records(folder / "test/predictions.jsonl")
     by = json.loads((folder / "test/intervals.json").read_text())["by"]
+    described = last(folder)["data_loader"]
+    weights = dict(zip(described["label_names"], described["class_weights"], strict=True))
     for column, key in {"site": "Site", "topic": "label"}.items():
         assert sum(group["examples"] for group in by[column]) == 60
         for group in by[column]:
             own = [row for row in rows if row[key] == group["value"]]
             labels, predictions = [row["label"] for row in own], [row["prediction"] for row in own]
             expected = {
-                "loss": np.mean([-np.log(row["probabilities"][row["label"]]) for row in own]),
+                "loss": np.mean([-weights[row["label"]] * np.log(row["probabilities"][row["label"]]) for row in own]),
                 "accuracy": sklearn.accuracy_score(labels, predictions),
                 "macro_f1": sklearn.f1_score(labels, predictions, average="macro"),
             }

@@ -184,6 +184,8 @@ def test_every_score_of_every_recipe_has_an_interval(project, recipe, monkeypatc
         scores, found = details(folder / "test")
         assert json.loads(result.out) == scores
         scores.pop(LEFT_OUT, None)
+        if recipe == "embedding":  # whose loss compares rows, and so has no value for one
+            del scores["loss"]
         assert on_all == pytest.approx(scores, rel=1e-4)
         assert list(found["intervals"]) == list(scores)
         assert "95% intervals" in result.err

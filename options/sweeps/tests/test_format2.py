@@ -40,8 +40,8 @@ def test_a_format_2_sweep_goes_on_grows_and_has_runs_that_the_scripts_open(proje
     project.run("compare", out / "runs", "-o", "comparison")
     sections = Page((project.root / "comparison/report.html").read_text(encoding="utf-8")).sections
     header, *settings = sections["Settings that differ"]
-    assert header == ["run", LR]
-    assert dict(settings) == {row["folder"].rpartition("/")[2]: row[LR] for row in rows}
+    assert header == ["run", LR, "folder"]
+    assert sorted(settings) == sorted([f"lr={row[LR]}", row[LR], row["folder"].rpartition("/")[2]] for row in rows)
 
     for row in rows:
         predicted = project.run("predict", "-r", out / row["folder"], "--data", VALID).rows

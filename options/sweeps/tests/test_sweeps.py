@@ -22,7 +22,7 @@ def test_every_recipe_is_swept_with_folds_or_says_why_not(project, recipe):
     config = next(iter(trials.configs_of(recipe, project.root).values()))
     out = project.root / "sweep"
     command = [config, "-o", out, "--set", "trainer.max_steps=2", "--grid", "data_loader.args.train_size=[0.5]"]
-    if recipe == "masked_lm":
+    if recipe in ("masked_lm", "decoder_pretraining"):
         assert "held in memory" in project.refused(*command, "--folds", "2", script="sweep")
         project.run("sweep", *command)
     else:

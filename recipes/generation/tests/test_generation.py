@@ -307,4 +307,4 @@ def test_the_export_gives_the_outputs_of_predict(project, kind, changes):
     named = merge(config, {"model": {"args": {"name": str(folder), "architecture": None}}, "tokenizer": None})
     assert project.run("test", named).out == project.run("test", "-r", run).out
     header, *rows = project.report(run).sections["Examples"]
-    assert header == ["text", "references", "prediction"] and len(rows) == 11
+    assert header[-4:] == ["text", "references", "prediction", "difference"] and len(rows) == 11

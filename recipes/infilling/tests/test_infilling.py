@@ -424,4 +424,4 @@ def test_the_export_loads_with_its_own_class_and_as_a_name(project, topics, kind
     other = {"model": {"type": "BLM" if kind == "InsT" else "InsT", "args": {"name": str(folder)}}}
     assert f"holds a {kind}" in project.refused(named | other)
     folder.rename(project.root / "gone")
-    assert project.report(again).sections["Examples"][0] == ["original", "text", "prediction"]
+    assert project.report(again).sections["Examples"][0] == ["label", "original", "text", "prediction"]

@@ -7,24 +7,24 @@ import shutil
 import torch
 
 from utils.errors import ConfigError
-from utils.log import log, warn_once
+from utils.log import warn_once
 
 _INSTALL = "Install a build of torch that suits it: see docs/scaling.md."
 
 
-def explain_no_cuda() -> None:
-    """Warn if there is an NVIDIA driver, and the user has not hidden the GPUs."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
-        log.info("No CUDA GPU found: using the CPU.")
-        return
-    warn_once(
-        f"This machine has NVIDIA's driver, but torch {torch.__version__} (CUDA: {torch.version.cuda}) finds no GPU. "
-        f"Run nvidia-smi to see whether the driver works. CUDA 12 needs driver 525, and CUDA 13 needs 580. {_INSTALL} "
-        "Or check CUDA_VISIBLE_DEVICES and the container's access. Using the CPU."
-    )
+def check_gpu() -> None:
+    """Say why a GPU that was asked for cannot be used, if the machine has one."""
+    if torch.cuda.is_available() and torch.cuda.device_count():
+        _check_has_kernels()
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and shutil.which("nvidia-smi"):
+        warn_once(
+            f"This machine has NVIDIA's driver, but torch {torch.__version__} (CUDA: {torch.version.cuda}) "
+            "finds no GPU. Run nvidia-smi to see whether the driver works. CUDA 12 needs driver 525, and CUDA 13 needs "
+            f"580. {_INSTALL} Or check CUDA_VISIBLE_DEVICES and the container's access."
+        )
 
 
-def check_has_kernels() -> None:
+def _check_has_kernels() -> None:
     """torch finds a GPU that is too old for its build, and fails at the first operation on it."""
     oldest = min(map(int, re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))), default=0)
     major, minor = torch.cuda.get_device_capability(0) if oldest else (0, 0)
