@@ -34,6 +34,7 @@ COPIED = [
     ),
     *["utils/templates/*.jinja", "config.json", "configs/*.json", "docs/*.md", "tests/for_projects/*"],
     *["pyproject.toml", "constraints.txt", "slurm.sh", "example.ipynb", "CHANGELOG.md", "LICENSE", ".gitignore"],
+    ".github/workflows/*.yml",
 ]
 NOT_COPIED = ["docs/speed.md", "configs/korean_small.json", "recipes/*/tests/*", "options/*/tests/*"]
 USERS_OWN = ["config.json", "README.md"]  # written once, and left alone by updates

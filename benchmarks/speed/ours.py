@@ -24,7 +24,7 @@ from utils.types import Built, JsonObject
 KINDS = {"TextClassifier": "classifier", "MaskedLM": "masked_lm", "TextGenerator": "generator", "ChatModel": "chat"}
 
 
-def _build(config: ConfigParser, steps: int) -> tuple[Built, Built, np.ndarray]:
+def build(config: ConfigParser, steps: int) -> tuple[Built, Built, np.ndarray]:
     """The loader, narrowed to the timed examples; the model; and the examples of the warm-up."""
     loader = config.init_obj("data_loader", module_data)
     if not loader.batch_size or loader.n_samples < (WARM_UP + steps) * loader.batch_size:
@@ -36,7 +36,7 @@ def _build(config: ConfigParser, steps: int) -> tuple[Built, Built, np.ndarray]:
 
 def make_trainer(config: ConfigParser, steps: int) -> Trainer:
     device, _ = prepare_device(config["n_gpu"])
-    loader, model, warm_up = _build(config, steps)
+    loader, model, warm_up = build(config, steps)
     batches = [*np.split(warm_up, WARM_UP), *loader.plan(1)]
     plan = Plan(np.concatenate(batches), np.cumsum([0, *map(len, batches)]))
     loader.plan = lambda epoch: plan
@@ -71,7 +71,7 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
     if (kind := KINDS.get(settings["model"]["type"])) is None:
         raise UserError(f"The peers can train only these models: {', '.join(KINDS)}.")
     config = ConfigParser(settings, training=False)
-    loader, model, warm_up = _build(config, steps)
+    loader, model, warm_up = build(config, steps)
     if kind == "generator":
         kind = "seq2seq" if model.encoder_decoder else "causal_lm"
     peft = PeftSettings.of(args_of(config.config, "model"))

@@ -33,7 +33,7 @@ def prepare(args: argparse.Namespace, folder: Path) -> JsonObject:
         settings = merge(settings, {"data_loader": data})
     steps = args.steps or STEPS
     config = ConfigParser(copy.deepcopy(settings), training=False)
-    loader, model, warm_up = ours._build(config, steps)
+    loader, model, warm_up = ours.build(config, steps)
     model.transformer.save_pretrained(folder / "model")
 
     # Our blocks end to end, cut into equal ones. The last few tokens may be left over, or needed twice.

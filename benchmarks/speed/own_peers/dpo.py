@@ -36,7 +36,7 @@ CONFIG = ROOT / "configs/dpo.json"
 
 def _build(config: ConfigParser, steps: int) -> tuple[Built, Built]:
     """Return the model, and a loader that gives the warm-up's pairs and then the timed ones, grouped by length."""
-    loader, model, warm_up = ours._build(config, steps)
+    loader, model, warm_up = ours.build(config, steps)
     loader.sampler = np.concatenate([warm_up, *loader.plan(1)])
     loader.shuffle = False
     return model, loader

@@ -31,7 +31,7 @@ def prepare(args: argparse.Namespace, folder: Path) -> JsonObject:
     steps = args.steps or STEPS
 
     config = ConfigParser(settings, training=False)
-    loader, model, warm_up = ours._build(config, steps)
+    loader, model, warm_up = ours.build(config, steps)
     model.transformer.save_pretrained(folder / "model")
     loader.tokenizer.save_pretrained(folder / "model")
     loader.pad_multiple = 1  # the peer pads for itself

@@ -73,7 +73,7 @@ def test_scores_are_those_of_a_full_search_and_each_text_is_encoded_once(project
         return embed(self, ids, mask)
 
     monkeypatch.setattr(TextEmbedder, "embed", counting)
-    monkeypatch.setattr("test.try_scoring", lambda evaluator: None)
+    monkeypatch.setattr("options.statistics.testing.try_scoring", lambda evaluator: None)
     scores = json.loads(project.run("test", "-r", run, "--data", file).out)
     monkeypatch.undo()
     assert sorted(encoded.values())[-2:] == [1, 2]  # one query is in two rows
