@@ -18,7 +18,7 @@ from recipes.grpo.model import GRPOModel
 from recipes.grpo.reference import Reference
 from recipes.grpo.replies import Reply, count_tokens, own_micro_batches, split_into_passes
 from recipes.grpo.scoring import RewardError, Rewards
-from recipes.grpo.watching import NoSignal, Watcher
+from recipes.grpo.watching import NoSignal, WatchedIntervals, Watcher
 from trainer import Trainer
 from utils.errors import ConfigError
 from utils.hardware.processes import all_gather
@@ -93,6 +93,7 @@ class GRPOTrainer(Trainer):
             raise ConfigError('GRPOTrainer needs model.type "GRPOModel", with output_router_logits off.')
         self.criterion.judge.extra = self.config.extra
         self.watcher = Watcher(self.config, self.model, self.data_loader, self.criterion.judge)
+        self.intervals = WatchedIntervals(self.settings, self.state, self.steps_per_epoch, self.watcher)
         self.reference = Reference()
         self.batch: dict[str, list[JsonObject]] = {"replies": []}  # while it has updates to come
         self.stateful["watcher"] = self.watcher

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from pydantic import PositiveInt
@@ -13,6 +14,7 @@ from recipes.grpo.replies import Reply, count_tokens
 from recipes.grpo.scoring import Rewards
 from utils.errors import RunError, shorten
 from utils.log import log
+from utils.run.intervals import Intervals
 from utils.run.logs import RunLog
 from utils.types import JsonObject, State, Unfinished
 from utils.validation import validate
@@ -32,6 +34,7 @@ class Watcher:
         self.patience = validate(patience, PositiveInt | None, "trainer.signal_patience") or math.inf
         self.samples_every = validate(samples_every, PositiveInt | None, "trainer.samples_every")
         self.idle_batches = 0  # in a row, in which no group had any signal
+        self.has_had_signal = False
 
     def summary(self, replies: Sequence[Reply]) -> dict[str, float]:
         """Return what to log. A reward's mean leaves out the replies for which it is None."""
@@ -68,13 +71,17 @@ class Watcher:
         log.info("A sample at step %d: %r -> %r", step, shorten(best["text"], 100), shorten(best["reply"], 100))
 
     def check_signal(self, replies: Sequence[Reply], total_steps: int) -> None:
-        """Raise once no group has had any for trainer.signal_patience batches. A shorter run is told at its end."""
+        """Count the batches with none. After trainer.signal_patience, the run ends, or raises if it never had any."""
         idle_batches = 0 if any(reply.advantage for reply in replies) else self.idle_batches + 1
+        self.has_had_signal |= not idle_batches
         problem = f"For {idle_batches} batches, no reply has had a higher reward than another to the same prompt"
         if idle_batches >= self.patience:
             advice = "To go on all the same, resume with --set trainer.signal_patience=null."
-            raise NoSignal(f"{problem}, so there is nothing to learn. {self._cause(replies)} {advice}")
-        if idle_batches * self.loader.repeats >= total_steps:
+            message = f"{problem}, so training stops. {self._cause(replies)} {advice}"
+            if not self.has_had_signal:
+                raise NoSignal(message)
+            log.warning("%s", message)
+        elif idle_batches * self.loader.repeats >= total_steps:
             log.warning("%s, so this run has learnt nothing. %s", problem, self._cause(replies))
         self.idle_batches = idle_batches
 
@@ -96,7 +103,19 @@ class Watcher:
         )
 
     def state_dict(self) -> State:
-        return {"idle_batches": self.idle_batches}
+        return {"idle_batches": self.idle_batches, "has_had_signal": self.has_had_signal}
 
     def load_state_dict(self, state: State) -> None:
         self.idle_batches = state["idle_batches"]
+        self.has_had_signal = state["has_had_signal"]
+
+
+@dataclass
+class WatchedIntervals(Intervals):
+    """A run whose signal has run out, as when its task is solved, is validated and saved like any finished one."""
+
+    watcher: Watcher
+
+    @property
+    def finished(self) -> bool:
+        return super().finished or (self.watcher.has_had_signal and self.watcher.idle_batches >= self.watcher.patience)

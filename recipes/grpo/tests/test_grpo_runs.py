@@ -140,6 +140,23 @@ def test_a_run_with_no_signal_stops_and_says_why(project, changes, named):
 
 
 @pytest.mark.exhaustive
+def test_a_run_whose_signal_runs_out_is_validated_and_finishes(project):
+    def early(reply, row):
+        return len(reply) if row["id"] < 6 else 0
+
+    config = tiny(project.root, loss={"args": {"rewards": ["early"]}}, data_loader={"args": {"shuffle": False}})
+    folder = train.train(
+        config, {"trainer.save_dir": project.saved, "trainer.signal_patience": 2}, extra=[early]
+    ).folder
+    assert list(logged(folder, "val_loss")) == [0, 4] and saved_steps(folder)[-1] == 4
+    assert "signal_patience" in (folder / "train.log").read_text()
+    train.train(resume=folder, extra=[early])
+    assert saved_steps(folder)[-1] == 4
+    train.train(None, {"trainer.signal_patience": None}, resume=folder, extra=[early])
+    assert saved_steps(folder)[-1] == 6
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("settings", [{}, {"kl_weight": 0.1, "updates_per_batch": 3}])
 def test_ctrl_c_at_every_step_changes_nothing(project, monkeypatch, settings):
     config = tiny(project.root, loss={"args": settings}, data_loader={"args": {"batch_size": 9}}, trainer={"epochs": 2})
