@@ -20,6 +20,7 @@ from options.tokens.special import end_token_id
 from recipes.decoder_pretraining.corpus import Openings, PackedCorpus, Window
 from recipes.generation.decoding import OutputFormat
 from recipes.generation.unpadded import ARCHITECTURES
+from utils.config.paths import args_of
 from utils.errors import ConfigError
 from utils.log import log
 from utils.options import load_option
@@ -59,6 +60,7 @@ class PretrainingLoader(CorpusLoader[PackedCorpus, _Texts]):
         self.document = document
         self.cache_name = ["decoder_pretraining", document]
         self.sample_prompts = sample_prompts
+        self._check_documents_are_known()
 
         self.prepare_tokenizer(tokenizer)
         opening, _ = self.frame
@@ -75,6 +77,21 @@ class PretrainingLoader(CorpusLoader[PackedCorpus, _Texts]):
         if self.pack and not self.options.get("max_tokens"):  # there is no padding to save, so keep batches random
             self.options.setdefault("group_by_length", False)
         self.start(self.corpora(), self.collate)
+
+    def _check_documents_are_known(self) -> None:
+        """Trained text is known by its documents, so it would pass for new if its file were divided in another way."""
+        if self.score_trained_rows:
+            return
+        scored = [split for split in self.splits if split != "train" or self.hold_out]
+        for earlier in (self.history.checkpoint, self.history.init_checkpoint):
+            before = args_of(earlier.get("config", {}), "data_loader").get("document", "line")
+            trained = earlier.get("data_files", {}).get("train", {}).values()
+            digests = (digest for split in scored for digest in self.files.digests(split).values())
+            if before != self.document and any(digest in trained for digest in digests):
+                raise ConfigError(
+                    f"data_loader.args.document: the weights were trained on this file by {before}, so their text "
+                    f"would be scored as unseen by {self.document}. Keep that setting, or score another file."
+                )
 
     def _can_pack(self) -> bool:
         """Return whether the model can keep documents apart in one row. A recurrent one, for example, cannot."""

@@ -180,6 +180,20 @@ def test_a_document_is_a_line_a_paragraph_or_a_file(tmp_path, document, expected
     assert documents_in(build(config)[0]) == expected
 
 
+def test_trained_lines_are_not_scored_again_as_paragraphs(project):
+    config = tiny(project.root, trainer={"max_steps": 1}, data_loader={"args": {"sample_prompts": []}})
+    book, other = (
+        write(project.root / f"{seed}.txt", [text + "\n" * (n % 2) for n, text in enumerate(texts_of(20, seed))])
+        for seed in (1, 2)
+    )
+    run = project.train(config, "--data", book).folder
+    change = "--set=data_loader.args.document=paragraph"
+    for data in ([], ["--data", book]):
+        assert "args.document" in project.refused("-r", run, *data, change, script="test")
+    assert "args.document" in project.refused(config, "--init", run, "--data", book, change)
+    project.train(config, "--init", run, "--data", other, change)
+
+
 def test_end_tokens_in_the_data_are_not_doubled_and_one_that_pads_is_learnt(tmp_path):
     config = tiny(tmp_path)
     tokenizer = build(config)[0].tokenizer
