@@ -121,7 +121,8 @@ class EmbeddingLoader(TextLoader[Record, Tensor]):
         self.tokenizer = fit_tokenizer(
             tokenizer, lambda: (text for pair in pairs for text in (pair.query, pair.positive, *pair.negatives))
         )
-        self.tokenizer.padding_side = "right"  # for an export, where left padding would shift a text's positions
+        # For an export, where left padding would shift a text's positions. Only what is in init_kwargs is saved.
+        self.tokenizer.padding_side = self.tokenizer.init_kwargs["padding_side"] = "right"
         max_length = max_length or settings.max_length or self.model_limit()
         prompts = self.tokenizer([settings.query_prompt, settings.document_prompt])["input_ids"]
         if max_length <= max(map(len, prompts)):

@@ -15,9 +15,9 @@ from utils.errors import DataError, shorten
 from utils.text.records import clean, cleaned, fold, look_up
 
 _NEGATIVE = re.compile(r"(hard.?)?neg(ative)?s?(.?\d+)?")  # negative, negatives, negative_1, hard_negative, neg
-_SCORES = ("score", "label", "similarity", "relevance")
+_SCORES = ("score", "label", "similarity", "relevance", "relevant")
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
-_WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)*\]")
+_WRITTEN_LIST = re.compile(rf"\[(?! [^,]*$)\s*(?:(?:{_QUOTED.pattern})[\s,]*)*\]")  # not a shell's [ "$name" ]
 
 
 @dataclass
@@ -37,13 +37,14 @@ class Corpus:
 
 
 def read_corpus(files: DataFiles) -> Corpus:
-    """Return the documents of data_files.corpus, which has `text` and perhaps `id`."""
+    """Return the documents of data_files.corpus, which has `text` and perhaps `id`, or BEIR's `_id`."""
     corpus = Corpus()
     for path in files.paths("corpus"):
         for record in files.filled(files.records(path, ["text"], split_column=None, keep_raw=True), ["text"]):
             text = text_of(record, "text")
             corpus.texts.append(text)
-            name = look_up(_whole_row(record), "id")
+            row = _whole_row(record)
+            name = look_up(row, "id", missing=look_up(row, "_id"))
             if not is_empty(name) and corpus.by_id.setdefault(labels.label_name(name, record), text) != text:
                 raise DataError(f"{record.place}: the id {shorten(str(name))!r} is that of another text too.")
     return corpus
@@ -64,7 +65,7 @@ class PairReader:
         """Return a pair for each positive of each row."""
         negatives = names_of([self.negative] if self.negative else [])
         columns = [self.query, self.positive, *([self.score] if self.score else []), *other_columns]
-        records = list(self.files.read(split, [*columns, *negatives], may_be_empty=[*negatives, *other_columns]))
+        records = list(self.files.read(split, [*columns, *negatives], may_be_empty=negatives))
         if self.score:
             scored = zip(records, labels.numbers(records, self.score), strict=True)
             return [
@@ -74,6 +75,8 @@ class PairReader:
 
         pairs = []
         named = set(map(fold, columns))
+        if self.corpus.texts:  # whose ids that column then holds
+            named.add("relevant")
         for record in records:
             # Any row may have the optional columns, even if the first has not.
             row = _whole_row(record)
@@ -88,7 +91,9 @@ class PairReader:
             if not positives:
                 raise DataError(f"{record.place}: {self.positive!r} is an empty list.")
             relevant = self._relevant(row)
-            pairs += [Pair(record, text_of(record, self.query), positive, hard, relevant) for positive in positives]
+            for positive in positives:
+                own = record.with_values(record | {self.positive: positive})  # as group_column may name that column
+                pairs.append(Pair(own, text_of(record, self.query), positive, hard, relevant))
         return pairs
 
     def _relevant(self, row: Record) -> list[str]:
@@ -115,10 +120,10 @@ def _refuse_scores(row: Record, columns: Sequence[str]) -> None:
 
 
 def _texts_in(record: Record, columns: Sequence[str]) -> list[str]:
-    """Return the texts of these columns. Each may hold a list, which a table has written out in its cell."""
+    """Return the texts of these columns. Each may hold a list, or one that is written out, as in a table's cell."""
     values = {name: record[name] for name in columns}
     for name, value in values.items():
-        if record.delimiter and isinstance(value, str) and _WRITTEN_LIST.fullmatch(value):
+        if isinstance(value, str) and _WRITTEN_LIST.fullmatch(value):
             values[name] = [clean(_unquoted(item, record)) for item in _QUOTED.findall(value)]
     return texts_of(record.with_values(values), columns)
 

@@ -137,6 +137,8 @@ def test_every_way_of_giving_negatives_reads_alike(tmp_path):
     late = [{"query": "a", "positive": "b"}, {"query": "c", "positive": ["d"], "Negatives": rows[1][2]}]
     files = [
         write_rows(tmp_path / "late.jsonl", late),
+        # As an xlsx file gives them, or a DataFrame that was read from a CSV.
+        write_rows(tmp_path / "cells.jsonl", [{"query": q, "positive": p, "negative": str(n)} for q, p, n in rows]),
         write_csv(tmp_path / "wide.csv", table, ["query", "positive", "negative_1", "negative_2"]),
         write_csv(tmp_path / "pandas.csv", rows, ["query", "positive", "negative"]),
         write_csv(tmp_path / "json.csv", as_json, ["query", "positive", "neg"]),
@@ -152,6 +154,36 @@ def test_the_rows_of_one_query_stay_on_one_side(tmp_path):
     rows = [{"query": queries[number % 20], "positive": text} for number, text in enumerate(documents)]
     loader = loader_of(tmp_path, write_rows(tmp_path / "train.jsonl", rows), validation_split=0.2)
     assert len(loader.held_out) == 12 and not set(loader.held_out % 20) & set(loader.sampler % 20)
+
+
+def test_a_document_s_queries_stay_together_when_positives_come_in_lists(tmp_path):
+    queries, documents = texts(20, 0), texts(20, 1)
+    rows = [{"query": query, "positive": documents[n % 10 :: 10]} for n, query in enumerate(queries)]
+    file = write_rows(tmp_path / "train.jsonl", rows)
+    loader = loader_of(tmp_path, file, validation_split=0.2, group_column="positive")
+    kept, held_out = ({loader.dataset.pairs[i].positive for i in side} for side in (loader.sampler, loader.held_out))
+    assert len(held_out) == 4 and not kept & held_out
+
+
+def test_a_command_in_brackets_is_not_taken_for_a_list(tmp_path):
+    rows = [("is it set", '[ "$name" ]'), ("list them", "ls")]
+    loader = loader_of(tmp_path, write_csv(tmp_path / "train.csv", rows, ["query", "positive"]))
+    assert [(pair.query, pair.positive) for pair in loader.dataset.pairs] == rows
+
+
+def test_relevant_names_beir_s_ids_and_with_no_corpus_may_mark_a_wrong_pair(tmp_path):
+    file = write_rows(tmp_path / "train.jsonl", [{"query": "a", "positive": "b", "relevant": 0}])
+    corpus = write_rows(tmp_path / "c.jsonl", [{"_id": "0", "title": "", "text": "c", "metadata": {}}])
+    assert loader_of(tmp_path, file, corpus).dataset.relevant["a"] == {"b", "c"}
+    with pytest.raises(DataError, match=r"line 1.*score_column"):
+        loader_of(tmp_path, file)
+
+
+def test_a_tokenizer_whose_class_pads_on_the_left_is_saved_to_pad_on_the_right(tmp_path, monkeypatch):
+    tokenizer = loader_of(tmp_path, write_data(tmp_path) / "train.jsonl").tokenizer
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    monkeypatch.setattr(type(tokenizer), "padding_side", "left")  # as Gemma's does
+    assert type(tokenizer).from_pretrained(tmp_path / "tokenizer").padding_side == "right"
 
 
 @pytest.mark.parametrize(
