@@ -44,8 +44,9 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
             model_hook(model, "export")(folder, config.model_arguments)
             code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
-            # So that truncation=True truncates where training did.
-            loader.tokenizer.model_max_length = loader.describe().get("max_length") or loader.tokenizer.model_max_length
+            # So that truncation=True truncates where training did. A generator's `lengths` are no limit of its model.
+            if (limit := loader.describe().get("max_length")) and "lengths" not in loader.describe():
+                loader.tokenizer.model_max_length = limit
             loader.tokenizer.save_pretrained(folder)
 
         settings = {key: getattr(loader, key, None) for key in ("batch_size", *loader.decides)}

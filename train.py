@@ -95,8 +95,11 @@ def build_trainer(config: ConfigParser) -> Trainer:
     test_metrics = config.init_metrics(module_model, "metrics", "test_metrics")[len(metrics) :]
 
     model = config.init_obj("model", module_model)
-    if config.fits_head and not config.checkpoint:
-        fit_head(model, data_loader, criterion, device, most_rows=64 if config.debug else MOST_ROWS)
+    if config.checkpoint:
+        config.fitted_head = config.checkpoint.get("fitted_head")
+    elif config.fits_head:
+        data_loader.micro_limits = config.micro_limits_on(device.type)
+        config.fitted_head = fit_head(model, data_loader, criterion, device, 64 if config.debug else MOST_ROWS)
     optimizer = config.init_obj("optimizer", optimizers, model)
     train_data_loader = config.trainer_class(BaseTrainer).prepare_loader(config, data_loader, device)
     lr_scheduler = config.init_obj("lr_scheduler", schedulers, optimizer)

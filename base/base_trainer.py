@@ -339,6 +339,9 @@ class BaseTrainer:
     def start_step(self) -> None:
         """Seed the global generators from the step and the process, which is why none needs saving."""
         seed_everything(derive_seed(self.config["seed"], "step", self.state.step, rank()))
+        if self.state.step == 0 and self.config.fitted_head == "reset":  # see model/head_fit.py
+            for parameter in self.model.output_layer().parameters():  # type: ignore[operator]
+                nn.init.zeros_(parameter)
         self.parallel.sync_buffers(self._rollback.buffers.names)
         self._rollback.start_step()
 

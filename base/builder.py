@@ -34,7 +34,7 @@ from utils.run.migrations import note_changed_settings
 from utils.seeding import derive_seed, seed_everything
 from utils.stored_tokenizer import tokenizer_from_data
 from utils.text.files import local_path
-from utils.types import Built, Checkpoint, Config, Json, JsonObject
+from utils.types import Built, Checkpoint, Config, FittedHead, Json, JsonObject
 from utils.untrusted import UntrustedPath, mark_untrusted
 
 T = TypeVar("T")
@@ -73,6 +73,7 @@ class Builder:
         self.loader: BaseDataLoader | None = None
         self.loss: Loss | None = None
         self.model_arguments: JsonObject = {}
+        self.fitted_head: FittedHead = None  # set by train.py
         self.group_rules: weakref.WeakKeyDictionary[Optimizer, GroupRules] = weakref.WeakKeyDictionary()
 
     def __getitem__(self, key: str) -> Json:
@@ -229,7 +230,9 @@ class Builder:
             "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "fast_paths": lambda: self.settings.fast_paths and has_option("fast_paths"),
             "fit_head": lambda: self.fits_head,
-            "min_warmup": lambda: 200 * self.fits_head,  # as early steps at the full rate would undo the fit
+            "min_warmup": lambda: (
+                200 if self.fitted_head == "keep" else 0
+            ),  # early steps at the full rate would undo it
             "weighs_classes": lambda: self.settings.weighs_classes,
             "encoder_decoder": lambda: getattr(model_config(self._model_args), "is_encoder_decoder", None),
             # A function, as few loaders need it and it may have to be fetched.

@@ -60,6 +60,7 @@ class Checkpoints:
             "data_files": loader.fingerprints(),
             "held_out": loader.held_out_record,
             "rules_version": 1 if history.has_old_rules else 2,
+            "fitted_head": config.fitted_head,
             "training_size": loader.n_samples,
             "seen": torch.tensor(self.seen),
             "known_files": list(history.known_files),

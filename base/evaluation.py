@@ -96,7 +96,7 @@ class Evaluator:
                 batches = (batch for _, batch in self._batches(self.loader))
                 stack.enter_context(self.loss_fn.over_validation_set(batches, self._forward, self.loader, self.device))
                 if self.replay:
-                    self.replay.is_recording = False  # type: ignore[assignment]
+                    self.replay.is_recording = False
             results = [
                 self.score_batch(BatchResult(number, batch.indices), batch, {})
                 for number, batch in self._batches(self.loader)

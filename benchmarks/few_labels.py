@@ -46,7 +46,9 @@ def read(name: str, data: Path) -> tuple[Rows, Rows]:
     if name == "banking77":
         pool, test = (table(f"banking77/{split}.csv", "text", "category") for split in ("train", "test"))
     elif name == "korean":  # whose test labels are not public
-        pool, test = (table(f"korean-hate-speech/labeled/{split}.tsv", "comments", "hate") for split in ("train", "dev"))
+        pool, test = (
+            table(f"korean-hate-speech/labeled/{split}.tsv", "comments", "hate") for split in ("train", "dev")
+        )
     else:
         pool, test = reviews("yelp-shen/sentiment.test"), reviews("yelp-li/sentiment.test")
         tested = {text for text, _ in test}
@@ -106,7 +108,9 @@ def setfit(model: str, rows: Rows, texts: list[str], seed: int) -> tuple[list[st
     started = time.process_time()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         classifier = setfit.SetFitModel.from_pretrained(model)
-        settings = setfit.TrainingArguments(folder, num_iterations=20, max_steps=200, seed=seed, report_to="none", save_strategy="no")
+        settings = setfit.TrainingArguments(
+            folder, num_iterations=20, max_steps=200, seed=seed, report_to="none", save_strategy="no"
+        )
         table = datasets.Dataset.from_list([{"text": text, "label": label} for text, label in rows])
         setfit.Trainer(classifier, settings, table).train()
     return list(classifier.predict(texts)), time.process_time() - started

@@ -15,14 +15,16 @@ from utils.types import Json, JsonObject
 
 def is_table(value: Json) -> bool:
     is_rows = isinstance(value, list) and value and isinstance(value[0], Mapping)
-    return bool(is_rows) or isinstance(value, Mapping) or hasattr(value, "columns") or hasattr(value, "features")
+    return bool(is_rows) or isinstance(value, Mapping) or hasattr(value, "columns") or hasattr(value, "column_names")
 
 
 def json_lines(table: Json) -> bytes:
     if hasattr(table, "iloc"):  # pandas has missing values and dates of its own
         table = json.loads(table.to_json(orient="records", date_format="iso", double_precision=15))
-    elif hasattr(table, "features"):
+    elif hasattr(table, "column_names"):
         table = [{name: _named(row[name], table.features[name]) for name in row} for row in table.to_list()]
+    elif isinstance(table, Mapping) and any(isinstance(value, str) for value in table.values()):
+        table = [table]  # one row
     elif isinstance(table, Mapping) and len(set(map(len, table.values()))) == 1:
         table = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
     if not isinstance(table, list) or not is_table(table):

@@ -24,38 +24,40 @@ from utils.hardware.processes import run_on_rank_zero
 from utils.log import log
 from utils.seeding import generator
 from utils.tensors import take_rows
-from utils.types import Nested
+from utils.types import FittedHead, Nested
 
 MOST_ROWS = 20_000
 MOST_TOKENS = 500_000
-LEAST_PENALTY = 0.015
+BIAS_PENALTY = 0.004  # only so that a class with no rows has a finite one
 FOLDS = 5
 ENOUGH_HELD_OUT = 1500  # rows, to choose the penalty on
 
 
-def fit_head(model: nn.Module, loader: BaseDataLoader, loss: Loss, device: torch.device, most_rows: int) -> None:
-    """Do nothing unless the model is a classifier with a new head."""
-    if not isinstance(model, TextClassifier) or model.starts_trained:
-        return
-    if type(model).forward is not TextClassifier.forward:
-        log.info("The head is not fitted first, as %s has a forward of its own.", type(model).__name__)
-        return
+def fit_head(model: nn.Module, loader: BaseDataLoader, loss: Loss, device: torch.device, most_rows: int) -> FittedHead:
+    """Fit it, if the model is a stock classifier with a new head. Return what fine-tuning should do with it."""
+    if not isinstance(model, TextClassifier) or not model.has_new_stock_head:
+        return None
     rows = sample_rows(loader, most_rows)
     log.info(f"Fitting the head to the frozen model's features of {len(rows):,} rows (trainer.fit_head).")
     probe = Probe(model, copy.deepcopy(loss), *features_of(model.to(device), loader, rows))
-    probe.set_head(run_on_rank_zero(lambda: probe.fit_best()[0]))
+    probe.set_head(run_on_rank_zero(probe.fit_best)[0])
     model.starts_trained = True  # so that step 0 is validated, and can be the best
+    # Features that hardly vary, such as RoBERTa's first token, take weights so large that they would magnify dropout
+    # and each step of fine-tuning. Such a head serves as step 0 only.
+    return "keep" if probe.centre.norm() < 3 * probe.spread else "reset"
 
 
 def sample_rows(loader: BaseDataLoader, most_rows: int) -> np.ndarray:
-    """Return as many of its rows as the limits allow, with every class among them."""
+    """Return as many of its rows as the limits allow. Where a row has one class, every class is among them."""
     rng = generator(loader.seed, "fit head")
     order = rng.permutation(np.asarray(loader.sampler))
+    least = FOLDS
     if (classes := loader.array("strata")) is not None:
         order = order[interleave_classes(np.arange(len(order)), classes[order], rng)[::-1]]
+        least += classes.max()
     if loader.lengths is not None:
-        order = order[loader.lengths[order].cumsum() <= MOST_TOKENS]
-    return np.sort(order[:most_rows])
+        most_rows = min(most_rows, np.sum(loader.lengths[order].cumsum() <= MOST_TOKENS))
+    return np.sort(order[: max(least, most_rows)])
 
 
 def features_of(model: TextClassifier, loader: BaseDataLoader, rows: np.ndarray) -> tuple[Tensor, Nested]:
@@ -107,7 +109,8 @@ class Probe:
         )
 
         def objective() -> Tensor:
-            total = len(rows) * self.loss_on(rows, inputs @ weights) + penalty / 2 * weights.square().sum()
+            size = penalty * weights[:-1].square().sum() + BIAS_PENALTY * weights[-1].square().sum()
+            total = len(rows) * self.loss_on(rows, inputs @ weights) + size / 2
             (weights.grad,) = torch.autograd.grad(total, weights)
             return total
 
@@ -121,9 +124,7 @@ class Probe:
         folds = folds[: math.ceil(FOLDS * ENOUGH_HELD_OUT / len(rows))]
         by_fold = [self.no_weights()] * len(folds)
         best_loss, best_penalty, start = math.inf, 1.0, by_fold[0]
-        # Features that hardly vary would get large weights, which magnify dropout and each step of fine-tuning.
-        least = LEAST_PENALTY * float(self.features.square().sum(1).mean() / self.spread**4)
-        for penalty in (max(least, 4.0**-power) for power in range(-1, 8)):
+        for penalty in (4.0**-power for power in range(-1, 6)):
             by_fold = [self.fit(kept, penalty, weights) for (kept, _), weights in zip(folds, by_fold, strict=True)]
             held_out = torch.cat([held for _, held in folds])
             logits = torch.cat([self.inputs[held] @ weights for (_, held), weights in zip(folds, by_fold, strict=True)])

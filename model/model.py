@@ -52,7 +52,7 @@ class TextClassifier(TransformerModel):
             AutoModelForSequenceClassification, config, pretrained_name, pretrained_base
         )
         check_length(self.transformer, max_length)
-        if fit_head and pretrained_name and not self.starts_trained:
+        if fit_head and pretrained_name and self.has_new_stock_head:
             pass_through_head(self.transformer)
             # The checkpoints and adapters of a partly trained model name their base, so it can gain no layer.
             if not pretrained_base and was_trained_for_mean(pretrained_name):
@@ -65,6 +65,11 @@ class TextClassifier(TransformerModel):
         self.head_scale = head_scale
         if not stored_config:
             self.adapt_weights()
+
+    @property
+    def has_new_stock_head(self) -> bool:
+        """Whether its head is untrained, and is all that stands between the transformer and the output."""
+        return not self.starts_trained and type(self).forward is TextClassifier.forward
 
     def forward(self, **inputs: Tensor) -> Tensor:
         """input_ids, attention_mask and perhaps token_type_ids, each [batch, length] -> logits [batch, labels]."""

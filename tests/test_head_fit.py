@@ -16,6 +16,7 @@ from model import head_fit
 from model.loss import cross_entropy
 from model.lr_scheduler import WarmupLinear
 from model.model import TextClassifier
+from train import train
 from utils.config.read import merge
 
 STILL = {"optimizer": {"args": {"lr": 0}}}
@@ -33,7 +34,7 @@ def test_the_probe_is_scikit_learn_s_logistic_regression(project):
     probe = head_fit.Probe(model, cross_entropy, torch.tensor(features), torch.tensor(labels))
     weights, penalty = probe.fit_best()
     probe.set_head(weights)
-    reference = LogisticRegression(C=1 / penalty, fit_intercept=False, tol=1e-8).fit(probe.inputs, labels)
+    reference = LogisticRegression(C=1 / penalty, tol=1e-8).fit(probe.inputs, labels)
     ours = probe.head(torch.tensor(features).float()).softmax(1).detach()
     np.testing.assert_allclose(ours, reference.predict_proba(probe.inputs), atol=0.01)
 
@@ -67,7 +68,8 @@ def test_step_0_is_validated_and_is_kept_if_fine_tuning_does_harm(project, kind)
     if kind == "number":
         rows = [(text, {"cats": 1000, "dogs": 2000, "fish": 4000}[label]) for text, label in rows]
         changes = {"data_loader": {"type": "TextRegressionLoader"}, "loss": "mse_loss", "metrics": ["rmse"]}
-    config = merge(pretrained(project.root, trainer={"monitor": "min val_loss", "max_steps": 4}), changes)
+    config = merge(pretrained(project.root, sizes={"hidden_size": 32}), changes)
+    config["trainer"] |= {"monitor": "min val_loss", "max_steps": 4}
     config |= {"lr_scheduler": None, "optimizer": {"type": "Adam", "args": {"lr": 0.5}}}
     data = "--data", write_csv(project.root / "rows.csv", rows)
     run = project.train(config, *data).folder
@@ -139,7 +141,7 @@ def test_rare_classes_weigh_more_only_when_the_monitor_counts_classes_alike(proj
 def test_only_a_run_with_a_fitted_head_is_held_to_a_low_rate(project, topics):
     rates = [
         max(logged(project.train(config, "--set", "trainer.log_every=1").folder, "lr").values())
-        for config in (pretrained(project.root), tiny(topics))
+        for config in (pretrained(project.root, sizes={"hidden_size": 64, "initializer_range": 0.02}), tiny(topics))
     ]
     assert rates == pytest.approx([0.01 * 5 / 200, 0.01])
 
@@ -151,3 +153,31 @@ def test_a_short_run_keeps_to_a_low_rate():
 
     assert max(rates(60)) == pytest.approx(0.235, abs=0.01) and rates(60)[-1] == 0
     assert rates(3000)[300] == 1 and rates(3000)[150] == 0.5
+
+
+def test_features_that_say_nothing_give_the_mean(project):
+    config = pretrained(project.root, mean=False, sizes={"initializer_range": 0.002}, loss="mse_loss", metrics=["rmse"])
+    config["data_loader"]["type"] = "TextRegressionLoader"
+    config["trainer"] |= {"monitor": "min val_rmse", "max_steps": 1}
+    rows = [(text, 3.5 + number % 2) for number, (text, _) in enumerate(topic_rows(120, 0))]
+    run = project.train(config, "--data", write_csv(project.root / "stars.csv", rows)).folder
+    assert logged(run, "val_rmse")[0] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_subclass_with_its_own_forward_is_left_alone(project):
+    class Own(TextClassifier):
+        def forward(self, **inputs):
+            return super().forward(**inputs)
+
+    config = pretrained(project.root, trainer={"log_every": 1, "save_dir": str(project.saved)})
+    run = train(config, {"model.type": "Own"}, extra=[Own]).folder
+    assert last(run)["model"]["stored_config"]["num_hidden_layers"] == 2
+    assert max(logged(run, "lr").values()) == 0.01
+
+
+def test_a_head_on_features_that_hardly_vary_is_only_step_0(project):
+    config = pretrained(project.root, mean=False, sizes={"initializer_range": 0.02}, trainer={"log_every": 1})
+    run = project.train(config).folder
+    assert logged(run, "val_accuracy")[0] > 0.7
+    assert logged(run, "loss")[1] == pytest.approx(np.log(3)) and max(logged(run, "lr").values()) == 0.01
+    assert_same_run(project.train("-r", run / "checkpoint-step0.pth").folder, run)

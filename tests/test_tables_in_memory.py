@@ -65,3 +65,9 @@ def test_a_missing_label_is_refused_by_its_row(config, missing):
 def test_what_is_no_table_is_refused(config, data):
     with pytest.raises(UserError, match=r"DataFrame|extra"):
         train(config, data=data)
+
+
+def test_one_row_and_one_column_are_not_tables(project, config):
+    predictor = load(train(config).folder)
+    assert predictor.predict({"text": "purr"}) == predictor.predict("purr")
+    assert predictor.predict(TABLES["dataset"](ROWS)["text"]) == predictor.predict([row["text"] for row in ROWS])

@@ -1,7 +1,7 @@
 """The shapes of the data that passes between the parts."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeAlias, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypeAlias, Union
 
 from pydantic import GetPydanticSchema, JsonValue, NonNegativeInt
 from typing_extensions import TypedDict
@@ -24,6 +24,9 @@ Nested: TypeAlias = Union["Tensor", Mapping[str, "Nested"], Sequence[object]]
 
 # What a `state_dict` method gives: JSON data with tensors in it.
 State: TypeAlias = dict[str, Json]
+
+# Whether fine-tuning goes on from the head that trainer.fit_head has fitted. None if there is none.
+FittedHead: TypeAlias = Literal["keep", "reset"] | None
 
 
 class Unfinished(str):
@@ -66,6 +69,7 @@ class Checkpoint(TypedDict, total=False):
     training_size: NonNegativeInt
     validation_size: NonNegativeInt | None
     rules_version: NonNegativeInt
+    fitted_head: FittedHead
     seen: Json
     known_files: list[str]
     untrusted_data: list[str]

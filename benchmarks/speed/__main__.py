@@ -26,7 +26,11 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
         "trainer_tuned": ("peers", "run_trainer", job, OPTIMIZER, True, True),
         "lightning": ("peers", "run_lightning", job, OPTIMIZER),
     }
-    peers = [peer for peer in args.peers if (peer in CHAT_TRAINERS) == (job["kind"] == "chat")]
+    peers = [
+        peer
+        for peer in args.peers or TRAINERS[1:] + CHAT_TRAINERS
+        if (peer in CHAT_TRAINERS) == (job["kind"] == "chat")
+    ]
     calls |= {peer: ("trl_peer", "run", job, OPTIMIZER, peer) for peer in CHAT_TRAINERS}
     padded = len({len(row["input_ids"]) for row in job["rows"]}) > 2  # packed blocks, and a last short one
     runs: dict[str, list[dict[str, float]]] = {
@@ -45,7 +49,9 @@ def measure_with_own_peers(name: str, args: argparse.Namespace, folder: Path) ->
     module = f"own_peers.{name}"
     job = in_new_process(module, "prepare", args, folder)
     trainers = importlib.import_module(f"benchmarks.speed.{module}").TRAINERS
-    runs: dict[str, list[dict[str, float]]] = {trainer: [] for trainer in trainers}
+    runs: dict[str, list[dict[str, float]]] = {
+        trainer: [] for trainer in trainers if trainer in ["firelighter", *(args.peers or trainers)]
+    }
     for _ in range(args.repeats):
         for trainer, results in runs.items():
             run = {"tokens": job["tokens"]} | in_new_process(module, "run", job, trainer)
@@ -69,8 +75,7 @@ def table_rows(name: str, runs: dict[str, list[dict[str, float]]], most_tokens: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    peers = TRAINERS[1:] + CHAT_TRAINERS
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--peers", nargs="*", help="by default, all that the workload has")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if args.repeats < 1 or (args.steps is not None and args.steps < 1):

@@ -68,19 +68,21 @@ def trace(graph: Graph, file: Path) -> None:
     shape = {0: "batch", 1: "length"}
     try:
         with _quietly():
-            torch.onnx.export(
+            program = torch.onnx.export(
                 graph.eval(),
                 (graph.random_batch([7, 4, 6]),),
-                file,
                 input_names=graph.input_names,
                 output_names=graph.output_names,
                 dynamic_shapes=([shape] * len(graph.input_names),),
-                external_data=False,  # unless it is too large for one file
                 verbose=False,
             )
     except Exception as error:  # the exporter's errors share no base class
         kind = graph.transformer.config.model_type
         raise RunError(f"--onnx: torch cannot export this {kind} model: {one_line(error, 300)}") from None
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # which has a traceback, with this machine's paths
+    program.save(file, external_data=False)  # unless it is too large for one file
 
 
 @torch.no_grad()

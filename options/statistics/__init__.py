@@ -3,7 +3,7 @@
 from options.statistics.batches import split_by_rows
 from options.statistics.charts import draw_chart
 from options.statistics.checks.drivers import check_gpu
-from options.statistics.checks.keys import check_checksum_names, check_own_keys
+from options.statistics.checks.keys import check_checksum_names, check_own_keys, check_passed_on
 from options.statistics.checks.labels import check_classes
 from options.statistics.checks.overrides import refuse_unused_overrides
 from options.statistics.checks.settings import check_trainer
@@ -27,6 +27,7 @@ __all__ = [
     "check_classes",
     "check_gpu",
     "check_own_keys",
+    "check_passed_on",
     "check_readable",
     "check_trainer",
     "classifier_report",

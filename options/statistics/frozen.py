@@ -37,6 +37,7 @@ class FrozenModelCheck:
         train = self.scorer.training_loader()
         if not isinstance(train, TextClassificationLoader):
             return
+        train.micro_limits = self.scorer.evaluator.loader.micro_limits
         name, output = _constant_guess(train)
         self.baselines[name] = self.scorer.of_outputs(lambda batch: output.expand(len(batch.indices), -1))
 

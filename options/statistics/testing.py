@@ -68,6 +68,7 @@ class Statistics:
         if self.by:
             sample = replace(evaluator, loss_fn=None, metrics=(), max_batches=1).run()
             check_columns(self.by, loader, sample, config.config)
+        metrics = evaluator.metrics  # without the model's thresholds, for the baselines
         if self.fit:
             self._fit(inference, evaluator, loaders, self.fit)
 
@@ -86,7 +87,7 @@ class Statistics:
             return Evaluation(self.scores.values, predictions=[], examples=[])
 
         rescorers: dict[str, Rescorer] = {}
-        scorer = BaselineScorer(config, evaluator)
+        scorer = BaselineScorer(config, replace(evaluator, metrics=metrics))
         if self.by or self.resamples:
             evaluator = RescoringEvaluator(evaluator, every_example=bool(self.by or group_column(config.config)))
             rescorers = evaluator.rescorers
@@ -119,8 +120,8 @@ class Statistics:
                 check.run()
                 self.baselines, self.label_errors = check.baselines, check.label_errors
                 self.tables += [check.table()] if check.label_errors else []
-        except (UserError, LookupError, TypeError, AttributeError) as error:  # the model's own scores are still wanted
-            log.info("There are no baselines, as a part of your own takes no stock output: %s", one_line(error))
+        except Exception as error:  # the model's own scores are still wanted
+            log.info("The baselines could not be scored: %s", one_line(error))
         if any(self.baselines.values()):
             self.tables.insert(0, baseline_table(result.scores, self.baselines, scorer.config.settings.monitor))
 
@@ -163,8 +164,9 @@ class Statistics:
     ) -> tuple[dict[str, tuple[float, float]], list[Section]]:
         """Write this option's files. Return the intervals, and the report's sections with more added."""
         self.scores.write(folder)
-        write_output_lines(folder / "baselines.json", [to_json(self.baselines, indent=2)])
-        write_output_lines(folder / "label_errors.jsonl", map(to_json, self.label_errors))
+        if self.wants_baselines:
+            write_output_lines(folder / "baselines.json", [to_json(self.baselines, indent=2)])
+            write_output_lines(folder / "label_errors.jsonl", map(to_json, self.label_errors))
         curves = training_curves(source.run_dir.path) if source.run_dir else []
         return self.scores.intervals(), [
             *self.tables[:1],

@@ -109,7 +109,7 @@ class DocumentSplit:
         if wanted >= count:
             raise ConfigError(
                 f"data_loader.args.validation_split: cannot hold out {amount} of {count} documents. "
-                "A document is a line or a row."
+                "By default, a document is a line or a row."
             )
 
         candidates = self.hashes[:, 1]

@@ -3,12 +3,12 @@
 import copy
 import functools
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
 from utils.config.lookup import Definition
-from utils.errors import ConfigError, suggest
+from utils.errors import ConfigError
+from utils.options import has_option, load_option
 from utils.types import Built, Json, JsonObject
 from utils.validation import Signature
 
@@ -53,7 +53,7 @@ class Binding:
 
         for name in self.signature.required:
             if name not in values and name not in positional and later is not None:
-                raise self._missing(name)
+                raise self.missing(name)
 
         bound = functools.partial(self.target, *args, **values)
         if inspect.isfunction(self.target):  # keep attributes such as `whole_batch`
@@ -65,25 +65,14 @@ class Binding:
         try:
             return make()
         except (TypeError, ValueError, KeyError, AssertionError, RuntimeError) as error:
-            self._check_passed_on(error)
+            if has_option("statistics"):
+                load_option("statistics").check_passed_on(self, error)
             if self.target.__module__.startswith("torch."):  # no code of the user's is at fault, so the values are
                 raise ConfigError(f"{self.path}.args: {self.spec['type']} refuses them: {error}") from None
             raise
 
-    def _missing(self, name: str) -> ConfigError:
+    def missing(self, name: str) -> ConfigError:
         return ConfigError(f"{self.path}.args.{name} is missing: {self.spec['type']} needs it.")
-
-    def _check_passed_on(self, error: Exception) -> None:
-        """Raise a ConfigError if a parent's constructor has refused what **kwargs passed on to it."""
-        match = re.search(r"(\w+)\.__init__\(\) (got|missing) .*?'(\w+)'", str(error))
-        if not match or match[1] not in [parent.__name__ for parent in getattr(self.target, "__mro__", ())]:
-            return
-        key = match[3]
-        if match[2] == "missing":
-            raise self._missing(key) from None
-        if key in self.args:
-            others = self.signature.hints.keys() - {key}
-            raise ConfigError(f"{self.path}.args.{key}: unknown key. {suggest(key, others)}") from None
 
     def scorer(self, defaults: Defaults) -> Built:
         """Build a loss or a metric: an instance of a class, or a function that waits for (output, target)."""

@@ -50,7 +50,7 @@ class CheckpointSource:
 
 def find_for_inference(path: Path) -> CheckpointSource:
     """Return the file itself, or a run folder's best checkpoint (its newest, if nothing was monitored)."""
-    if path.suffix == ".onnx" or (path / "onnx").is_dir():
+    if path.suffix == ".onnx" or (path / "onnx/predictor.json").exists():
         return load_option("onnx", str(path)).find_export(path)
     if path.is_dir():
         folder = RunFolder(path)

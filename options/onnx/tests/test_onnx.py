@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import trials
-from support import topic_rows
+from support import ROOT, topic_rows
 from tiny_classifier import pretrained
 
 from options.onnx import graph
@@ -27,7 +27,8 @@ def assert_close(found, expected):
 def test_a_classifier_in_int8_is_scored_itself_and_runs_from_its_card(project, monkeypatch):
     run = project.train(pretrained(project.root)).folder
     project.run("export", "-r", run, "-o", folder := project.root / "shipped", "--onnx", "--int8")
-    assert str(project.root) not in (folder / "onnx/predictor.json").read_text()
+    for file in (folder / "onnx").iterdir():
+        assert not any(str(path).encode() in file.read_bytes() for path in (project.root, ROOT, "site-packages"))
 
     texts = [text for text, _ in topic_rows(9, 7)] + ["purr " * 100]
     assert_close(load(folder / "onnx/model.onnx").predict(texts), load(run).predict(texts))

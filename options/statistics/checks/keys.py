@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from data_loader.data_files import DataFiles, names_of
+from utils.config.binding import Binding
 from utils.config.paths import args_of
 from utils.config.schema import SECTIONS, TopLevel, TrainerSettings
 from utils.errors import ConfigError, nearest, suggest
@@ -91,3 +92,16 @@ def check_checksum_names(files: DataFiles, other_files: Sequence[str]) -> None:
         # A glob or a folder may stand for any name.
         if not any(key in address or "*" in address or os.path.isdir(address) for address in addresses):
             raise ConfigError(f"data_loader.args.sha256: {key} is not a name in data_files. {suggest(key, names)}")
+
+
+def check_passed_on(binding: Binding, error: Exception) -> None:
+    """Raise a ConfigError if a parent's constructor has refused what **kwargs passed on to it."""
+    match = re.search(r"(\w+)\.__init__\(\) (got|missing) .*?'(\w+)'", str(error))
+    if not match or match[1] not in [parent.__name__ for parent in getattr(binding.target, "__mro__", ())]:
+        return
+    key = match[3]
+    if match[2] == "missing":
+        raise binding.missing(key) from None
+    if key in binding.args:
+        others = binding.signature.hints.keys() - {key}
+        raise ConfigError(f"{binding.path}.args.{key}: unknown key. {suggest(key, others)}") from None

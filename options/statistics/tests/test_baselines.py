@@ -68,8 +68,8 @@ def test_changed_labels_are_listed_with_their_ids_and_the_frozen_model_is_step_0
     table = Page((run / "test/report.html").read_text()).sections["Likely label errors"]
     assert table[0][0] == "id" and table[1][0] == listed[0]["id"]
 
-    project.run("test", "-r", run, "--no-baselines")
-    assert baselines(run) == {}
+    assert "baselines" not in project.run("test", "-r", run, "--no-baselines").err
+    assert records(run / "test/label_errors.jsonl")[:5] == listed
 
 
 def test_a_run_whose_base_or_data_is_gone_is_still_tested(project):
