@@ -86,9 +86,7 @@ def build_trainer(config: ConfigParser) -> Trainer:
         raise ConfigError("trainer.test_period needs test data: add data_loader.data_files.test.")
 
     if has_option("statistics") and not config.checkpoint:
-        load_option("statistics").describe_data(
-            {"train": data_loader, "valid": valid_data_loader, "test": test_data_loader}
-        )
+        load_option("statistics").describe_data(train=data_loader, valid=valid_data_loader, test=test_data_loader)
 
     criterion = config.init_loss(module_model)
     metrics = config.init_metrics(module_model)

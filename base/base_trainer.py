@@ -127,8 +127,7 @@ class BaseTrainer:
         self._signal = self._save_is_overdue = 0  # as all processes have agreed, after the last step
         self._unsaved_state = None
         if has_option("statistics"):
-            load_option("statistics").refuse_unused_overrides(self, runs_whole_epochs=data_loader is None)
-            self._unsaved_state = load_option("statistics").UnsavedStateCheck(vars(self), self.stateful)
+            self._unsaved_state = load_option("statistics").watch_subclass(self, runs_whole_epochs=data_loader is None)
 
     def _count_steps(self) -> int:
         if steps := len(self.data_loader):
@@ -339,9 +338,8 @@ class BaseTrainer:
     def start_step(self) -> None:
         """Seed the global generators from the step and the process, which is why none needs saving."""
         seed_everything(derive_seed(self.config["seed"], "step", self.state.step, rank()))
-        if self.state.step == 0 and self.config.fitted_head == "reset":  # see model/head_fit.py
-            for parameter in self.model.output_layer().parameters():  # type: ignore[operator]
-                nn.init.zeros_(parameter)
+        if self.state.step == 0 and self.config.fitted_head == "shrink":  # see model/head_fit.py
+            self.model.shrink_head()  # type: ignore[operator]
         self.parallel.sync_buffers(self._rollback.buffers.names)
         self._rollback.start_step()
 

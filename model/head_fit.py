@@ -44,7 +44,7 @@ def fit_head(model: nn.Module, loader: BaseDataLoader, loss: Loss, device: torch
     model.starts_trained = True  # so that step 0 is validated, and can be the best
     # Features that hardly vary, such as RoBERTa's first token, take weights so large that they would magnify dropout
     # and each step of fine-tuning. Such a head serves as step 0 only.
-    return "keep" if probe.centre.norm() < 3 * probe.spread else "reset"
+    return "keep" if probe.centre.norm() < 5 * probe.spread else "shrink"
 
 
 def sample_rows(loader: BaseDataLoader, most_rows: int) -> np.ndarray:

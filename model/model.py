@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from model.pooling import pass_through_head, pool_by_mean, was_trained_for_mean
+from model.pooling import pool_by_mean, was_trained_for_mean
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
 from utils.errors import ConfigError, format_names
 from utils.log import log
@@ -52,11 +52,10 @@ class TextClassifier(TransformerModel):
             AutoModelForSequenceClassification, config, pretrained_name, pretrained_base
         )
         check_length(self.transformer, max_length)
-        if fit_head and pretrained_name and self.has_new_stock_head:
-            pass_through_head(self.transformer)
-            # The checkpoints and adapters of a partly trained model name their base, so it can gain no layer.
-            if not pretrained_base and was_trained_for_mean(pretrained_name):
-                pool_by_mean(self.transformer)
+        # The checkpoints and adapters of a partly trained model name their base, so it can gain no layer.
+        may_grow = fit_head and self.has_new_stock_head and not pretrained_base
+        if may_grow and pretrained_name and was_trained_for_mean(pretrained_name):
+            pool_by_mean(self.transformer)
         self.windows = load_option("windows").Windows(tokenizer, max_length) if windows else None
         self._known_inputs = _input_names(self.transformer, tokenizer)
 
@@ -100,7 +99,7 @@ class TextClassifier(TransformerModel):
         head.weight = nn.Parameter(torch.eye(head.in_features).to(weight))
         head.bias = None
         try:
-            return self._head_outputs(dict(inputs))
+            return self._head_outputs(inputs)
         finally:
             head.weight, head.bias = weight, bias
 
@@ -161,6 +160,14 @@ class TextClassifier(TransformerModel):
             f"The model's head was trained for {format_names(self.old_names)}, not {format_names(new_names)}"
         )
         log.info("%s. To keep its labels, list them in data_loader.args.label_names.", self.head_problem)
+
+    @torch.no_grad()
+    def shrink_head(self) -> None:
+        """Give the output layer about the size of a new one. It keeps its direction."""
+        head = self.output_layer()
+        head.weight.copy_(nn.functional.normalize(head.weight))
+        if head.bias is not None:
+            head.bias.zero_()
 
     def _reorder_head(self, order: list[int]) -> None:
         for parameter in self.output_layer().parameters():

@@ -1,4 +1,4 @@
-"""What a classifier's new head reads, changed only in ways that plain transformers can load."""
+"""Mean pooling for a classifier, in a form that plain transformers can load."""
 
 import json
 from pathlib import Path
@@ -52,12 +52,8 @@ def pool_by_mean(transformer: PretrainedModel) -> None:
     _, _, values, output, *_ = linear  # with no queries and keys, attention is an average
     _make_diagonal(values, 1)
     _make_diagonal(output, _RESIDUAL_RATIO)
-
-
-def pass_through_head(transformer: PretrainedModel) -> None:
-    """Have the layer before the output one, which is random or was trained for another task, pass its input on."""
-    if transformer.config.model_type in _LIKE_BERT:
-        _make_diagonal(_linear_layers(transformer)[-2], 0.25)  # so that a tanh after it is nearly linear
+    # The head's hidden layer passes the mean on, small enough that a tanh after it is nearly linear.
+    _make_diagonal(_linear_layers(transformer)[-2], 0.25)
 
 
 def _linear_layers(parent: nn.Module) -> list[nn.Linear]:

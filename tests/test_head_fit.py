@@ -85,7 +85,7 @@ def test_it_changes_only_the_head_and_resumes_exactly(project, kind):
     base = transformers.AutoModel.from_pretrained(config["model"]["args"]["name"])
     for name, value in base.state_dict().items():
         stored = first(reference)["state_dict"][f"transformer.{base.base_model_prefix}.{name}"]
-        assert "pooler" in name or torch.equal(stored, value)
+        assert torch.equal(stored, value)
     model = predict.load(reference).model
     batch = {"input_ids": torch.tensor([[2, 7, 8, 3], [2, 9, 3, 0]])}
     batch["attention_mask"] = batch["input_ids"].sign()
@@ -178,6 +178,6 @@ def test_a_subclass_with_its_own_forward_is_left_alone(project):
 def test_a_head_on_features_that_hardly_vary_is_only_step_0(project):
     config = pretrained(project.root, mean=False, sizes={"initializer_range": 0.02}, trainer={"log_every": 1})
     run = project.train(config).folder
-    assert logged(run, "val_accuracy")[0] > 0.7
-    assert logged(run, "loss")[1] == pytest.approx(np.log(3)) and max(logged(run, "lr").values()) == 0.01
+    assert logged(run, "val_accuracy")[0] > 0.6  # of three classes
+    assert logged(run, "loss")[1] == pytest.approx(np.log(3), abs=0.05) and max(logged(run, "lr").values()) == 0.01
     assert_same_run(project.train("-r", run / "checkpoint-step0.pth").folder, run)

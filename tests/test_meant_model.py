@@ -88,8 +88,7 @@ def test_regression_learns_and_exports_in_the_user_s_units(project, kind, lora):
         for size, price in [("small", 2e5), ("large", 4e5)]
     ]
     file = write_csv(project.root / "prices.csv", rng.sample(rows, len(rows)))
-    trainer = {"epochs": 20, "monitor": "min val_rmse", "early_stop": None}
-    config = tiny(project.root, loss="mse_loss", metrics=["rmse"], trainer=trainer)
+    config = tiny(project.root, loss="mse_loss", metrics=["rmse"], trainer={"epochs": 20, "monitor": "min val_rmse"})
     config = merge(config, base(project.root, kind, pad_token_id=0, initializer_range=0.1))
     config["data_loader"]["type"], config["model"]["args"]["lora"] = "TextRegressionLoader", lora
     folder = project.train(config, "--data", file).folder

@@ -26,7 +26,7 @@ Nested: TypeAlias = Union["Tensor", Mapping[str, "Nested"], Sequence[object]]
 State: TypeAlias = dict[str, Json]
 
 # Whether fine-tuning goes on from the head that trainer.fit_head has fitted. None if there is none.
-FittedHead: TypeAlias = Literal["keep", "reset"] | None
+FittedHead: TypeAlias = Literal["keep", "shrink"] | None
 
 
 class Unfinished(str):

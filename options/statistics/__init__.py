@@ -5,11 +5,10 @@ from options.statistics.charts import draw_chart
 from options.statistics.checks.drivers import check_gpu
 from options.statistics.checks.keys import check_checksum_names, check_own_keys, check_passed_on
 from options.statistics.checks.labels import check_classes
-from options.statistics.checks.overrides import refuse_unused_overrides
+from options.statistics.checks.overrides import watch_subclass
 from options.statistics.checks.settings import check_trainer
 from options.statistics.checks.tokens import check_readable
 from options.statistics.checks.trial import try_training
-from options.statistics.checks.unsaved import UnsavedStateCheck
 from options.statistics.compare import main as compare_runs
 from options.statistics.description import describe_data
 from options.statistics.example_rows import examples
@@ -21,7 +20,6 @@ from options.statistics.testing import Statistics
 
 __all__ = [
     "Statistics",
-    "UnsavedStateCheck",
     "apply_calibration",
     "check_checksum_names",
     "check_classes",
@@ -37,10 +35,10 @@ __all__ = [
     "examples",
     "matthews",
     "pearson",
-    "refuse_unused_overrides",
     "roc_auc",
     "spearman",
     "split_by_rows",
     "training_subset",
     "try_training",
+    "watch_subclass",
 ]

@@ -1,7 +1,5 @@
 """A description of the data, for the start of a run."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from base.base_data_loader import BaseDataLoader
@@ -14,7 +12,7 @@ from utils.publish.sections import Table
 RAREST = 5
 
 
-def describe_data(loaders: Mapping[str, object]) -> None:
+def describe_data(**loaders: object) -> None:
     """Log each split's size and, for a classifier, its classes and the share of its texts that are truncated."""
     splits = {split: loader for split, loader in loaders.items() if isinstance(loader, BaseDataLoader)}
     train = splits["train"]
