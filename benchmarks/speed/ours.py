@@ -90,16 +90,19 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         for batch in (sample := timed[: 8 if kind == "chat" else 64]):
             call(model, batch.data)
-    device, _ = prepare_device(config["n_gpu"])
     return {
         "kind": kind,
         "folder": str(folder),
         "rows": [_for_peers(kind, *batch) for batch in alone],
-        "batch_size": loader.batch_size,
-        "steps": steps,
-        "device": str(device),
-        "precision": precision_of(autocast(device, config.settings.precision)),
+        **job_of(config, loader, steps),
         "tokens": sum(batch.tokens for batch in timed),
         "lora": peft.lora and dataclasses.asdict(peft.lora),
         "flops_per_token": (2 if peft.lora else 3) * counter.get_total_flops() / sum(batch.tokens for batch in sample),
     }
+
+
+def job_of(config: ConfigParser, loader: Built, steps: int) -> JsonObject:
+    """Return what every peer is told of the run."""
+    device, _ = prepare_device(config["n_gpu"])
+    precision = precision_of(autocast(device, config.settings.precision))
+    return {"batch_size": loader.batch_size, "steps": steps, "device": str(device), "precision": precision}

@@ -89,7 +89,7 @@ class FrozenModelCheck:
         columns = [*shown_columns(rows[0]), "suggested", "doubt", "split", "line"]
         note = (
             f"Of {self.rows_checked:,} rows, these have the labels that the frozen model finds least likely, with a "
-            f"head that was fitted on other rows. label_errors.jsonl has {len(self.label_errors):,}. Judge each yourself."
+            f"head that was fitted on other rows. label_errors.jsonl has {len(self.label_errors):,}."
         )
         return Table("Likely label errors", columns, [list(map(row.get, columns)) for row in rows], note)
 

@@ -37,7 +37,7 @@ def parse_arguments(
 
 
 def training_on(files: JsonObject) -> JsonObject:
-    """Return the changes that put these files in place of the config's. With none for validation, a tenth is held out."""
+    """Return the changes that put these files in place of the config's. With no valid one, a tenth is held out."""
     return {"data_loader.data_files": files, "data_loader.args.validation_split": 0.1, "data_loader.args.sha256": None}
 
 

@@ -18,7 +18,6 @@ from benchmarks.speed.workloads import OPTIMIZER, ROOT, full_config
 from parse_config import ConfigParser
 from utils.config.read import merge
 from utils.errors import require
-from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.types import JsonObject
 
 TRAINERS = ["firelighter", "trainer_tuned", "trainer_isolated"]
@@ -41,16 +40,12 @@ def prepare(args: argparse.Namespace, folder: Path) -> JsonObject:
     windows = [window.ids[:-1] for index in blocks for window in loader.dataset[index]]
     shape = len(blocks), loader.max_length
     positions = np.resize(np.concatenate([np.arange(len(ids)) for ids in windows]), shape)
-    device, _ = prepare_device(config["n_gpu"])
     return {
         "settings": settings,
         "folder": str(folder / "model"),
         "input_ids": np.resize(np.concatenate(windows), shape).tolist(),
         "position_ids": positions.tolist(),
-        "batch_size": loader.batch_size,
-        "steps": steps,
-        "device": str(device),
-        "precision": precision_of(autocast(device, config.settings.precision)),
+        **ours.job_of(config, loader, steps),
         "tokens": int(loader.lengths[loader.sampler].sum()),
     }
 

@@ -25,7 +25,7 @@ from recipes.dpo.trainer import DPOTrainer
 from utils.config.paths import args_of
 from utils.config.read import merge, read_config
 from utils.errors import require
-from utils.hardware.devices import autocast, precision_of, prepare_device
+from utils.hardware.devices import prepare_device
 from utils.hardware.tuning import tune_process
 from utils.types import Built, JsonObject
 
@@ -45,9 +45,8 @@ def _build(config: ConfigParser, steps: int) -> tuple[Built, Built]:
 def prepare(args: argparse.Namespace, folder: Path) -> JsonObject:
     shipped = read_config(CONFIG)
     settings = full_config(str(CONFIG), args, folder)
-    settings["trainer"] = {name: shipped["trainer"][name] for name in ("type", "micro_batch_tokens")} | settings[
-        "trainer"
-    ]
+    kept = {name: shipped["trainer"][name] for name in ("type", "micro_batch_tokens")}
+    settings["trainer"] = kept | settings["trainer"]
     data: JsonObject = {"data_files": {"valid": None, "test": None}}
     if args.data:
         data["args"] = {"data_dir": str(args.data / "polite-prefs")}
@@ -68,15 +67,11 @@ def prepare(args: argparse.Namespace, folder: Path) -> JsonObject:
         rows.append({f"{name}_ids": ids.tolist() for name, ids in parts.items()})
     timed = rows[WARM_UP * loader.batch_size :]
     lora = PeftSettings.of(args_of(config.config, "model")).lora
-    device, _ = prepare_device(config["n_gpu"])
     return {
         "settings": settings,
         "folder": str(folder / "model"),
         "rows": rows,
-        "batch_size": loader.batch_size,
-        "steps": steps,
-        "device": str(device),
-        "precision": precision_of(autocast(device, config.settings.precision)),
+        **ours.job_of(config, loader, steps),
         "tokens": sum(len(row["prompt_ids"]) + sum(map(len, row.values())) for row in timed),
         "lora": lora and dataclasses.asdict(lora),
     }

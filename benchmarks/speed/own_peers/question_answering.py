@@ -13,7 +13,6 @@ from benchmarks.speed.clock import WARM_UP, time_steps
 from benchmarks.speed.workloads import MINILM, OPTIMIZER, ROOT, full_config
 from parse_config import ConfigParser
 from utils.errors import require
-from utils.hardware.devices import autocast, precision_of, prepare_device
 from utils.types import JsonObject
 
 TRAINERS = ["firelighter", "trainer_tuned"]
@@ -41,15 +40,11 @@ def prepare(args: argparse.Namespace, folder: Path) -> JsonObject:
         start, end = target["labels"][0].tolist()
         inputs = {name: ids[0].tolist() for name, ids in data.items() if model.reads_segments or "type" not in name}
         rows.append(inputs | {"start_positions": start, "end_positions": end})
-    device, _ = prepare_device(config["n_gpu"])
     return {
         "settings": settings,
         "folder": str(folder / "model"),
         "rows": rows,
-        "batch_size": loader.batch_size,
-        "steps": steps,
-        "device": str(device),
-        "precision": precision_of(autocast(device, config.settings.precision)),
+        **ours.job_of(config, loader, steps),
         "tokens": int(loader.lengths[loader.sampler].sum()),
     }
 
