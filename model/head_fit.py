@@ -98,7 +98,9 @@ class Probe:
         return self.inputs.new_zeros(self.inputs.shape[1], self.head.out_features)
 
     def loss_on(self, rows: Tensor, logits: Tensor) -> Tensor:
-        terms = mean_losses(self.loss, self.model.in_target_units(logits.float()), take_rows(self.targets, rows))
+        terms = mean_losses(
+            self.loss, self.model.in_target_units(logits.float()), take_rows(self.targets, rows.tolist())
+        )
         return torch.stack(list(terms.values())).sum()
 
     def fit(self, rows: Tensor, penalty: float, start: Tensor) -> Tensor:

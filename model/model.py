@@ -97,7 +97,7 @@ class TextClassifier(TransformerModel):
         head = self.output_layer()
         weight, bias = head.weight, head.bias
         head.weight = nn.Parameter(torch.eye(head.in_features).to(weight))
-        head.bias = None
+        head.register_parameter("bias", None)
         try:
             return self._head_outputs(inputs)
         finally:

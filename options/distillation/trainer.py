@@ -34,7 +34,8 @@ class DistillationTrainer(Trainer):
             raise ConfigError("With a teacher, train on the loader that prepare_loader returns, as train.py does.")
         self.distillation = loader.distillation
         self.distillation.join(self, self.loss_fn)
-        self._unsaved_state.ignored.add("distillation")
+        if self._unsaved_state:
+            self._unsaved_state.ignored.add("distillation")
 
     def train_step(self, micro_batches: list[MicroBatch]) -> dict[str, SupportsFloat]:
         self.distillation.keep_teacher()

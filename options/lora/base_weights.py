@@ -68,7 +68,7 @@ class BaseWeights:
 
 
 def _sums(tensor: Tensor) -> list[int]:
-    """Return the sums of its bits in 16 parts. They tell of a change on the tensor's own device, far faster than a hash."""
+    """Return the sums of its bits in 16 parts. They show a change far faster than a hash, on any device."""
     as_integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
     parts = tensor.detach().flatten().view(as_integers).tensor_split(16)
     return torch.stack([part.sum() for part in parts]).tolist()

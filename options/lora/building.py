@@ -71,14 +71,15 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
     if builder.init_checkpoint and (part != wanted or started is not model):
         train_part(started, wanted)
         log.info(
-            "--init: model.args.lora, freeze, dtype, quantize or keep_layers has changed, so checkpoints hold the whole model."
+            "--init: model.args.lora, freeze, dtype, quantize or keep_layers has changed, "
+            "so checkpoints hold the whole model."
         )
     return started
 
 
 def _autocast_dtype(builder: Builder) -> str:
     """Return the type that the run multiplies in. Autocast would keep a second copy of frozen weights in any other."""
-    precision = builder.settings.precision
+    precision: str = builder.settings.precision
     if precision == "auto":
         precision = best_precision(torch.device("cuda" if builder["n_gpu"] and torch.cuda.is_available() else "cpu"))
     if builder.settings.strategy == "fsdp":  # which shards a layer's weights together, and so needs one type

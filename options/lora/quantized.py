@@ -77,7 +77,7 @@ def _quantized_class(float_class: type[nn.Module]) -> type[QuantizedLayer]:
     return type(f"Quantized{float_class.__name__}", (QuantizedLayer, float_class), {"float_class": float_class})
 
 
-def _install(layer: nn.Module, float_class: type[nn.Module], packed: Tensor, state: Json) -> None:
+def _install(layer: nn.Module, float_class: type, packed: Tensor, state: Json) -> None:
     scales = state.absmax
     if state.nested:  # the scales are quantised too
         scales = _functions().dequantize_blockwise(scales, state.state2) + state.offset
@@ -158,7 +158,7 @@ def _take_over(model: PretrainedModel) -> None:
 
     for layer in model.modules():
         if type(layer).__name__ == "Linear4bit":
-            float_class = Conv1D if getattr(layer, "source_cls", None) is Conv1D else nn.Linear
+            float_class: type = Conv1D if vars(layer).get("source_cls") is Conv1D else nn.Linear
             vars(layer).update(nf=layer.out_features, nx=layer.in_features)  # as Conv1D calls them
             _install(layer, float_class, layer.weight, layer.weight.quant_state)
     for name in ("hf_quantizer", "is_quantized", "is_loaded_in_4bit", "is_4bit_serializable", "quantization_method"):

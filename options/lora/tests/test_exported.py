@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save
-from support import last
+from support import last, load
 from tiny_classifier import tiny
 
 import predict
@@ -45,7 +45,7 @@ def test_training_continues_from_an_adapter_that_holds_no_local_path(project, co
 
     continued = project.train(config, *STILL).folder
     assert probabilities(continued) == expected
-    torch.testing.assert_close(last(continued)["state_dict"], last(run)["state_dict"])
+    torch.testing.assert_close(last(continued)["state_dict"], load(run / "model_best.pth")["state_dict"])
     project.run("export", "-r", continued, "-o", project.root / "again", "--adapter")
 
     # With other settings, it is merged.
