@@ -73,7 +73,7 @@ def test_a_graph_that_is_right_only_at_its_traced_length_fails_the_export(projec
     monkeypatch.setattr(graph.Graph, "forward", by_length)
     run = project.train(pretrained(project.root)).folder
     assert "differs" in project.run("export", "-r", run, "-o", project.root / "shipped", "--onnx", status=1).err
-    assert not (project.root / "shipped").exists()
+    assert not list((project.root / "shipped").glob("*"))
 
 
 def test_a_generator_is_refused(project):

@@ -6,7 +6,7 @@ import pytest
 from marked_rows import RECIPE_OF, Marked, row
 
 GROUPED = ["--set", "data_loader.args.group_column=group", "--set", "trainer.max_steps=1"]
-PACKED = ("masked_lm", "infilling_joined")  # whose examples are not rows
+PACKED = ("masked_lm", "infilling_joined", "decoder")  # whose examples are not rows
 
 
 @pytest.mark.parametrize("variant", [variant for variant in RECIPE_OF if variant != "ranking"])
