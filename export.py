@@ -45,7 +45,8 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
             code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
             # So that truncation=True truncates where training did. A generator's `lengths` are no limit of its model.
-            if (limit := loader.describe().get("max_length")) and "lengths" not in loader.describe():
+            description = loader.describe()
+            if (limit := description.get("max_length")) and "lengths" not in description:
                 loader.tokenizer.model_max_length = limit
             loader.tokenizer.save_pretrained(folder)
 

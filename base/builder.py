@@ -230,9 +230,8 @@ class Builder:
             "pad_multiple": lambda: 8 if self["n_gpu"] and torch.cuda.is_available() else 1,  # for tensor cores
             "fast_paths": lambda: self.settings.fast_paths and has_option("fast_paths"),
             "fit_head": lambda: self.fits_head,
-            "min_warmup": lambda: (
-                200 if self.fitted_head == "keep" else 0
-            ),  # early steps at the full rate would undo it
+            # Early steps at the full rate would undo a fitted head.
+            "min_warmup": lambda: 200 if self.fitted_head == "keep" else 0,
             "weighs_classes": lambda: self.settings.weighs_classes,
             "encoder_decoder": lambda: getattr(model_config(self._model_args), "is_encoder_decoder", None),
             # A function, as few loaders need it and it may have to be fetched.

@@ -103,9 +103,7 @@ class Evaluator:
             ]
             stack.close()
 
-            (signal,) = all_reduce_max(self.stop.number)
-            if signal:
-                raise Interrupted(signal)
+            self._stop_if_signalled()
             results = sorted(itertools.chain(*all_gather(results)), key=lambda result: result.number)
             if not results:
                 raise DataError("There are no examples to score.")
@@ -117,6 +115,10 @@ class Evaluator:
             with self.autocast:
                 output = call(self.model, batch.to(self.device).data)
             yield batch, output
+        self._stop_if_signalled()
+
+    def _stop_if_signalled(self) -> None:
+        """Every process calls it, and all stop if any has had a signal."""
         if signal := all_reduce_max(self.stop.number)[0]:
             raise Interrupted(signal)
 

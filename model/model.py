@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from model.pooling import pool_by_mean, was_trained_for_mean
+from model.pooling import linear_layers, pool_by_mean, was_trained_for_mean
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
 from utils.errors import ConfigError, format_names
 from utils.log import log
@@ -175,11 +175,8 @@ class TextClassifier(TransformerModel):
 
     def output_layer(self) -> nn.Linear:
         """Each architecture has its own name for it. It is the last linear layer with an output per label."""
-        candidates = []
-        for layer in self.transformer.modules():
-            if isinstance(layer, nn.Linear) and layer.out_features == self.transformer.config.num_labels:
-                candidates.append(layer)
-        return candidates[-1]
+        labels = self.transformer.config.num_labels
+        return [layer for layer in linear_layers(self.transformer) if layer.out_features == labels][-1]
 
 
 def _input_names(transformer: PretrainedModel, tokenizer: Tokenizer | None) -> set[str]:

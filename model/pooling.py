@@ -46,17 +46,17 @@ def pool_by_mean(transformer: PretrainedModel) -> None:
     config.num_hidden_layers += 1
     mark_as_built(transformer)
 
-    linear = _linear_layers(layers[-1])
+    linear = linear_layers(layers[-1])
     for module in linear:
         _make_diagonal(module, 0)
     _, _, values, output, *_ = linear  # with no queries and keys, attention is an average
     _make_diagonal(values, 1)
     _make_diagonal(output, _RESIDUAL_RATIO)
     # The head's hidden layer passes the mean on, small enough that a tanh after it is nearly linear.
-    _make_diagonal(_linear_layers(transformer)[-2], 0.25)
+    _make_diagonal(linear_layers(transformer)[-2], 0.25)
 
 
-def _linear_layers(parent: nn.Module) -> list[nn.Linear]:
+def linear_layers(parent: nn.Module) -> list[nn.Linear]:
     return [module for module in parent.modules() if isinstance(module, nn.Linear)]
 
 
