@@ -1,6 +1,7 @@
 """Write a checkpoint as a folder that others can load, with a model card, and perhaps upload it to the Hub."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +12,15 @@ import data_loader as module_data
 import model as module_model
 from base.base_model import model_hook
 from base.inference import Inference
+from base.weights import round_weights
 from parse_config import ConfigParser
 from utils.config.lookup import Definition
-from utils.errors import UserError, run_script
+from utils.errors import run_script
 from utils.files import is_free, new_folder
 from utils.hardware.processes import run_on_rank_zero
 from utils.isolation import isolated
 from utils.log import log
-from utils.options import load_option
+from utils.options import has_option, load_option
 from utils.publish.model_card import model_card
 from utils.stored_tokenizer import is_savable
 from utils.text.files import local_path
@@ -27,6 +29,7 @@ from utils.text.files import local_path
 def write_export(config: ConfigParser, output: Path, name: str, args: argparse.Namespace) -> None:
     """Write the model, its tokenizer and its card. `name` is what the card tells readers to load."""
     loader = config.init_input_loader(module_data)
+    config.wants_lazy_weights = has_option("lazy_weights") and not args.onnx
     inference = Inference(config, module_model, torch.device("cpu"))
     model = inference.model
     if args.onnx:
@@ -39,9 +42,12 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
             code = load_option("lora", "--adapter").export_adapter(model, folder)
             metadata["library_name"] = "peft"
         else:
-            if args.dtype != "float32":
-                to_half_precision(model, args.dtype)
-            model_hook(model, "export")(folder, config.model_arguments)
+            layers = contextlib.nullcontext()
+            if config.wants_lazy_weights:
+                layers = load_option("lazy_weights").writing_layers(model, folder, args.dtype)
+            with layers:
+                round_weights(model, args.dtype)
+                model_hook(model, "export")(folder, config.model_arguments)
             code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
             # So that truncation=True truncates where training did. A generator's `lengths` are no limit of its model.
@@ -59,13 +65,6 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
         if args.onnx:
             card += load_option("onnx").add_to_export(inference, loader, folder, name, args.int8)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
-
-
-def to_half_precision(model: torch.nn.Module, dtype: str) -> None:
-    if trained_part := model_hook(model, "trained_part"):
-        trained_part.merge()  # first, so that the weights are rounded once
-    if not all(parameter.isfinite().all() for parameter in model.to(getattr(torch, dtype)).parameters()):
-        raise UserError(f"--dtype: some weights are too large for {dtype}. Use bfloat16 or float32.")
 
 
 def export(config: ConfigParser, args: argparse.Namespace) -> None:

@@ -27,6 +27,7 @@ from utils.config.paths import args_of, real_key
 from utils.config.schedulers import SchedulerBuilder
 from utils.config.schema import TrainerSettings
 from utils.errors import ConfigError, format_names
+from utils.hardware.processes import world_size
 from utils.log import log
 from utils.options import has_option, load_option
 from utils.pretrained import Tokenizer, UntrainedTokenizer, model_config, optional_model_config, tokenizer_from_config
@@ -64,6 +65,7 @@ class Builder:
         self.config = config
         self.extra = check_extra(extra)
         self.training = training
+        self.wants_lazy_weights = False
         self.checkpoint: Checkpoint | None = None  # the one that is being resumed or tested
         self.init_checkpoint: Checkpoint | None = None  # the one that --init starts from
         self.untrusted: set[str] = set()  # the texts that come from an untrusted checkpoint alone
@@ -96,10 +98,15 @@ class Builder:
         return self.checkpoint or self.init_checkpoint or {}
 
     @property
+    def loads_lazily(self) -> bool:
+        """Whether the weights of the model's layers are read only when they are used."""
+        return self.wants_lazy_weights or (self.training and self.settings.strategy == "fsdp" and world_size() > 1)
+
+    @property
     def fits_head(self) -> bool:
-        """Whether trainer.fit_head applies, which takes a pretrained model with all its layers."""
+        """Whether trainer.fit_head applies, which takes a pretrained model with all its layers in memory."""
         args = args_of(self.config, "model")
-        return bool(self.settings.fit_head and args.get("name") and not args.get("keep_layers"))
+        return bool(self.settings.fit_head and args.get("name") and not (args.get("keep_layers") or self.loads_lazily))
 
     def history(self) -> RunHistory:
         """Return what the weights that the run starts from, and its teacher, have done with data."""
@@ -318,6 +325,8 @@ class Builder:
         stored_args = {name: value for name, value in description.items() if binding.takes(name)}
         self.model_arguments = binding.partial(args, {**stored_args, **kwargs}, self._defaults()).keywords
         self._put_labels_in_order()
+        if self.training and has_option("statistics"):
+            load_option("statistics").check_memory(self, binding, args)
 
         seed_everything(derive_seed(self["seed"], "model"))
         if binding.reserved.keys() - {"keep_layers"} or "trained_part" in description:
@@ -333,10 +342,15 @@ class Builder:
         return model
 
     def construct(self, binding: Binding, args: tuple[object, ...]) -> nn.Module:
+        if self.loads_lazily:
+            return load_option("lazy_weights").construct(self, binding, args)
+        return self.construct_whole(binding, args)
+
+    def construct_whole(self, binding: Binding, args: tuple[object, ...]) -> nn.Module:
         """Call the model's constructor. A checkpoint's settings cannot make it take far more than the weights do."""
         with contextlib.ExitStack() as limits:
             if any(map(binding.takes, self.stored.get("model", {}))) or (self.checkpoint and self.untrusted):
-                limits.enter_context(AllocationLimit(self.stored))
+                limits.enter_context(AllocationLimit(self.stored, bool(self.checkpoint)))
             return binding.build(args, self.model_arguments, {})
 
     def take_first_weights(self, model: nn.Module, binding: Binding, args: tuple[object, ...]) -> nn.Module:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, SupportsFloat, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from utils.types import Checkpoint, Nested, State
 
@@ -96,8 +96,8 @@ class TrainedPart(Protocol):
     def leave_out_base(self, checkpoint: Checkpoint) -> None:
         """Take the pretrained tensors out of a checkpoint that is about to be saved, and name their source in it."""
 
-    def merge(self) -> None:
-        """Make the model a plain one again, with what was learnt in its own weights."""
+    def merge(self, layer: nn.Module | None = None) -> None:
+        """Make the model, or only that layer, a plain one again, with what was learnt in its own weights."""
 
 
 Loss: TypeAlias = MeanLoss | CountedLoss

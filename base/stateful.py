@@ -1,5 +1,6 @@
 """`trainer.stateful`: how its parts get into a checkpoint and out again."""
 
+import copy
 from collections import deque
 from collections.abc import Mapping
 from typing import TypeAlias, cast
@@ -113,9 +114,9 @@ class StatefulParts(dict[str, Part]):
             if part is self.parallel.optimizer:
                 self.parallel.load_optimizer_state(state)
             elif isinstance(part, Stateful):
-                part.load_state_dict(state)
+                part.load_state_dict(copy.deepcopy(state))  # whose tensors may map the file
             else:
-                _restored(part, state, self.parallel.device)
+                _restored(part, copy.deepcopy(state), self.parallel.device)
         except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(
                 f"The checkpoint's {name} does not fit this trainer's: {one_line(error)}\n"

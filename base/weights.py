@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from base.base_model import model_hook
-from utils.errors import CheckpointError, format_names, one_line
+from utils.errors import CheckpointError, UserError, format_names, one_line
 from utils.log import log
 from utils.options import load_option
+from utils.tensors import take_from_file
 from utils.types import Checkpoint
 
 
@@ -69,7 +70,7 @@ def _tie_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 def _equal(one: Tensor, other: Tensor) -> bool:
     """NaN is equal to NaN here."""
-    one = one.to(other)
+    one = take_from_file(one).to(other)
     return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
@@ -98,6 +99,16 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
         problem = one_line(error, 400)
         raise CheckpointError(f"The checkpoint does not fit the model. --init takes what fits. {problem}") from None
     _check_loaded(model, checkpoint["state_dict"])
+
+
+def round_weights(model: nn.Module, dtype: str) -> None:
+    """For export.py --dtype."""
+    if dtype == "float32":
+        return
+    if trained_part := model_hook(model, "trained_part"):
+        trained_part.merge()  # first, so that the weights are rounded once
+    if not all(parameter.isfinite().all() for parameter in model.to(getattr(torch, dtype)).parameters()):
+        raise UserError(f"--dtype: some weights are too large for {dtype}. Use bfloat16 or float32.")
 
 
 def in_loader_order(names: Sequence[str], loader_names: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from utils.errors import ConfigError, format_names
 from utils.log import log
 from utils.pretrained import PretrainedConfig, PretrainedModel, from_hub
+from utils.tensors import take_from_file
 from utils.types import Json, JsonObject
 
 
@@ -48,8 +49,9 @@ def load_pretrained(auto_class: AutoClass, config: PretrainedConfig, name: str, 
 
 
 def load_weights_of(
-    auto_class: AutoClass, config: PretrainedConfig, name: str, **options: Json
+    auto_class: AutoClass, config: PretrainedConfig, name: str, is_lazy: bool = False, **options: Json
 ) -> tuple[PretrainedModel, JsonObject]:
+    """With `is_lazy`, the weights go on mapping their files."""
     with from_hub(name, "model.args.name") as source:
         model, loading = auto_class.from_pretrained(
             **source,
@@ -64,8 +66,8 @@ def load_weights_of(
             f"model.args.name: {name} is quantised. That takes model.args.lora, and bitsandbytes' 4 bits."
         )
     for tensor in [*model.parameters(), *model.buffers()]:
-        if not tensor.untyped_storage().resizable():  # so it maps the file, and would change if that were written over
-            tensor.data = tensor.data.clone()
+        if not is_lazy and not tensor.untyped_storage().resizable():
+            tensor.data = take_from_file(tensor.data)
     not_loaded = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}
     model.new_parameters = [key for key, _ in model.named_parameters() if key in not_loaded]
     return model, loading

@@ -217,7 +217,9 @@ def _construct(kind: type[PretrainedConfig], fields: JsonObject) -> PretrainedCo
 
 @runtime_checkable
 class PretrainedBase(Protocol):
-    """What options/lora gives a constructor, for a run whose checkpoints name the base in place of holding it."""
+    """What an option gives a constructor, to load the pretrained weights in its own way."""
+
+    is_named_by_checkpoints: bool  # in place of their holding it
 
     def load(self, auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel: ...
 

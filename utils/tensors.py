@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from utils.errors import ConfigError, format_names
+from utils.options import has_option, load_option
 from utils.types import Json, Nested
 
 IGNORE = -100  # the target of a position that has none, as in torch's cross_entropy
@@ -193,4 +194,19 @@ def add_by_name(parts: Iterable[Mapping[str, Summand]]) -> dict[str, Summand]:
 
 def checksum(tensor: Tensor) -> int:
     as_bytes = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
-    return zlib.crc32(as_bytes.numpy().data)
+    value = zlib.crc32(as_bytes.numpy().data)
+    release(as_bytes)
+    return value
+
+
+def take_from_file(tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor that may map a file, and so would change if that were written over."""
+    copy = tensor.clone()
+    release(tensor)
+    return copy
+
+
+def release(tensor: Tensor) -> None:
+    """If it maps a file, let go of the pages that have been read."""
+    if has_option("fast_paths"):
+        load_option("fast_paths").release_pages(tensor)

@@ -28,6 +28,7 @@ from options.distillation.unlabelled import keys_of, unlabelled_rows
 from utils.config.lookup import Modules
 from utils.errors import ConfigError
 from utils.files import atomic_link, writing
+from utils.hardware import processes
 from utils.hardware.processes import is_main
 from utils.log import log
 from utils.seeding import derive_seed, preserve_generators
@@ -117,7 +118,7 @@ class Distillation:
             _ask_for_logits(trainer.model)
             with trainer.parallel.whole_model() as model:  # under FSDP a copy, on which the dry run tries the loss
                 _ask_for_logits(model)
-            check_has_logits(self.teacher, trainer.model, self.loader, trainer.device)
+                check_has_logits(self.teacher, trainer.model, self.loader, trainer.device)
 
     def _check_loss(self) -> None:
         if self.loss_fn.whole_batch and (self.loader.has_unlabelled or self.settings.joint):
@@ -164,6 +165,7 @@ class Distillation:
             assert self.teacher
             with torch.no_grad(), preserve_generators():
                 teacher = predicted_logits(call(self.teacher, batch.data), batch)
+            processes.before_communication()  # as the backward pass is about to, and the teacher may be sharded
             student = predicted_logits(output, batch)
         if self.columns:
             return student, teacher[:, self.columns]

@@ -21,14 +21,14 @@ from utils.config.lookup import Modules
 from utils.errors import CheckpointError, ConfigError, UserError
 from utils.isolation import isolated
 from utils.log import log
-from utils.options import has_option
+from utils.options import has_option, load_option
 from utils.pretrained import from_hub
 from utils.tensors import checksum
 from utils.types import Config, JsonObject
 from utils.untrusted import check_may_load, mark_untrusted
 
 # Of model.args, those that are about the student's own weights.
-_STUDENT_ONLY = ("architecture", "keep_layers", "lora", "freeze", "dtype")
+_STUDENT_ONLY = ("architecture", "keep_layers", "lora", "freeze", "dtype", "quantize")
 LABEL_ARGUMENTS = ("label_names", "output_names")  # under which a model is told what its outputs stand for
 
 
@@ -88,7 +88,10 @@ def load_teacher(
     size = sum(parameter.numel() for parameter in model.parameters())
     log.info(f"The teacher is {identity['source']}, with {size:,} parameters.")
 
-    model.requires_grad_(False).to(device).eval()
+    model.requires_grad_(False).eval()
+    if config.loads_lazily:
+        load_option("sharding").shard_teacher(model, device)
+    model.to(device)
     return Teacher(model, loader, names, identity, device, config.settings.precision, file)
 
 
@@ -101,6 +104,7 @@ def _from_checkpoint(
     if kept and config.source.is_own:  # this run has loaded it before, with any base model that it names
         experiment.untrusted = set()
     assert experiment.checkpoint
+    experiment.wants_lazy_weights = config.loads_lazily
     loader = experiment.init_input_loader(loaders)
     model = experiment.init_obj("model", models)
     load_weights(model, experiment.checkpoint)

@@ -9,9 +9,10 @@ from options.fast_paths.kernels import check_can_compile, use_hub_kernels
 from options.fast_paths.known_code import is_built_transformer
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
 from options.fast_paths.long_texts import shorten_pair, shorten_text
-from options.fast_paths.micro_batches import cost_of_a_pass, cut_off_padding, most_tokens
+from options.fast_paths.micro_batches import MOST_CPU_TOKENS, cost_of_a_pass, cut_off_padding, most_tokens
 from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
+from options.fast_paths.pages import release_pages
 from options.fast_paths.parts import in_parts
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.pieces import training_pieces
@@ -21,6 +22,7 @@ from options.fast_paths.tuning import tune_for_cpu
 from options.fast_paths.workers import keeping_workers, load_steps
 
 __all__ = [
+    "MOST_CPU_TOKENS",
     "Replay",
     "check_can_compile",
     "cost_of_a_pass",
@@ -30,6 +32,7 @@ __all__ = [
     "load_steps",
     "most_tokens",
     "onednn_linear",
+    "release_pages",
     "shorten_pair",
     "shorten_text",
     "speed_up",

@@ -103,6 +103,14 @@ class _Dropout(nn.Dropout):
         return input
 
 
+class _Ungrouped(nn.Module):
+    """What transformers needs to know of an attention layer whose keys have been repeated for each head."""
+
+    def __init__(self, is_causal: bool) -> None:
+        super().__init__()
+        self.is_causal = is_causal
+
+
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Json
 ) -> tuple[Tensor, None]:
@@ -113,6 +121,10 @@ def _attention(
         return _attention_by_sequence(module, query, key, value, lengths, **options), None
     if layout := options.pop("layout", None):
         return _attention_by_layout(module, query, key, value, layout, **options), None
+    if not query.is_cpu and query.shape[1] != key.shape[1] and query.shape[2] > 1:
+        # Without a flash kernel, as in float32 or on an older GPU, grouped queries would take the quadratic one.
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+        module = _Ungrouped(getattr(module, "is_causal", True))
     has_plain_mask = attention_mask is None or attention_mask.dtype == torch.bool
     has_extras = key.shape[1] != query.shape[1] or options.get("softcap") or options.get("s_aux") is not None
     is_cpu_float32 = eager_on_cpu(query) and query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -6,6 +6,8 @@ from torch import nn
 
 from base.base_model import model_hook
 
+MOST_CPU_TOKENS = 4096
+
 
 def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
     """Return how many tokens take as long as one more micro-batch. None where splitting is harmful, or no help."""
@@ -16,7 +18,7 @@ def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
 
 def most_tokens(model: nn.Module, device: torch.device) -> int | None:
     """Return the limit of a micro-batch where none is set. A GPU that runs out of memory says so, and a CPU dies."""
-    return 4096 if device.type == "cpu" and not _mixes_rows(model) else None
+    return MOST_CPU_TOKENS if device.type == "cpu" and not _mixes_rows(model) else None
 
 
 def _mixes_rows(model: nn.Module) -> bool:

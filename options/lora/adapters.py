@@ -180,6 +180,16 @@ class Adapter:
         return "\n".join(lines)
 
 
+def merge_layers(module: nn.Module) -> None:
+    """Do what `Adapter.merge` does, for a part of the transformer."""
+    for name, child in module.named_children():
+        while "base_layer" in child._modules:  # a mixture's experts are wrapped once for each of their weights
+            child.merge()  # type: ignore[operator]
+            child = child.get_submodule("base_layer")
+            setattr(module, name, child)
+        merge_layers(child)
+
+
 def _head_parameters(transformer: PretrainedModel) -> dict[str, torch.Tensor]:
     """Those that are trained whole: the pooler's, and all outside the body but for a vocabulary's table."""
     body = {parameter for name, parameter in transformer.base_model.named_parameters() if "pooler." not in name}

@@ -10,8 +10,9 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
+from options.lazy_weights.tensor import defer
 from utils.errors import CheckpointError, format_names
-from utils.tensors import checksum
+from utils.tensors import checksum, take_from_file
 from utils.types import Checkpoint, JsonObject
 from utils.validation import validate
 
@@ -26,6 +27,7 @@ class BaseWeights:
     is_from_checkpoint: bool = False
     keeps_stored_dtype: bool = False  # while loading, so that a float32 copy of a large model is never made
     is_quantized: bool = False  # as it loads
+    is_lazy: bool = False  # whether the matrices of its layers stay in their files
 
     # Known once it is loaded.
     auto_class: str | None = None
@@ -34,12 +36,15 @@ class BaseWeights:
     checksums: dict[str, int] = field(default_factory=dict)
     verified: dict[str, list[int]] = field(default_factory=dict)  # the `_sums` of each, when its checksum last matched
 
-    def convert(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
-        """Give it another type. One that was the base's still counts as that."""
-        if parameter.dtype == dtype or not parameter.is_floating_point():
+    def convert(self, parameter: nn.Parameter, dtype: torch.dtype, is_lazy: bool) -> None:
+        """Give it another type, now or whenever it is read. One that was the base's still counts as that."""
+        if not parameter.is_floating_point():
             return
-        is_unchanged = self.loaded.get(parameter) == checksum(parameter)
-        parameter.data = parameter.data.to(dtype)
+        is_unchanged = parameter.dtype != dtype and self.loaded.get(parameter) == checksum(parameter)
+        if is_lazy:
+            defer(parameter, dtype)
+        elif parameter.dtype != dtype:
+            parameter.data = take_from_file(parameter.data).to(dtype)
         if is_unchanged:
             self.loaded[parameter] = checksum(parameter)
 

@@ -55,6 +55,8 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
             part.base = None
         if part.base and is_adapter_folder(part.base.name):
             adapter = _continue_adapter(part, ExportedAdapter(part.base.name), binding)
+    if part.base:
+        part.base.is_lazy = builder.loads_lazily
     model = _on_base(builder, binding, args, part.base, adapter) if part.base else builder.construct(binding, args)
 
     if not builder.stored:
@@ -82,8 +84,6 @@ def _autocast_dtype(builder: Builder) -> str:
     precision: str = builder.settings.precision
     if precision == "auto":
         precision = best_precision(torch.device("cuda" if builder["n_gpu"] and torch.cuda.is_available() else "cpu"))
-    if builder.settings.strategy == "fsdp":  # which shards a layer's weights together, and so needs one type
-        return "float32"
     return {"bf16": "bfloat16", "fp16": "float16"}.get(precision, "float32")
 
 

@@ -26,6 +26,8 @@ _ROOM_FOR_A_HEAD = 2**26  # parameters
 class BaseLoader:
     """What a model's constructor gets as `pretrained_base`."""
 
+    is_named_by_checkpoints = True
+
     def __init__(self, base: BaseWeights, adapter: ExportedAdapter | None = None) -> None:
         self.base = base
         self.adapter = adapter  # the one that the run continues
@@ -57,8 +59,8 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
     if type(config) is type(own_config.get_text_config()):  # transformers has left out its parts for images or sound
         own_config = own_config.get_text_config()
     _locate(base)
-    options = {"revision": base.revision}
-    if base.keeps_stored_dtype and own_config.dtype:
+    options: JsonObject = {"revision": base.revision, "is_lazy": base.is_lazy}
+    if (base.keeps_stored_dtype or base.is_lazy) and own_config.dtype:
         options["dtype"] = own_config.dtype
 
     if base.is_quantized or getattr(own_config, "quantization_config", {}).get("quant_method") == "bitsandbytes":

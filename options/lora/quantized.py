@@ -4,10 +4,7 @@ bitsandbytes packs and unpacks the weights. Its own layer is not used, as that r
 is evaluated, after which a resumed run would differ.
 """
 
-import ctypes
 import functools
-import mmap
-import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Protocol
@@ -19,9 +16,8 @@ from model.loading import AutoClass
 from options.lora.half_weights import multiply
 from utils.errors import ConfigError, require
 from utils.pretrained import PretrainedConfig, PretrainedModel
+from utils.tensors import release
 from utils.types import Json, JsonObject
-
-_MADV_PAGEOUT = 21  # from Linux's mman.h
 
 
 def _functions() -> ModuleType:
@@ -93,7 +89,7 @@ def float_layers(transformer: PretrainedModel) -> Iterator[tuple[str, nn.Module]
     from transformers.pytorch_utils import Conv1D
 
     for name, layer in transformer.named_modules():
-        if type(layer) in (nn.Linear, Conv1D) and ".lora_" not in name:
+        if isinstance(layer, nn.Linear | Conv1D) and not isinstance(layer, QuantizedLayer) and ".lora_" not in name:
             yield name, layer
 
 
@@ -101,20 +97,15 @@ def quantize(transformer: PretrainedModel, new_parameters: list[str]) -> None:
     """Quantise the linear layers of its body, one at a time. Every layer of a head stays in float."""
     body = set(transformer.base_model.modules()) - {transformer.get_output_embeddings()}
     for name, layer in list(float_layers(transformer)):
+        if type(layer).__name__ not in ("Linear", "Conv1D"):  # a subclass may do more than multiply
+            continue
         if layer not in body or "pooler" in name or f"{name}.weight" in new_parameters:
             continue
         weight = layer.get_parameter("weight").data
         matrix = weight if isinstance(layer, nn.Linear) else weight.T
         packed, state = _functions().quantize_4bit(matrix.float().contiguous(), blocksize=64, quant_type="nf4")
         _install(layer, type(layer), packed, state)
-        _page_out(weight)
-
-
-def _page_out(weight: Tensor) -> None:
-    """A loaded weight is a view of its file, whose pages would stay resident until every layer was done."""
-    if sys.platform == "linux":
-        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), _MADV_PAGEOUT)
+        release(weight)
 
 
 def dequantize(model: nn.Module) -> None:

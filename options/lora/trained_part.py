@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from base.base_model import model_hook
 from model.transformer import TransformerModel
-from options.lora.adapters import Adapter, freeze
+from options.lazy_weights.tensor import block_matrices, materialize
+from options.lora.adapters import Adapter, freeze, merge_layers
 from options.lora.base_weights import BaseWeights
 from options.lora.half_weights import allow_half_weights
 from options.lora.quantized import QuantizedLayer, dequantize, quantize
@@ -50,6 +51,8 @@ class PartlyTrained:
         transformer = model.transformer
         if part.quantize and not any(isinstance(layer, QuantizedLayer) for layer in transformer.modules()):
             quantize(transformer, getattr(transformer, "new_parameters", []))  # as it was not, while it loaded
+        if base.is_lazy and not base.keeps_stored_dtype:  # first, as peft rounds its new weights to the base's type
+            self._convert(base, in_half=set())
         if part.lora:
             part.tokens = sorted({*part.tokens, *base.added_rows})
             self.adapter = Adapter(transformer, part.lora, part)
@@ -60,17 +63,28 @@ class PartlyTrained:
             and not (part.lora or transformer.get_input_embeddings().weight.requires_grad)
         ):
             raise ConfigError("model.args.freeze covers the embeddings, so the added tokens could not be learnt.")
-        if part.dtype != "float32" or part.quantize:
-            in_half = set()
-            if part.dtype != "float32":
-                in_half = allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens))
-            for parameter in model.parameters():
-                base.convert(parameter, getattr(torch, part.dtype) if parameter in in_half else torch.float32)
+        if part.dtype != "float32":
+            self._convert(base, allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens)))
+        elif part.quantize:
+            self._convert(base, in_half=set())
         base.name_parameters(model)
 
-    def merge(self) -> None:
-        self.model.float()
-        dequantize(self.model)
+    def _convert(self, base: BaseWeights, in_half: set[Tensor]) -> None:
+        """Give those the type of model.args.dtype, and the others float32."""
+        lazy = block_matrices(self.model) if base.is_lazy else set()
+        for parameter in self.model.parameters():
+            dtype = getattr(torch, self.part.dtype) if parameter in in_half else torch.float32
+            base.convert(parameter, dtype, is_lazy=parameter in lazy)
+
+    def merge(self, layer: nn.Module | None = None) -> None:
+        """Make the model a plain one in float32, or only that layer of it."""
+        module = self.model if layer is None else layer
+        materialize(module)
+        module.float()
+        dequantize(module)
+        if module is not self.model:
+            merge_layers(module)
+            return
         if self.adapter:
             self.adapter.merge()
         self.model.requires_grad_(True)

@@ -5,6 +5,7 @@ from options.statistics.charts import draw_chart
 from options.statistics.checks.drivers import check_gpu
 from options.statistics.checks.keys import check_checksum_names, check_own_keys, check_passed_on
 from options.statistics.checks.labels import check_classes
+from options.statistics.checks.memory import check_memory
 from options.statistics.checks.overrides import watch_subclass
 from options.statistics.checks.settings import check_trainer
 from options.statistics.checks.tokens import check_readable
@@ -24,6 +25,7 @@ __all__ = [
     "check_checksum_names",
     "check_classes",
     "check_gpu",
+    "check_memory",
     "check_own_keys",
     "check_passed_on",
     "check_readable",

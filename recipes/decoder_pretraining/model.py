@@ -23,6 +23,8 @@ class DecoderLM(ChatModel):
     Like ChatModel, it runs a batch as one row in which no document attends to another, or else a document to a row.
     """
 
+    pads_on_gpu = False  # as documents differ far too much in length
+
     def __init__(self, tokenizer: Tokenizer, start_token: int, **options: Json) -> None:
         """The loader gives `start_token`, which comes before each document."""
         options["output_format"] = {"keeps_whitespace": True}  # so that a prediction joins on to its text

@@ -49,17 +49,20 @@ class ReferenceModel:
     def load_state_dict(self, state: State) -> None:
         vars(self).update({name: state[name] for name in self.state_dict()})
 
-    def keep_first_weights(self, model: nn.Module, in_checkpoints: bool) -> None:
-        """Call it before the first update."""
-        trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    def keep_first_weights(self, model: nn.Module, names: Iterable[str], in_checkpoints: bool) -> None:
+        """Call it before the first update, with the names of the parameters that are trained."""
         self.checksum = _checksum(model)
+
+        def copies() -> dict[str, Tensor]:
+            return {name: model.get_parameter(name).detach().to("cpu", copy=True).contiguous() for name in names}
+
         if in_checkpoints:
-            self.first_weights = {name: weight.to("cpu", copy=True) for name, weight in trained.items()}
+            self.first_weights = copies()
             return
 
         def write() -> None:
             with writing(self.file):
-                save_file({name: weight.cpu().contiguous() for name, weight in trained.items()}, self.file)
+                save_file(copies(), self.file)
 
         run_on_rank_zero(write)
 

@@ -75,8 +75,9 @@ class DPOTrainer(Trainer):
     def train_step(self, micro_batches: list[MicroBatch]) -> dict[str, SupportsFloat]:
         if self.state.step == 0:
             has_lora = args_of(self.config.config, "model").get("lora") is not None
+            names = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
             with self.parallel.whole_model() as model:
-                self.reference.keep_first_weights(model, in_checkpoints=has_lora)
+                self.reference.keep_first_weights(model, names, in_checkpoints=has_lora)
         with self._means_of_statistics() as means:
             log = super().train_step(micro_batches)
         return log | means

@@ -11,7 +11,7 @@ from torch import Tensor
 from model.transformer import check_length
 from recipes.generation import unpadded
 from recipes.generation.generator import TextGenerator
-from recipes.generation.log_probs import log_probs_in_chunks
+from recipes.generation.log_probs import chunk_size, log_probs_in_chunks
 from utils.errors import ConfigError
 from utils.pretrained import Tokenizer
 from utils.tensors import IGNORE, logits_of, on_host, take
@@ -21,6 +21,9 @@ from utils.validation import validate
 
 class ChatModel(TextGenerator):
     """TextGenerator, with no padding in its passes, and without ever holding the logits of a whole batch."""
+
+    pads_on_gpu = True  # where attending to each sequence in turn launches more kernels than the padding costs
+    most_logits = staticmethod(chunk_size)  # for the estimate of memory
 
     def __init__(
         self,
@@ -69,9 +72,9 @@ class ChatModel(TextGenerator):
 
     @property
     def skips_padding(self) -> bool:  # type: ignore[override]
-        return (
-            self.skip_padding and unpadded.is_known(self.transformer) and self.passes.packs_sequences(self.transformer)
-        )
+        is_cpu = self.transformer.get_input_embeddings().weight.is_cpu
+        is_wanted = self.skip_padding and (is_cpu or not self.pads_on_gpu)
+        return is_wanted and unpadded.is_known(self.transformer) and self.passes.packs_sequences(self.transformer)
 
     def _check_lengths(self, max_input: int, max_output: int) -> None:
         setting = "max_length (with any rise in model.args.generation.max_new_tokens)"

@@ -7,16 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK = 2**23  # logits: 32 MiB
+CHUNK = 2**23  # logits: 32 MiB, which stays near a processor's cache
+GPU_CHUNK = 2**27  # 512 MiB, as each chunk costs a dozen launches
 LEAST_ROWS = 128  # below which the matrix product is slow
 
 Head = Callable[[Tensor], Tensor]  # hidden states [positions, width] -> logits [positions, vocabulary]
 
 
+def chunk_size(device: torch.device) -> int:
+    return CHUNK if device.type == "cpu" else GPU_CHUNK
+
+
 @torch.compiler.disable
 def log_probs_in_chunks(head: Head, hidden: Tensor, labels: Tensor, vocabulary: int, head_is_trained: bool) -> Tensor:
     """hidden [positions, width], labels [positions] -> [positions]."""
-    rows = max(LEAST_ROWS, CHUNK // vocabulary)
+    rows = max(LEAST_ROWS, chunk_size(hidden.device) // vocabulary)
     parts = []
     for chunk, chunk_labels in zip(hidden.split(rows), labels.split(rows), strict=True):
         if not torch.is_grad_enabled():

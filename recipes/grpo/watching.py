@@ -71,17 +71,18 @@ class Watcher:
         log.info("A sample at step %d: %r -> %r", step, shorten(best["text"], 100), shorten(best["reply"], 100))
 
     def check_signal(self, replies: Sequence[Reply], total_steps: int) -> None:
-        """Count the batches with none. After trainer.signal_patience, the run ends, or raises if it never had any."""
+        """Count the batches with none. After trainer.signal_patience the run ends. One that never has any raises."""
         idle_batches = 0 if any(reply.advantage for reply in replies) else self.idle_batches + 1
         self.has_had_signal |= not idle_batches
         problem = f"For {idle_batches} batches, no reply has had a higher reward than another to the same prompt"
-        if idle_batches >= self.patience:
+        is_whole_run = idle_batches * self.loader.repeats >= total_steps
+        if idle_batches >= self.patience or (is_whole_run and self.patience < math.inf):
             advice = "To go on all the same, resume with --set trainer.signal_patience=null."
             message = f"{problem}, so training stops. {self._cause(replies)} {advice}"
             if not self.has_had_signal:
                 raise NoSignal(message)
             log.warning("%s", message)
-        elif idle_batches * self.loader.repeats >= total_steps:
+        elif is_whole_run:
             log.warning("%s, so this run has learnt nothing. %s", problem, self._cause(replies))
         self.idle_batches = idle_batches
 

@@ -37,7 +37,8 @@ class MaskedLM(TransformerModel):
         self.transformer = make_transformer(AutoModelForMaskedLM, config, name, pretrained_base)
         check_length(self.transformer, max_length)
         self.keeps_pooler = False
-        if (name or keeps_pooler) and not pretrained_base:  # a classifier would load that base itself
+        names_base = pretrained_base and pretrained_base.is_named_by_checkpoints  # which a classifier would load itself
+        if (name or keeps_pooler) and not names_base:
             self._keep_pooler(name)
 
     def _keep_pooler(self, name: str | None) -> None:

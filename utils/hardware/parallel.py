@@ -14,6 +14,7 @@ from utils.config.schema import TrainerSettings
 from utils.errors import ConfigError
 from utils.hardware.processes import world_size
 from utils.options import load_option
+from utils.tensors import map_tensors, take_from_file
 from utils.types import Built, State
 
 
@@ -97,7 +98,7 @@ class Parallel:
 
     @contextlib.contextmanager
     def whole_model(self) -> Iterator[nn.Module]:
-        """The plain model, the same in every process, to evaluate with no further communication."""
+        """The plain model, the same in every process, which each may call as often as it likes."""
         if world_size() > 1:
             for buffer in self.model.buffers():  # batch-norm statistics differ by process
                 dist.broadcast(buffer, 0)
@@ -111,7 +112,7 @@ class Parallel:
         return self.optimizer.state_dict()
 
     def load_optimizer_state(self, state: State) -> None:
-        self.optimizer.load_state_dict(state)
+        self.optimizer.load_state_dict(map_tensors(take_from_file, state))
 
 
 class _DataParallel(nn.DataParallel):

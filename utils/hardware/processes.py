@@ -16,6 +16,10 @@ from utils.tensors import add_by_name
 T = TypeVar("T")
 
 
+def before_communication() -> None:
+    """FSDP puts a function here, as another process may be waiting for weights that this one holds."""
+
+
 def _joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
@@ -71,6 +75,7 @@ def all_reduce_max(*values: int) -> list[int]:
     if world_size() == 1:
         return list(values)
     tensor = torch.tensor(values, dtype=torch.int64)
+    before_communication()
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()
 
@@ -79,6 +84,7 @@ def all_gather(value: T) -> list[T]:
     """Every process's value, in every process."""
     values = [value] * world_size()
     if world_size() > 1:
+        before_communication()
         dist.all_gather_object(values, value)
     return values
 
@@ -93,6 +99,7 @@ def run_on_rank_zero(action: Callable[[], T]) -> T:
             outcome[0] = action()
         except RunError as error:
             outcome[0] = error
+    before_communication()
     dist.broadcast_object_list(outcome)
     if isinstance(outcome[0], RunError):
         raise outcome[0]

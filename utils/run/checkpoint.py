@@ -1,5 +1,6 @@
 """The checkpoint file: one dict of tensors and plain data. docs/checkpoints.md lists its keys."""
 
+import os
 import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from utils.errors import CheckpointError, ConfigError, is_out_of_memory, one_line
 from utils.files import atomic_write
+from utils.options import has_option, load_option
 from utils.run.contents import OddContents, check_archive, vetted
 from utils.tensors import map_tensors
 from utils.types import Checkpoint, Json
 from utils.untrusted import Untrusted
 
 FORMAT_VERSION = 2
+MAPPED_FROM = 2**27  # bytes. The tensors of a larger file are read when they are used.
 _TRAINING_STATE = ("parameters", "optimizer", "lr_scheduler", "scaler", "progress", "logs")
 
 
@@ -87,8 +90,9 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     for key, value in checkpoint.items():
         contents[key] = map_tensors(on_cpu, checked_serializable(value, key))
     contents["format_version"] = FORMAT_VERSION
+    save = load_option("lazy_weights").save if has_option("lazy_weights") else torch.save
     with atomic_write(path) as file:
-        torch.save(contents, file)
+        save(contents, file)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -113,7 +117,9 @@ def _read(path: Path) -> Json:
             check_archive(archive, path.stat().st_size)
             if broken := archive.testzip():  # torch.load does not verify the checksums that it wrote
                 raise zipfile.BadZipFile(f"bad checksum in {broken}")
-        return torch.load(path, map_location="cpu", weights_only=True)
+            is_packed = any(member.compress_type for member in archive.infolist())
+        is_mapped = path.stat().st_size > MAPPED_FROM and not is_packed and os.name != "nt"  # which would lock the file
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
     except pickle.UnpicklingError:
         raise OddContents("it holds Python objects, which are unsafe to load") from None
     except (OddContents, PermissionError):

@@ -16,6 +16,12 @@ BATCH = {"input_ids": torch.tensor([[2, 7, 8, 9, 3]]), "attention_mask": torch.o
 Classifier = transformers.AutoModelForSequenceClassification
 
 
+@pytest.fixture(autouse=True)
+def in_float32(monkeypatch):
+    """On some processors, bitsandbytes' own layers would predict in bf16."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
 def nf4(**settings):
     skipped = ["pooler", "classifier", "pre_classifier", "score"]
     return transformers.BitsAndBytesConfig(

@@ -139,6 +139,11 @@ def test_a_run_with_no_signal_stops_and_says_why(project, changes, named):
     assert "learnt nothing" in project.train("-r", result.folder, "--set", "trainer.signal_patience=null").err
 
 
+def test_a_short_run_with_no_signal_fails_too(project):
+    config = tiny(project.root, loss={"args": {"rewards": ["exact_reward"]}}, trainer={"max_steps": 2})
+    assert "loss.args.rewards" in project.train(config, status=1).err.partition("error: ")[2]
+
+
 @pytest.mark.exhaustive
 def test_a_run_whose_signal_runs_out_is_validated_and_finishes(project):
     def early(reply, row):

@@ -1,0 +1,63 @@
+"""Exporting a large model a layer at a time, in transformers' own sharded format."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from base.weights import round_weights
+from model.transformer import TransformerModel
+from options.lazy_weights.tensor import blocks, materialize
+from utils.files import write_json
+
+LARGE = 2**28  # weights, which is 1 GiB in float32
+_WEIGHTS = "model.safetensors"
+
+
+def is_large(model: nn.Module) -> bool:
+    if not isinstance(model, TransformerModel) or model.export_needs_its_class:
+        return False
+    # A byte holds two weights in 4 bits.
+    return sum(weight.numel() * (2 if weight.dtype == torch.uint8 else 1) for weight in model.parameters()) >= LARGE
+
+
+@contextlib.contextmanager
+def writing_layers(model: nn.Module, folder: Path, dtype: str) -> Iterator[None]:
+    """Write each layer of a large model to a file, and take it out of the model. The block exports what is left."""
+    files = []
+    if isinstance(model, TransformerModel) and is_large(model):
+        for name in list(blocks(model.transformer)):
+            files.append(folder / f"{name}.safetensors")
+            _write_layer(model, name, files[-1], dtype)
+    materialize(model)
+    yield
+    if files:
+        _write_index(folder, [*files, *sorted(folder.glob("model.safetensors")), *sorted(folder.glob("model-0*"))])
+
+
+def _write_layer(model: TransformerModel, name: str, file: Path, dtype: str) -> None:
+    layer = model.transformer.get_submodule(name)
+    materialize(layer)
+    if model.trained_part:
+        model.trained_part.merge(layer)
+    round_weights(layer, dtype)
+    with tempfile.TemporaryDirectory(dir=file.parent) as draft:  # transformers knows what files call each weight
+        model.transformer.save_pretrained(draft, state_dict=layer.state_dict(prefix=f"{name}."), max_shard_size=2**50)
+        Path(draft, _WEIGHTS).rename(file)
+    model.transformer.set_submodule(name, nn.Module())
+    layer.to("meta")
+
+
+def _write_index(folder: Path, files: list[Path]) -> None:
+    places = {}
+    size = 0
+    for number, file in enumerate(files, 1):
+        shard = file.rename(folder / f"model-{number:05}-of-{len(files):05}.safetensors")
+        size += shard.stat().st_size
+        with safe_open(shard, "pt") as tensors:
+            places |= dict.fromkeys(tensors.keys(), shard.name)
+    write_json(folder / f"{_WEIGHTS}.index.json", {"metadata": {"total_size": size}, "weight_map": places})

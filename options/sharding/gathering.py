@@ -1,0 +1,83 @@
+"""Sharded weights that any process can use alone, as if they were whole.
+
+Gathering a tensor takes every process, and they may want different ones: they have unequal numbers of batches, and
+generate texts of unequal length. So before each gather they agree on one. A process that has nothing to ask for takes
+part in the others' gathers, until all have come to the same point.
+"""
+
+import functools
+import itertools
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from options.lazy_weights.tensor import LazyTensor, Source, read, replace_values
+from utils.hardware import processes
+from utils.tensors import take_from_file
+
+_NONE = 2**62  # which is after every number
+_numbers = itertools.count()  # every process makes the same tensors in the same order
+_by_number: weakref.WeakValueDictionary[int, "_Shards"] = weakref.WeakValueDictionary()
+
+
+class _Shards:
+    def __init__(self, tensor: DTensor) -> None:
+        self.tensor = tensor
+        self.number = next(_numbers)
+        _by_number[self.number] = self
+
+    def gather(self) -> Tensor:
+        on_device = self.tensor.detach().to(self.tensor.device_mesh.device_type)  # from the host, if it is offloaded
+        whole = on_device.full_tensor()  # type: ignore[attr-defined]
+        return whole if whole.untyped_storage().nbytes() == whole.nbytes else whole.clone()  # uneven ones are padded
+
+
+def _wait_for_turn(wanted: int) -> None:
+    """The lowest number goes first, so processes that are in different layers fall into step."""
+    while True:
+        number = torch.tensor(wanted)
+        dist.all_reduce(number, dist.ReduceOp.MIN)
+        if number == wanted:
+            return
+        _by_number[int(number)].gather()
+
+
+@functools.lru_cache(1)  # as a layer may use its weight several times
+def _gathered(shards: _Shards) -> Tensor:
+    _gathered.cache_clear()
+    _wait_for_turn(shards.number)
+    return shards.gather()
+
+
+def serve_others() -> None:
+    """Return when no process needs a tensor any more. It must come before any other communication."""
+    _gathered.cache_clear()
+    _wait_for_turn(_NONE)
+
+
+def as_whole(tensor: DTensor, device: torch.device) -> LazyTensor:
+    """Return a tensor that is gathered whenever it is used. Every process must call this, and keep the result."""
+    processes.before_communication = serve_others
+    shards = _Shards(tensor)
+    return LazyTensor(Source(lambda: _gathered(shards).to(device)), tensor.shape, tensor.dtype, device)
+
+
+def shard_of(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
+    """Return this process's rows of a tensor that all have, divided as FSDP does. No others are read."""
+    size = -(-len(whole) // mesh.size())
+    start = size * mesh.get_local_rank()
+    rows = take_from_file(read(whole).detach()[start : start + size]).to(device)
+    stride = torch.empty(whole.shape, device="meta").stride()
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=stride)
+
+
+def shard_frozen(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> None:
+    """Divide the lazy weights of a model that is only called, such as a teacher, and move the rest to `device`."""
+    for parameter in model.parameters():
+        if isinstance(parameter, LazyTensor):
+            replace_values(parameter, as_whole(shard_of(parameter, mesh, device), device))
+    model.to(device)
