@@ -3,6 +3,9 @@
 Run from the project's folder, with cran.all.1400, cran.qry and cranqrel in $FIRELIGHTER_DATA/cranfield:
 python -m benchmarks.ranking_cranfield
 It writes the data that configs/cranfield.json reads. A run that is already finished is not repeated.
+
+Cranfield's codes 1 to 4 become grades 4 to 1, and unjudged documents 0. The one document a query with code -1 is left
+out, and so is the title at the start of an abstract. The model reads 128 tokens, and the loss is the normalised one.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""The click and annotation files of Baidu-ULTR (Zou et al., 2022), whose texts are token ids."""
+"""The click and annotation files of Baidu-ULTR (Zou et al., 2022), whose texts are token ids.
+
+A click file has a line for each query, and then a line for each of its results. Positions are counted by line, as in
+the code of Hager et al. The two titles below are left out of click files, and kept in annotations and in predicting.
+Annotations are grouped by the query itself, as some queries share a qid.
+"""
 
 import itertools
 from collections.abc import Iterator

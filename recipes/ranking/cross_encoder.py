@@ -24,7 +24,10 @@ def examination_curve(logits: Tensor, positions: list[int]) -> dict[int, float]:
 
 
 class CrossEncoder(TransformerModel):
-    """`transformer` alone scores relevance. The position table and the masked-LM head only help to train it."""
+    """`transformer` alone scores relevance. The position table and the masked-LM head only help to train it.
+
+    In evaluation, a position that is deeper than any in training counts as the deepest.
+    """
 
     training_only = ("examination", "token_head")
 

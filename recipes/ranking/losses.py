@@ -2,6 +2,8 @@
 
 `output` has relevance and perhaps examination logits, and `target` clicks and perhaps propensities, each [rows].
 target["rows"] is [queries, most documents]: each query's rows in order of position, and then -1.
+The weights on the clicks carry no gradient. ips_listwise and dla learn nothing from a query with no click, unless
+`normalize` is set, which trains such a query towards equal scores.
 """
 
 import math
