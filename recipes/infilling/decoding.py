@@ -1,4 +1,8 @@
-"""Filling a batch of canvases. Each step writes one word into every canvas that is not finished."""
+"""Filling a batch of canvases. Each step writes one word into every canvas that is not finished.
+
+Greedy decoding takes the likeliest gap, and then the likeliest pair of a word and what to leave beside it. A sample
+depends on the seed and the input's row number, and not on its batch.
+"""
 
 import math
 from typing import Literal, Protocol, TypedDict

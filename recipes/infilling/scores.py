@@ -21,7 +21,13 @@ class _Target(TypedDict):
 
 
 class InfillingLoss:
-    """Per word, an upper bound on the negative log-likelihood. The part named `order` is its constant, -log n!."""
+    """Per word, an upper bound on the negative log-likelihood. The part named `order` is its constant, -log n!.
+
+    A sentence of n tokens can be written in n! orders. Training draws k from 0 to n - 1, keeps k random tokens, and
+    turns each missing run into a blank. With a the mean log-probability of the actions that write a missing token, the
+    loss is -log n! - n * a, whose expectation is the bound. For InsT, k runs to n, where the only action is to stop,
+    and the factor is n + 1. The batch's sum is divided by its words, of which a piece that ends in @@ is not one.
+    """
 
     def count(self, target: _Target) -> dict[str, Tensor]:
         words = target["words"].sum()
@@ -34,7 +40,11 @@ class InfillingLoss:
 
 
 class InfillingPerplexity:
-    """Per word, from model.args.n_mc orders of each sentence."""
+    """Per word, from model.args.n_mc orders of each sentence.
+
+    A sentence's probability is estimated as n! times its mean probability over those random orders. On average the
+    perplexity falls towards the true one as n_mc grows.
+    """
 
     method = "log_likelihood"
 
