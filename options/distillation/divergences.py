@@ -1,4 +1,8 @@
-"""How far a student's outputs are from its teacher's."""
+"""How far a student's outputs are from its teacher's.
+
+A classifier is compared over its classes, a multi-label one over yes and no for each label, and a model that predicts
+tokens at each labelled token. A regression takes the squared error, on the scale of mse_loss and with no temperature.
+"""
 
 import torch
 import torch.nn.functional as F
