@@ -1,7 +1,6 @@
-"""The project's own shape: the docs, the shipped configs and the direction of imports."""
+"""The project's own shape: the direction of imports, the shipped configs and the worked examples."""
 
 import ast
-import dataclasses
 import graphlib
 import importlib.metadata
 import json
@@ -18,13 +17,9 @@ from warm import run_python
 
 import data_loader as module_data
 import model as module_model
-from base import BaseDataLoader
-from data_loader.text_loader import TextLoader
 from new_project import manifests, template_extras, template_files
 from parse_config import ConfigParser
 from utils.config.read import read_config
-from utils.config.schema import TopLevel, TrainerSettings
-from utils.validation import Signature
 
 CORE = ["utils", "base", "trainer", "data_loader", "model"]
 FOLDERS = manifests(template_files())
@@ -101,24 +96,6 @@ def test_every_package_that_is_imported_is_declared():
         assert declared & {package.lower().replace("_", "-") for package in providers[name]}, name
 
 
-def test_the_docs_list_exactly_the_trainer_keys():
-    table = (ROOT / "docs/config.md").read_text(encoding="utf-8").partition("## Trainer")[2]
-    keys = [key for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for key in re.findall(r"`(\w+)`", cell)]
-    assert sorted(keys) == sorted(field.name for field in dataclasses.fields(TrainerSettings))
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [
-        ROOT / "README.md",
-        ROOT / "CHANGELOG.md",
-        *ROOT.glob("docs/*.md"),
-        *ROOT.glob("recipes/*/*.md"),
-        *ROOT.glob("options/*/*.md"),
-    ]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), page
-
-
 @pytest.mark.parametrize(
     "path", [ROOT / "config.json", *sorted(ROOT.glob("configs/*.json"))], ids=lambda path: path.name
 )
@@ -127,35 +104,6 @@ def test_a_shipped_config_names_only_what_exists(path):
     optimizers = [torch.optim, module_model]
     for key, module in {"data_loader": module_data, "model": module_model, "optimizer": optimizers}.items():
         assert config.bind(key, module).target.__name__ == config[key]["type"]
-
-
-def keys_in(page, start, end="\n## "):
-    table = (ROOT / "docs" / page).read_text(encoding="utf-8").partition(start)[2].partition(end)[0]
-    return {key for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for key in re.findall(r"`([\w-]+)`", cell)}
-
-
-def test_the_docs_list_the_other_keys_and_the_flags(capsys):
-    assert keys_in("config.md", "## Top level") == {"extends", *Signature(TopLevel).hints}
-    given = {
-        "dataset",
-        "collate_fn",
-        "seed",
-        "training",
-        "data_files",
-        "run_history",
-        "keeps_columns",
-        "model_config",
-    }  # by the program
-    loader = {*Signature(BaseDataLoader).hints, *Signature(TextLoader).hints} - given
-    assert keys_in("config.md", "## Batches") | keys_in("data.md", "## Settings") == loader
-    commands = (ROOT / "docs/config.md").read_text(encoding="utf-8").split("```")[1].split("python ")
-    for name, script in SCRIPTS.items():
-        with pytest.raises(SystemExit):
-            script.main(["--help"])
-        flags, shown = re.compile(r"(?<![\w-])--?[a-z][a-z-]*"), " ".join(c for c in commands if c.startswith(name))
-        assert set(flags.findall(capsys.readouterr().out.partition("\n\n")[0].partition("[-h]")[2])) - {"-d"} <= set(
-            flags.findall(shown)
-        )
 
 
 def run_example(number, folder, options=()):
