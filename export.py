@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,9 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
         load_option("onnx", "--onnx").check_model(inference)
 
     model_hook(model, "prepare_export")()
+    dtype = args.dtype or "float32"
+    if config.wants_lazy_weights and not (args.dtype or args.adapter):
+        dtype = load_option("lazy_weights").choose_dtype(inference)
     with new_folder(output) as folder:
         metadata = model_hook(model, "card_metadata")()
         if args.adapter:
@@ -44,9 +48,9 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
         else:
             layers = contextlib.nullcontext()
             if config.wants_lazy_weights:
-                layers = load_option("lazy_weights").writing_layers(model, folder, args.dtype)
+                layers = load_option("lazy_weights").writing_layers(model, folder, dtype)
             with layers:
-                round_weights(model, args.dtype)
+                round_weights(model, dtype)
                 model_hook(model, "export")(folder, config.model_arguments)
             code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
@@ -60,11 +64,13 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
         card = model_card(
             config.stored, config.config, config.test_dir, inference.calibration, metadata, settings, name, code
         )
-        if args.dtype != "float32":
-            card += f"\nThe weights here are rounded to {args.dtype}. The scores are from before that.\n"
+        if dtype != "float32":
+            card += f"\nThe weights here are rounded to {dtype}. The scores are from before that.\n"
         if args.onnx:
             card += load_option("onnx").add_to_export(inference, loader, folder, name, args.int8)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+        for file in folder.glob("*.safetensors"):  # which only their owner could read
+            shutil.copymode(folder / "README.md", file)
 
 
 def export(config: ConfigParser, args: argparse.Namespace) -> None:
@@ -85,7 +91,7 @@ def main(argv: Sequence[str] | None = None, extra: Sequence[Definition] = ()) ->
     )
     parser.add_argument("-o", "--output", metavar="DIR", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="for a LoRA run: only the adapter, and not merged")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the weights")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="of the weights")
     parser.add_argument("--onnx", action="store_true", help="also write onnx/model.onnx")
     parser.add_argument("--int8", action="store_true", help="with --onnx: and onnx/model_int8.onnx, which is faster")
     parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hugging Face repository, made private")
@@ -94,7 +100,7 @@ def main(argv: Sequence[str] | None = None, extra: Sequence[Definition] = ()) ->
     args = parser.parse_args(argv)
     if args.int8 and not args.onnx:
         parser.error("--int8 needs --onnx")
-    if args.adapter + args.onnx + (args.dtype != "float32") > 1:
+    if args.adapter + args.onnx + (args.dtype not in (None, "float32")) > 1:
         parser.error("give only one of --adapter, --onnx and --dtype")
     if args.public and not args.push:
         parser.error("--public needs --push")

@@ -68,7 +68,7 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
 
 @dataclass
 class Manifest:
-    """A folder's manifest.toml. docs/architecture.md explains each key."""
+    """A folder's manifest.toml. The template's CONTRIBUTING.md explains each key."""
 
     about: str = ""
     default: bool = False

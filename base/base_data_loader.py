@@ -37,7 +37,7 @@ EVAL_BATCH_SIZE = 128  # the most, unless the config says otherwise
 class BaseDataLoader(Generic[Input, Output]):
     """Batches of (data, target) whose content depends on the seed, the epoch and the step, and on nothing else."""
 
-    # What a subclass may declare. docs/extending.md explains each.
+    # What a subclass may declare.
     tokenizer: Tokenizer = None
     decides: Sequence[str] = ()  # names from `describe` that the config may not set again for the model or the loss
     fixed_by_weights: Sequence[str] = ()  # arguments that --set may not change for a checkpoint

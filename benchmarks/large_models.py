@@ -6,7 +6,6 @@ Each case is whole processes on the CPU, from loading to the last checkpoint. It
 """
 
 import argparse
-import json
 import os
 import re
 import socket
@@ -15,13 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
-from benchmarks.gpu_check.workloads import write_rows
+from benchmarks.gpu_check.workloads import write_base, write_rows
 from benchmarks.speed.workloads import ROOT
 from utils.errors import RunError, run_script
-from utils.pretrained import UntrainedTokenizer
-from utils.text.tokenizers import fit_tokenizer
 
 # The shapes of TinyLlama 1.1B.
 LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "vocab_size": 32000}
@@ -35,17 +30,6 @@ CASES = {
     "trl": [],
 }
 TRL = Path(__file__).parent / "speed/scripts/qlora_script.py"
-
-
-def write_base(folder: Path, rows: Path, fields: dict[str, int], dtype: torch.dtype = torch.float32) -> None:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    texts = [json.loads(line)["text"] for line in rows.read_text().splitlines()]
-    tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: [*texts, "user assistant :"] * 2)
-    tokenizer.add_special_tokens({"eos_token": "</s>"})
-    tokenizer.save_pretrained(folder)
-    config = LlamaConfig(**fields, pad_token_id=tokenizer.pad_token_id, eos_token_id=tokenizer.eos_token_id)
-    AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
 
 
 def peak_of(*command: object) -> tuple[float, str]:

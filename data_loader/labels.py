@@ -68,7 +68,9 @@ def items_of(value: Json, separator: str) -> list[Json]:
         return value.split(separator)
     try:
         return json.loads(value)
-    except (ValueError, RecursionError):  # pandas writes ['a', 'b']
+    except RecursionError:
+        return [[[value]]]  # which is refused as any list within a list is
+    except ValueError:  # pandas writes ['a', 'b']
         return ["".join(groups) for groups in _LIST_ITEM.findall(value)]
 
 

@@ -50,7 +50,7 @@ class Calibration(Protocol):
 
 
 class Checkpoint(TypedDict, total=False):
-    """The contents of a checkpoint file. docs/checkpoints.md explains each key. Loading checks these types."""
+    """The contents of a checkpoint file. The template's CONTRIBUTING.md has each key. Loading checks these types."""
 
     format_version: NonNegativeInt
     step: NonNegativeInt

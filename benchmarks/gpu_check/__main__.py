@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_check.checks import STRATEGIES, Checks
-from benchmarks.gpu_check.workloads import RECIPES
+from benchmarks.gpu_check.workloads import ADAPTERS, RECIPES, installed
 from utils.errors import one_line
 from utils.hardware.devices import best_precision, prepare_device
 
@@ -25,8 +25,11 @@ SECONDS = 450  # after which no more is started
 def plan(checks: Checks, device: torch.device) -> dict[str, Callable[[], str] | str]:
     """Each step by its title, or why it cannot run here."""
     steps: dict[str, Callable[[], str] | str] = {name: functools.partial(checks.recipe, name) for name in RECIPES}
+    for name, (packages, _) in ADAPTERS.items():
+        steps[name] = functools.partial(checks.recipe, name) if installed(*packages) else f"it needs {packages[-1]}"
     # A CPU only shows that the check itself works, for which one recipe is enough.
     names = list(RECIPES)[:1] if device.type == "cpu" else list(RECIPES)
+    names += ["lora"] if installed("peft") else []
     for precision in ("auto", "bf16", "fp16"):
         steps[precision] = functools.partial(checks.precision, precision, names)
     if device.type == "cuda" and best_precision(device) != "bf16":

@@ -1,7 +1,6 @@
 """Each check raises if it fails, and otherwise returns what it measured."""
 
 import contextlib
-import importlib.util
 import io
 import json
 import socket
@@ -14,12 +13,22 @@ import torch
 
 import export
 import test
-from benchmarks.gpu_check.workloads import RECIPES, STEPS, speed_configs, tiny_config, write_rows
+from benchmarks.gpu_check.workloads import (
+    RECIPES,
+    STEPS,
+    TINY_BASE,
+    installed,
+    speed_configs,
+    tiny_config,
+    write_base,
+    write_rows,
+)
 from predict import load
 from train import train
 from utils.run.checkpoint import load_checkpoint
 
 STRATEGIES = ("ddp", "zero", "fsdp")
+_PEERS = {"trainer_grouped": "accelerate", "trl_grouped": "trl"}  # with the package that each needs
 _ROOT = Path(__file__).parents[2]
 # The most that a run's weights may differ from the reference's, as a share of how far training has moved them.
 _TOLERANCE = {"fp32": 0.01, "bf16": 0.3, "fp16": 0.3, "auto": 0.3}
@@ -33,6 +42,7 @@ class Checks:
         self.data = folder / "rows.jsonl"
         if not self.data.exists():
             write_rows(self.data, 120, vocabulary=50, longest=12)
+            write_base(folder / "base", self.data, TINY_BASE)
 
     def train(self, name: str, run_id: str, changes: dict[str, object] | None = None) -> Path:
         config = tiny_config(name, self.data, self.folder) | {"n_gpu": self.n_gpu}
@@ -69,7 +79,7 @@ class Checks:
             test.main(["-r", str(folder)])
         if json.loads(scores.getvalue())["loss"] is None:
             raise AssertionError("the test loss is not finite")
-        load(folder).predict(RECIPES[name][-1])
+        load(folder).predict(RECIPES.get(name, RECIPES["chat"])[-1])
         export.main(["-r", str(folder), "-o", str(folder / "exported")])
         return f"{difference:.1g} from the CPU; resume is {'exact' if is_exact else 'NOT bit for bit'}"
 
@@ -112,10 +122,8 @@ class Checks:
                 self.train_in_halves(name, strategy, {"trainer.strategy": strategy})
 
     def speed(self) -> str:
-        steps = 30 if self.n_gpu else 2
-        peers = []
-        if self.n_gpu and importlib.util.find_spec("accelerate"):
-            peers = ["trainer_grouped"]
+        steps = 20 if self.n_gpu else 2
+        peers = [peer for peer, package in _PEERS.items() if installed(package)]
         configs = map(str, speed_configs(self.folder, steps, on_gpu=bool(self.n_gpu)))
         options = [f"--steps={steps}", "--repeats=1", *self._cpu_flag(), "--peers", *peers]
         return self._run_module("benchmarks.speed", *configs, *options).replace(f"{self.folder}/", "")

@@ -1,10 +1,13 @@
 """Made-up data and models with random weights, so that the check needs no network."""
 
+import importlib.util
 import json
 import random
 from pathlib import Path
 
 from utils.config.read import merge
+from utils.pretrained import UntrainedTokenizer
+from utils.text.tokenizers import fit_tokenizer
 from utils.types import Config, JsonObject
 
 STEPS = 6
@@ -30,6 +33,15 @@ RECIPES: dict[str, tuple[str, JsonObject, str, JsonObject, str, list[str]]] = {
     "ranking": ("CrossEncoder", _ENCODER, "RankingLoader", {"objective": "two_tower"}, "ClickLoss", ["w1", "w2", "w3"]),
     "tagging": ("TokenTagger", _ENCODER, "TaggingLoader", {}, "TagCrossEntropy", ["w1 w2"]),
 }
+# Chat on a saved base: the packages that each needs, and its model.args.
+ADAPTERS: dict[str, tuple[list[str], JsonObject]] = {
+    "lora": (["peft"], {"lora": {}}),
+    "qlora": (["peft", "bitsandbytes"], {"lora": {}, "quantize": "nf4"}),
+}
+TINY_BASE = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 64}
+TINY_BASE |= {"intermediate_size": 128, "vocab_size": 64}
+_BASE = {"num_hidden_layers": 8, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 2048}
+_BASE |= {"intermediate_size": 5632, "vocab_size": 32000}  # half a billion parameters
 # BERT-base, GPT-2 and T5-small, which are transformers' defaults, with their batch sizes.
 _FULL_SIZE = {"classification": ("bert", 128), "causal_lm": ("gpt2", 32), "seq2seq": ("t5", 64)}
 
@@ -57,8 +69,26 @@ def write_rows(path: Path, count: int, vocabulary: int, longest: int) -> Path:
     return path
 
 
+def write_base(folder: Path, rows: Path, fields: JsonObject) -> Path:
+    """Save a random Llama, with a tokenizer for these rows, as a pretrained model would be."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    texts = [json.loads(line)["text"] for line in rows.read_text().splitlines()]
+    tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: [*texts, "user assistant :"] * 2)
+    tokenizer.add_special_tokens({"eos_token": "</s>"})
+    tokenizer.save_pretrained(folder)
+    config = LlamaConfig(**fields, pad_token_id=tokenizer.pad_token_id, eos_token_id=tokenizer.eos_token_id)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def tiny_config(name: str, data: Path, save_dir: Path) -> Config:
     """With no dropout and plain SGD, so that every device and precision should give nearly the same weights."""
+    if name in ADAPTERS:
+        config = tiny_config("chat", data, save_dir) | {"name": name, "tokenizer": None}
+        config["model"]["args"] = {"name": str(save_dir / "base"), **ADAPTERS[name][1]}
+        config["optimizer"]["args"]["lr"] = 0.2
+        return config
     model, architecture, loader, args, loss, _ = RECIPES[name]
     return {
         "name": name,
@@ -83,6 +113,10 @@ def tiny_config(name: str, data: Path, save_dir: Path) -> Config:
     }
 
 
+def installed(*packages: str) -> bool:
+    return all(map(importlib.util.find_spec, packages))
+
+
 def speed_configs(folder: Path, steps: int, on_gpu: bool) -> list[Path]:
     if not on_gpu:  # only to show that the benchmark runs
         sizes = {"classification": tiny_config("classification", write_rows(folder / "speed.jsonl", 99, 50, 9), folder)}
@@ -94,6 +128,12 @@ def speed_configs(folder: Path, steps: int, on_gpu: bool) -> list[Path]:
             sizes[name] = merge(tiny_config(name, data, folder), {"data_loader": {"args": args}})
             sizes[name]["data_loader"]["args"].pop("max_target_length", None)
             sizes[name]["model"]["args"] = {"architecture": {"model_type": model_type}}
+    chats = write_rows(folder / "chats.jsonl", (steps + 2) * 8, vocabulary=50, longest=600 if on_gpu else 9)
+    base = write_base(folder / "speed_base", chats, _BASE if on_gpu else TINY_BASE)
+    for name, (packages, _) in ADAPTERS.items():
+        if installed(*packages):
+            changes = {"data_loader": {"args": {"validation_split": 0, "max_length": 1024}}}
+            sizes[name] = merge(tiny_config(name, chats, folder), changes | {"model": {"args": {"name": str(base)}}})
     for name, config in sizes.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
     return [folder / f"{name}.json" for name in sizes]

@@ -97,6 +97,7 @@ def prepare(settings: JsonObject, steps: int, folder: Path) -> JsonObject:
         **job_of(config, loader, steps),
         "tokens": sum(batch.tokens for batch in timed),
         "lora": peft.lora and dataclasses.asdict(peft.lora),
+        "quantize": peft.quantize,
         "flops_per_token": (2 if peft.lora else 3) * counter.get_total_flops() / sum(batch.tokens for batch in sample),
     }
 

@@ -49,7 +49,12 @@ def run(job: JsonObject, optimizer: dict[str, float], variant: str) -> dict[str,
             lora_dropout=lora["dropout"],
             target_modules=lora["targets"],
         )
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["folder"])
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(job["precision"], torch.float32)
+    loading: JsonObject = {"dtype": dtype} if lora else {}  # as we keep frozen weights
+    if job["quantize"]:
+        in_4_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": job["quantize"], "bnb_4bit_compute_dtype": dtype}
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(**in_4_bits)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["folder"], **loading)
     rows = datasets.Dataset.from_list(warm_up + timed)
     trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, peft_config=adapter)
     trainer.remove_callback(transformers.PrinterCallback)

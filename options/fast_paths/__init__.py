@@ -18,7 +18,7 @@ from options.fast_paths.passes import FastPasses
 from options.fast_paths.pieces import training_pieces
 from options.fast_paths.projection import allow_narrowing
 from options.fast_paths.replay import Replay
-from options.fast_paths.tuning import tune_for_cpu
+from options.fast_paths.tuning import return_large_blocks, tune_for_cpu
 from options.fast_paths.workers import keeping_workers, load_steps
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "most_tokens",
     "onednn_linear",
     "release_pages",
+    "return_large_blocks",
     "shorten_pair",
     "shorten_text",
     "speed_up",

@@ -10,7 +10,7 @@ from torch import nn
 
 _MARK = "built_as"  # see mark_as_built, in model/passes.py
 _LIBRARIES = ("torch", "transformers", "peft")
-_OUR_MODULES = ("options.fast_paths", "options.lora")  # of the faster layers, and those in half precision
+_OUR_MODULES = ("options.fast_paths", "options.lora", "options.sharding")
 # These may be added anywhere, as they work on each position alone or only hold other layers.
 _PER_POSITION = (
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh),

@@ -2,6 +2,7 @@
 
 from options.lazy_weights.building import construct
 from options.lazy_weights.exporting import writing_layers
+from options.lazy_weights.precision import choose_dtype
 from options.lazy_weights.saving import save
 
-__all__ = ["construct", "save", "writing_layers"]
+__all__ = ["choose_dtype", "construct", "save", "writing_layers"]

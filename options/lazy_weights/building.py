@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from base.builder import Builder
 from model.loading import AutoClass, load_pretrained
-from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, replace_values
+from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, expect_passing_copies, replace_values
 from utils.config.allocation import RANDOM_FILLS
 from utils.config.binding import Binding
 from utils.pretrained import PretrainedConfig, PretrainedModel, is_adapter_folder
@@ -81,6 +81,7 @@ def _deferring_fills() -> Iterator[None]:
 
 def construct(builder: Builder, binding: Binding, args: tuple[object, ...]) -> nn.Module:
     """Return the model in float32, with lazy matrices in its layers."""
+    expect_passing_copies()
     name = builder.model_arguments.get("name")
     if name and not builder.stored and binding.takes("pretrained_base") and not is_adapter_folder(name):
         model = binding.build(args, builder.model_arguments | {"pretrained_base": MappedBase(name)}, {})

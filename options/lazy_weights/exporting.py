@@ -39,17 +39,23 @@ def writing_layers(model: nn.Module, folder: Path, dtype: str) -> Iterator[None]
         _write_index(folder, [*files, *sorted(folder.glob("model.safetensors")), *sorted(folder.glob("model-0*"))])
 
 
-def _write_layer(model: TransformerModel, name: str, file: Path, dtype: str) -> None:
-    layer = model.transformer.get_submodule(name)
+def make_plain(model: TransformerModel, layer: nn.Module, dtype: str) -> None:
+    """Read one of its layers, add what LoRA has learnt, and only then round it."""
     materialize(layer)
     if model.trained_part:
         model.trained_part.merge(layer)
     round_weights(layer, dtype)
+
+
+def _write_layer(model: TransformerModel, name: str, file: Path, dtype: str) -> None:
+    layer = model.transformer.get_submodule(name)
+    make_plain(model, layer, dtype)
     with tempfile.TemporaryDirectory(dir=file.parent) as draft:  # transformers knows what files call each weight
         model.transformer.save_pretrained(draft, state_dict=layer.state_dict(prefix=f"{name}."), max_shard_size=2**50)
         Path(draft, _WEIGHTS).rename(file)
     model.transformer.set_submodule(name, nn.Module())
-    layer.to("meta")
+    for parameter in layer.parameters():  # which others may still refer to
+        parameter.data = parameter.new_empty(0)
 
 
 def _write_index(folder: Path, files: list[Path]) -> None:

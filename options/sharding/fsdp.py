@@ -13,14 +13,14 @@ from torch.distributed.tensor import DTensor
 
 from model.transformer import TransformerModel
 from options.lazy_weights.tensor import blocks, materialize, replace_values
-from options.sharding.gathering import as_whole, serve_others, shard_of
+from options.sharding.gathering import as_whole, gather_leanly, serve_others, shard_of
 from options.sharding.zero import parameters_of
 from utils.errors import ConfigError, format_names
 from utils.hardware.devices import autocast, precision_of
 from utils.hardware.parallel import Parallel
 from utils.hardware.processes import world_size
 from utils.log import log
-from utils.tensors import map_tensors
+from utils.tensors import map_tensors, take_from_file
 from utils.types import State
 
 _HOST = torch.device("cpu")
@@ -62,14 +62,27 @@ class FullySharded(Parallel):
         if precision_of(autocast(self.device, self.settings.precision)) == "bf16":
             in_layers = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, output_dtype=torch.float32)
 
+        # Sharding a frozen head would save nothing, as all outside the layers is whole throughout a pass.
+        self.unsharded = _frozen_head(self.model)
+        for table in self.unsharded:
+            table.data = take_from_file(table.data).to(self.device)
+
         policies = dict.fromkeys(blocks(self.model).values(), in_layers)
         policies |= dict.fromkeys([*_own_embeddings(self.model), self.model], MixedPrecisionPolicy())
         for module, policy in policies.items():
             materialize(module)
-            whole = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
-            fully_shard(module, mesh=self.mesh, offload_policy=offload, mp_policy=policy)
-            for parameter in whole:  # which the optimizer still holds
+            whole = {parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)}
+            sharded = fully_shard(
+                module, mesh=self.mesh, offload_policy=offload, mp_policy=policy, ignored_params=self.unsharded
+            )
+            if self.device.type == "cpu" and module is not self.model:
+                gather_leanly(sharded)
+            for parameter in whole - self.unsharded:  # which the optimizer still holds
                 parameter.data = parameter.new_empty(0)
+
+    def refresh(self) -> None:
+        if any(table.requires_grad for table in self.unsharded):
+            raise ConfigError("Under fsdp, a vocabulary that model.args.lora or freeze has frozen cannot be unfrozen.")
 
     def sync(self, last: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # holding gradients back would keep them unsharded
@@ -84,7 +97,10 @@ class FullySharded(Parallel):
         # The small ones, such as norms and adapters, are gathered once.
         largest = max(parameter.numel() for parameter in self.model.parameters())
         for name, parameter in self.model.named_parameters():
-            whole = as_whole(parameter, self.device)  # type: ignore[arg-type]
+            if not isinstance(parameter, DTensor):
+                self.plain.get_parameter(name).data = parameter.data
+                continue
+            whole = as_whole(parameter, self.device)
             is_small = parameter.ndim == 1 or 1000 * parameter.numel() < largest
             replace_values(self.plain.get_parameter(name), whole.clone() if is_small else whole)
         try:
@@ -119,13 +135,21 @@ def _on_host(tensor: Tensor) -> Tensor:
     return as_whole(tensor, _HOST) if isinstance(tensor, DTensor) else tensor
 
 
+def _frozen_head(model: nn.Module) -> set[nn.Parameter]:
+    """Return the weights of the vocabulary head, where model.args.lora or freeze has frozen them."""
+    if not isinstance(model, TransformerModel) or not model.trained_part:
+        return set()
+    head = model.transformer.get_output_embeddings()
+    return set() if head is None else {weight for weight in head.parameters() if not weight.requires_grad}
+
+
 def _own_embeddings(model: nn.Module) -> list[nn.Module]:
-    """Return a language model's input embeddings, unless they are tied. They need not be whole for the whole pass."""
+    """Return a decoder's input embeddings, unless the head shares them. A pass needs them only as it begins."""
     if not isinstance(model, TransformerModel) or model.transformer.config.is_encoder_decoder:
         return []
     table = model.transformer.get_input_embeddings()
     head = model.transformer.get_output_embeddings()
-    is_apart = type(table).__name__ == "Embedding" and head is not None and head.weight is not table.weight
+    is_apart = isinstance(table, nn.Embedding) and head is not None and head.weight is not table.weight
     return [table] if is_apart else []
 
 

@@ -8,11 +8,13 @@ part in the others' gathers, until all have come to the same point.
 import functools
 import itertools
 import weakref
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
 from options.lazy_weights.tensor import LazyTensor, Source, read, replace_values
@@ -22,6 +24,27 @@ from utils.tensors import take_from_file
 _NONE = 2**62  # which is after every number
 _numbers = itertools.count()  # every process makes the same tensors in the same order
 _by_number: weakref.WeakValueDictionary[int, "_Shards"] = weakref.WeakValueDictionary()
+
+
+class _GatherInPlace:
+    """FSDP's all-gather, for a CPU. That of gloo takes a second buffer as large as the output."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool) -> None:
+        parts = output_tensor.chunk(group.size())
+        parts[group.rank()].copy_(input_tensor)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+
+
+def gather_leanly(layer: FSDPModule) -> None:
+    """On a CPU, where gathers do not overlap with the arithmetic, keep two copies of a layer and not three."""
+    assert isinstance(layer, nn.Module)
+    layer.set_custom_all_gather(_GatherInPlace())  # type: ignore[arg-type]
+    # Left to itself, FSDP keeps each layer's buffer until it has gathered the next.
+    layer.register_forward_pre_hook(lambda module, _: module.unshard(), prepend=True)
 
 
 class _Shards:

@@ -30,6 +30,7 @@ class ComparedRun:
     folder_name: str = ""
     config: Config = field(default_factory=dict)
     step: int | None = None  # of the best checkpoint
+    data: list[list[str]] = field(default_factory=list)  # the sha256 of its training files, and of its validation ones
     validation_scores: dict[str, float] = field(default_factory=dict)
     tested: JsonObject = field(default_factory=dict)  # tested.json
     test_scores: Scores | None = None
@@ -44,6 +45,7 @@ class ComparedRun:
             self.config = without_secrets(read_config(self.run_dir / "config.json"))  # an older run kept them
             best = _best_of(RunFolder(self.run_dir))
             self.step = best.get("step")
+            self.data = [list(best.get("data_files", {}).get(split, {}).values()) for split in ("train", "valid")]
             scores = best.get("scores", {}).items()
             self.validation_scores = {name: score for name, score in scores if name.startswith("val_")}
         if self.test_dir:

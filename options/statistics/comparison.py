@@ -108,6 +108,9 @@ class Comparison:
         if len(self.groups) > 1:
             groups = "; ".join(format_names(run.name for run in group) for group in self.groups[:8])
             yield f"These were not tested on the same rows, so their test scores cannot be compared: {groups}."
+        trained = [run for run in self.runs if any(run.data)]
+        if others := [run.name for run in trained if run.data != trained[0].data]:
+            yield f"The training or validation files of {format_names(others)} differ from those of {trained[0].name}."
         if untested := [run.name for run in self.runs if not run.test_scores or not run.test_scores.rows]:
             yield f"For paired differences, first run test.py on {format_names(untested)}."
         if others := [pair.run.name for pair in self.pairs if pair.losses_differ]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
 from options.tokens.special import end_token_id
+from recipes.generation import unpadded
 from recipes.generation.decoding import OutputFormat
 from recipes.generation.sampling import SeededSampler
+from recipes.generation.serving import copy_sentencepiece, spell_out_greedy
 from utils.errors import ConfigError
 from utils.pretrained import PretrainedConfig, Tokenizer
 from utils.tensors import IGNORE, on_host, take
@@ -23,6 +26,8 @@ _ROUTER_LOSSES = {
     "router_aux_loss_coef": ("aux_loss", "encoder_aux_loss", "decoder_aux_loss"),
     "router_z_loss_coef": ("encoder_z_loss", "decoder_z_loss"),
 }
+_ENCODER_DECODERS = ("t5", "mt5", "bart")
+_NOT_DECODING = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id", "transformers_version")
 
 
 @dataclass
@@ -203,6 +208,13 @@ class TextGenerator(TransformerModel):
             )
         return terms
 
+    def export(self, folder: Path, arguments: JsonObject) -> None:
+        super().export(folder, arguments)
+        if not self.encoder_decoder:
+            spell_out_greedy(folder)
+            if arguments.get("name"):
+                copy_sentencepiece(arguments["name"], folder)
+
     def head_input(self) -> nn.Module:
         return self.transformer.get_decoder()
 
@@ -249,6 +261,42 @@ class TextGenerator(TransformerModel):
 
     def generate(self, ids: Tensor, lengths: Tensor, **options: object) -> list[str]:
         """ids [batch, length], padded on the right. `options` are for transformers' `generate`."""
+        if options or not self._decodes_by_itself():
+            outputs = self._transformers_generate(ids, lengths, options)
+        else:
+            outputs = self._decode_greedily([row[:n] for row, n in zip(ids.tolist(), lengths.tolist(), strict=True)])
+        end_tokens = self.transformer.generation_config.eos_token_id
+        texts = []
+        for new_ids in outputs:
+            text = self.output_format.text(self.tokenizer, new_ids, end_tokens)
+            texts.append(Unfinished(text) if set(end_tokens).isdisjoint(new_ids) else text)
+        return texts
+
+    def _decodes_by_itself(self) -> bool:
+        """Return whether decoding is plainly greedy, in an architecture for which stepping.py is tested."""
+        settings = self.transformer.generation_config.to_diff_dict()
+        plain = _Decoding(settings.get("max_new_tokens", 0)).as_arguments()
+        is_greedy = all(plain.get(key) == value for key, value in settings.items() if key not in _NOT_DECODING)
+        config = self.transformer.config
+        rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+        is_known = config.model_type in _ENCODER_DECODERS or (unpadded.is_known(self.transformer) and not rescales)
+        return is_greedy and is_known and self.passes.takes_any_shape(self.transformer)
+
+    @torch.no_grad()
+    def _decode_greedily(self, prompts: list[list[int]]) -> list[list[int]]:
+        from recipes.generation.stepping import Decoder, EncoderDecoder, decode_greedily  # which imports transformers
+
+        settings = self.transformer.generation_config
+        if self.encoder_decoder:
+            return decode_greedily(
+                EncoderDecoder(self.transformer, prompts), settings.max_new_tokens, settings.eos_token_id
+            )
+        # Padding after a shared opening would take up part of a sliding window.
+        has_window = bool(getattr(self.transformer.config, "sliding_window", None))
+        decoder = Decoder(self.transformer, prompts, shares_opening=not has_window and len(prompts) > 1)
+        return decode_greedily(decoder, settings.max_new_tokens, settings.eos_token_id)
+
+    def _transformers_generate(self, ids: Tensor, lengths: Tensor, options: dict[str, object]) -> list[list[int]]:
         width = ids.shape[1]
         columns = torch.arange(width, device=ids.device).expand_as(ids)
         if self.encoder_decoder:
@@ -266,12 +314,7 @@ class TextGenerator(TransformerModel):
         if self.mixes_rows:
             options["output_router_logits"] = False  # whose loss fails on a cache
         output = self.transformer.generate(input_ids=ids, attention_mask=mask.long(), **options)
-        end_tokens = self.transformer.generation_config.eos_token_id
-        texts = []
-        for new_ids in output[:, first_new:].tolist():
-            text = self.output_format.text(self.tokenizer, new_ids, end_tokens)
-            texts.append(Unfinished(text) if set(end_tokens).isdisjoint(new_ids) else text)
-        return texts
+        return output[:, first_new:].tolist()
 
 
 def _check_is_causal(config: PretrainedConfig) -> None:

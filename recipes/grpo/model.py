@@ -12,8 +12,9 @@ from recipes.generation import unpadded
 from recipes.generation.chat import ChatModel
 from recipes.generation.generator import TextGenerator
 from recipes.generation.log_probs import log_probs_in_chunks
+from recipes.generation.stepping import Decoder
 from recipes.grpo.prefix_tree import prefix_tree
-from recipes.grpo.sampling import Decoder, Sample, write_replies
+from recipes.grpo.sampling import Sample, write_replies
 from utils.tensors import IGNORE, host_copy, logits_of, on_host, take
 from utils.types import Json, Unfinished
 

@@ -11,11 +11,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
 
-from data_loader.text_loader import pad
-from recipes.generation.chat_template import common_length
-from utils.pretrained import PretrainedModel
+from recipes.generation.stepping import Decoder
 from utils.tensors import to_device
 
 
@@ -24,39 +21,6 @@ class Sample:
     tokens: list[int] = field(default_factory=list)  # with the one that ends it, if it came to an end
     log_probs: list[float] = field(default_factory=list)  # of each, at the temperature
     entropy: float = 0.0  # summed over its tokens
-
-
-class Decoder:
-    """A transformer with the cache of its rows. `logits` [rows, vocabulary] are those of each row's next token."""
-
-    def __init__(self, transformer: PretrainedModel, prompts: Sequence[list[int]], shares_opening: bool) -> None:
-        """With `shares_opening`, what all prompts begin with is run once. Their padding then comes after that."""
-        self.transformer = transformer
-        self.caches: dict[str, Cache] = {}  # its name differs among architectures and versions of transformers
-        shared = min(common_length(prompts[0], prompt[:-1]) for prompt in prompts) if shares_opening else 0
-        self.mask = torch.ones(1 if shared else len(prompts), 0, dtype=torch.long)
-        if shared:
-            self.extend([prompts[0][:shared]])
-            self.select([0] * len(prompts))
-        self.extend([prompt[shared:] for prompt in prompts])
-
-    def extend(self, rows: Sequence[list[int]]) -> None:
-        """Add these tokens to each row."""
-        ids = pad(rows, 0, left=True)
-        self.mask = torch.cat([self.mask, pad([[1] * len(row) for row in rows], 0, left=True)], 1)
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": positions}
-        inputs = to_device(inputs, self.transformer.device)
-        output = self.transformer(**inputs, **self.caches, use_cache=True, logits_to_keep=1)
-        self.caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        self.logits = output.logits[:, -1].float()
-
-    def select(self, rows: list[int]) -> None:
-        """Go on with these rows, of which some may be repeated."""
-        (cache,) = self.caches.values()
-        if rows != list(range(len(self.mask))):
-            cache.reorder_cache(to_device(torch.tensor(rows), self.transformer.device))
-            self.mask = self.mask[rows]
 
 
 def write_replies(

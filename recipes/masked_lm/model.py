@@ -7,8 +7,16 @@ from torch import Tensor, nn
 
 from model.loading import load_weights_of
 from model.passes import mark_as_built
-from model.transformer import PretrainedBase, TransformerModel, check_length, make_config, make_transformer
+from model.transformer import (
+    READS_PADDING,
+    PretrainedBase,
+    TransformerModel,
+    check_length,
+    make_config,
+    make_transformer,
+)
 from utils.pretrained import Tokenizer
+from utils.tensors import take
 from utils.types import JsonObject
 
 
@@ -73,4 +81,6 @@ class MaskedLM(TransformerModel):
 
     def forward(self, positions: Tensor, **inputs: Tensor) -> Tensor:
         """positions: bool [batch, length] -> logits [chosen, vocabulary]."""
+        if self.transformer.config.model_type in READS_PADDING:
+            return take(self.by_length(lambda **rows: self.transformer(**rows).logits, inputs), positions)
         return self.passes.output_at(self.transformer, positions, **inputs).logits

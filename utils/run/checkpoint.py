@@ -1,4 +1,4 @@
-"""The checkpoint file: one dict of tensors and plain data. docs/checkpoints.md lists its keys."""
+"""The checkpoint file: one dict of tensors and plain data. utils/types.py lists its keys."""
 
 import os
 import pickle

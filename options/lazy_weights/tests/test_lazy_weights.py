@@ -9,6 +9,7 @@ import transformers
 from support import last
 from tiny_classifier import pretrained, tiny
 
+import predict
 from options.lazy_weights import exporting, save
 from options.lazy_weights.tensor import LazyTensor, Source, defer
 from utils.config.read import merge
@@ -64,8 +65,6 @@ def test_an_export_by_layers_holds_the_same_weights(project, monkeypatch, kind, 
 
 
 def test_a_mapped_checkpoint_may_be_written_over_once_it_is_loaded(project, topics, monkeypatch):
-    import predict
-
     monkeypatch.setattr(checkpoint, "MAPPED_FROM", 0)
     file = project.train(tiny(topics)).folder / "model_best.pth"
     predictor = predict.load(file)

@@ -68,11 +68,14 @@ def footprint(transformer: PretrainedModel, setup: Setup) -> Footprint:
     largest_layer = max(map(_count, layers), default=0)
     if setup.processes > 1 and setup.strategy == "fsdp":
         share = 0 if setup.offloads else 1 / setup.processes
-        # Two layers are whole at a time, with the buffer that gathers the next, and so is all outside the layers.
-        outside = _count(transformer) - sum(map(_count, layers))
-        whole = 3 * largest_layer * (2 if setup.is_half else 4) + outside * weights / _count(transformer)
-        weights, gradients, states = weights * share + whole, gradients * share, states * share
-        gradients += 0 if setup.lora_rank else whole
+        # Two layers are whole at a time, with the buffer that gathers the next on a GPU, and so is the head.
+        in_use = (2 if setup.is_cpu else 3) * largest_layer * (2 if setup.is_half else 4)
+        head = table.numel() * weights / _count(transformer)
+        if setup.lora_rank:  # which leaves it unsharded
+            weights -= head
+        weights = weights * share + in_use + head
+        gradients = gradients * share + (0 if setup.lora_rank else in_use + head)
+        states *= share
     else:
         if setup.processes > 1:
             gradients *= 2  # for DDP's buckets

@@ -82,3 +82,11 @@ def test_what_cannot_be_compared_is_not(project, topics):
         ("b", "mine")
     }
     assert "not its run's best" in project.refused(runs[0] / "checkpoint-step4.pth", runs[1], script="compare")
+
+
+def test_a_change_in_the_training_file_is_named(project, topics):
+    first = project.train(tiny(topics)).folder
+    assert "files of" not in compared(project, first, project.train(tiny(topics)).folder)[0]
+    with (topics / "train.csv").open("a") as file:
+        file.write("a bone,dogs\n")
+    assert "training or validation files of" in compared(project, first, project.train(tiny(topics)).folder)[0]
