@@ -47,6 +47,7 @@ class Predictor:
         self.inference = Inference(config, module_model, self.device)
         self.model = self.inference.model
         self.tokenizer = self.loader.tokenizer or model_hook(self.model, "tokenizer")
+        self.is_tuned = self.device.type == "cpu" and has_option("fast_paths")
 
     def predict(self, texts: Json) -> list[JsonObject]:
         """Return the rows that predict.py gives for these texts, or for a table with the run's columns."""
@@ -65,7 +66,7 @@ class Predictor:
                 )
         if not inputs:
             return []
-        return self._run(inputs)
+        return list(map(_as_json, self._run(inputs)))
 
     def predict_file(self, path: str | Path) -> list[JsonObject]:
         """The rows that predict.py --data gives."""
@@ -73,6 +74,9 @@ class Predictor:
 
     def stream_file(self, path: str | Path) -> Iterator[JsonObject]:
         """The same rows, with only a few thousand in memory at a time. "-" is the standard input."""
+        return map(_as_json, self._rows_of(path))
+
+    def _rows_of(self, path: str | Path) -> Iterator[JsonObject]:
         with as_file(str(path), self.loader.input_columns()) as file:
             yield from self.loader.in_input_order(self._run_on_file(locate(file)))
 
@@ -96,7 +100,12 @@ class Predictor:
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
         with isolated(), self.inference.evaluator(self.loader.for_inputs(inputs)) as evaluator:
-            return [json.loads(to_json(row)) for row in evaluator.run().predictions]
+            result = load_option("fast_paths").run_predictions(evaluator) if self.is_tuned else evaluator.run()
+            return result.predictions
+
+
+def _as_json(row: JsonObject) -> JsonObject:
+    return json.loads(to_json(row))
 
 
 def load(
@@ -127,7 +136,9 @@ def predict(config: ConfigParser, args: argparse.Namespace) -> None:
     if args.texts:
         rows = predictor.predict(args.texts)
     else:
-        rows = predictor.stream_file(args.data)
+        if predictor.is_tuned and config.settings.fast_paths:
+            load_option("fast_paths").lay_out_weights(predictor.model)
+        rows = predictor._rows_of(args.data)
 
     if args.output and is_main():
         count = write_predictions(local_path(args.output), rows)

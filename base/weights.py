@@ -1,5 +1,6 @@
 """Putting a checkpoint's weights into a model that has just been built."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from base.base_model import model_hook
 from utils.errors import CheckpointError, UserError, format_names, one_line
 from utils.log import log
-from utils.options import load_option
-from utils.tensors import take_from_file
+from utils.options import has_option, load_option
+from utils.tensors import release
 from utils.types import Checkpoint
 
 
@@ -70,8 +71,10 @@ def _tie_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 def _equal(one: Tensor, other: Tensor) -> bool:
     """NaN is equal to NaN here."""
-    one = take_from_file(one).to(other)
-    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+    like = one.to(other)
+    is_equal = torch.equal(like, other) or torch.allclose(like, other, rtol=0, atol=0, equal_nan=True)
+    release(one)
+    return is_equal
 
 
 def _check_loaded(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
@@ -94,7 +97,8 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Raises unless every tensor ends up as it is stored."""
     checkpoint = _with_all_tensors(model, checkpoint)
     try:
-        model.load_state_dict(checkpoint["state_dict"])
+        with load_option("fast_paths").ReleasingCopies() if has_option("fast_paths") else contextlib.nullcontext():
+            model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
         problem = one_line(error, 400)
         raise CheckpointError(f"The checkpoint does not fit the model. --init takes what fits. {problem}") from None

@@ -87,9 +87,7 @@ def test_the_gpu_check_passes_on_the_cpu(project):
     report = project.root / "report.md"
     assert "Everything passed" in finish(project.start("-m", "benchmarks.gpu_check", "--cpu", "-o", report))
     rows = [line for line in report.read_text().splitlines() if "| passed" in line]
-    assert (
-        len(rows) == len(gpu_check.RECIPES) + len(gpu_check.ADAPTERS) + 5
-    )  # three precisions, several processes and the speed
+    assert len(rows) == len(gpu_check.RECIPES) + len(gpu_check.ADAPTERS) + 5  # 3 precisions, processes and speed
     assert sum("resume is exact" in row for row in rows) == len(gpu_check.RECIPES) + len(gpu_check.ADAPTERS)
     if not torch.cuda.is_available() and not torch.backends.mps.is_available():
         assert "There is no GPU" in finish(project.start("-m", "benchmarks.gpu_check"))

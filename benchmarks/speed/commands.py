@@ -1,8 +1,10 @@
 """Time whole commands, from Python's start to its exit, beside scripts that do the same with transformers.
 
-python -m benchmarks.speed.commands --data FOLDER train classify generate
+python -m benchmarks.speed.commands --data FOLDER train classify generate chat
 
-FOLDER holds banking77/ and shakespeare/. The peers' scripts are in benchmarks/speed/scripts/. Linux and macOS only.
+FOLDER holds banking77/, shakespeare/ and taskmaster4/.
+With --folder, the models are kept for the next time.
+The peers' scripts are in benchmarks/speed/scripts/. Linux and macOS only.
 """
 
 import argparse
@@ -66,45 +68,66 @@ def train(data: Path, folder: Path, _: Sequence[int]) -> dict[str, Command]:
     script = [SCRIPTS / "trainer_script.py", MINILM, data / "banking77/train.csv", folder / "peer"]
     return {
         "firelighter": training("banking77.json", data / "banking77", folder, "trainer.epochs=1"),
-        "Trainer, grouped": script,
         "Trainer, tuned": script,
     }
 
 
+def prepare(command: Command, folder: Path, *export_flags: str) -> None:
+    """Train and export, unless the folder has that already."""
+    if not (folder / "exported").exists():
+        run(command, folder)
+        run([ROOT / "export.py", "-r", folder / "best.pth", "-o", folder / "exported", *export_flags], folder)
+
+
 def classify(data: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
     """The 10,003 rows of banking77's training file."""
-    run(training("banking77.json", data / "banking77", folder, "trainer.max_steps=30"), folder)
-    return predicting("pipeline", data / "banking77/train.csv", folder, batch_sizes)
+    prepare(training("banking77.json", data / "banking77", folder, "trainer.epochs=1"), folder, "--onnx", "--int8")
+    inputs = data / "banking77/train.csv"
+    int8 = [ROOT / "predict.py", "-r", folder / "exported", "--data", inputs, "-o", folder / "int8.jsonl"]
+    return predicting("pipeline", inputs, folder, batch_sizes) | {"firelighter, int8": int8}
+
+
+def one_text(data: Path, folder: Path, _: Sequence[int]) -> dict[str, Command]:
+    """With that classifier, and with the code in its card."""
+    prepare(training("banking77.json", data / "banking77", folder, "trainer.epochs=1"), folder, "--onnx", "--int8")
+    (folder / "one.csv").write_text("text\nWhere is my card?\n")
+    card = (folder / "exported/README.md").read_text(encoding="utf-8").rpartition("```python")[2].partition("```")[0]
+    code = f"import os; os.chdir({str(folder)!r})\n{card}\nprint(logits('Where is my card?').argmax())"
+    return predicting("pipeline", folder / "one.csv", folder, [1]) | {"the card's ONNX code": ["-c", code]}
 
 
 def generate(data: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
     """Greedily, with a t5-small that has had just enough training to end its sentences."""
     changes = ["trainer.max_steps=10", "model.args.generation={}", "trainer.eval_at_start=false", "metrics=[]"]
-    run(training("shakespeare.json", data / "shakespeare", folder, *changes), folder)
+    prepare(training("shakespeare.json", data / "shakespeare", folder, *changes), folder)
     lines = (data / "shakespeare/test.modern.nltktok").read_text(encoding="utf-8").splitlines(keepends=True)
     (folder / "inputs.txt").write_text("".join(lines[:GENERATED_ROWS]), encoding="utf-8")
     return predicting("generate", folder / "inputs.txt", folder, batch_sizes)
 
 
-def predicting(peer: str, inputs: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
-    """The peer gets the export of the run in `folder`, and the batch size at which it is fastest.
+def chat(data: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
+    """Replies of up to 64 tokens to the first turns of Taskmaster-4, from SmolLM2-135M with LoRA."""
+    changes = ["trainer.max_steps=10", "trainer.monitor=off", "data_loader.data_files.valid=null"]
+    changes += ["model.args.generation.max_new_tokens=64"]
+    prepare(training("chat.json", data / "taskmaster4", folder, *changes), folder)
+    rows = (data / "taskmaster4/train.jsonl").read_text(encoding="utf-8").splitlines()[-GENERATED_ROWS:]
+    turns = (next(turn for turn in json.loads(row)["messages"] if turn["role"] == "user") for row in rows)
+    (folder / "inputs.txt").write_text("".join(" ".join(turn["content"].split()) + "\n" for turn in turns), "utf-8")
+    return predicting("generate", folder / "inputs.txt", folder, batch_sizes)
 
-    When tuned, it also sorts its inputs by length.
-    """
-    checkpoint = folder / "best.pth"
-    run([ROOT / "export.py", "-r", checkpoint, "-o", folder / "exported"], folder)
+
+def predicting(peer: str, inputs: Path, folder: Path, batch_sizes: Sequence[int]) -> dict[str, Command]:
+    """The peer gets the export of the run in `folder`, sorts its inputs by length, and has its best batch size."""
     script = [SCRIPTS / f"{peer}_script.py", folder / "exported", inputs, folder / "peer.jsonl"]
-    commands: dict[str, Command] = {
-        "firelighter": [ROOT / "predict.py", "-r", checkpoint, "--data", inputs, "-o", folder / "ours.jsonl"]
+    best = batch_sizes[0]
+    if len(batch_sizes) > 1:
+        trials = {size: run([*script, size], folder, tuned=True) for size in batch_sizes}
+        print(f"{peer}, by batch size: {trials}", file=sys.stderr)
+        best = min(trials, key=lambda size: trials[size].seconds)
+    return {
+        "firelighter": [ROOT / "predict.py", "-r", folder / "best.pth", "--data", inputs, "-o", folder / "ours.jsonl"],
+        f"{peer}, tuned, batch {best}": [*script, best],
     }
-    for name, order in [(peer, "file"), (f"{peer}, tuned", "length")]:
-        best = batch_sizes[0]
-        if len(batch_sizes) > 1:
-            seconds = {size: run([*script, size, order], folder, "tuned" in name).seconds for size in batch_sizes}
-            print(f"{name}, seconds by batch size: {seconds}", file=sys.stderr)
-            best = min(seconds, key=seconds.__getitem__)
-        commands[f"{name}, batch {best}"] = [*script, best, order]
-    return commands
 
 
 def agreement(folder: Path) -> float:
@@ -114,7 +137,7 @@ def agreement(folder: Path) -> float:
     return mean(one["prediction"] == other["prediction"] for one, other in pairs)
 
 
-TASKS = {"train": train, "classify": classify, "generate": generate}
+TASKS = {"train": train, "classify": classify, "one_text": one_text, "generate": generate, "chat": chat}
 
 
 def report(task: str, args: argparse.Namespace, folder: Path) -> None:
@@ -127,12 +150,12 @@ def report(task: str, args: argparse.Namespace, folder: Path) -> None:
     if task != "train":
         print(f"{task}: {agreement(folder):.2%} of the predictions are the same", file=sys.stderr)
 
-    ours = median(result.seconds for result in results["firelighter"])
+    peer = median(result.seconds for name, found in results.items() if "tuned" in name for result in found)
     for name, found in results.items():
         seconds = [result.seconds for result in found]
         timing = f"{median(seconds):.1f} ({min(seconds):.1f}–{max(seconds):.1f})"
         memory = median(result.peak_mib for result in found)
-        print(f"| {task} | {name} | {timing} | {median(seconds) / ours:.2f}× | {memory:,.0f} |", flush=True)
+        print(f"| {task} | {name} | {timing} | {peer / median(seconds):.2f}× | {memory:,.0f} |", flush=True)
 
 
 def main() -> None:
@@ -141,14 +164,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("FIRELIGHTER_DATA"))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 64, 128], help="to try for a peer")
+    parser.add_argument("--folder", type=Path)
     args = parser.parse_args()
     if not args.data or args.repeats < 1:
         parser.error("give --data FOLDER, and --repeats of at least 1")
-    print("| Task | Command | Seconds (range) | Firelighter is | Peak MiB |")
+    print("| Task | Command | Seconds (range) | Against the peer | Peak MiB |")
     print("| --- | --- | --- | --- | --- |")
     for task in args.tasks:
-        with tempfile.TemporaryDirectory() as folder:
-            report(task, args, Path(folder))
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = (args.folder or Path(scratch)).resolve() / task.replace("one_text", "classify")
+            folder.mkdir(parents=True, exist_ok=True)
+            report(task, args, folder)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ from options.fast_paths.long_texts import shorten_pair, shorten_text
 from options.fast_paths.micro_batches import MOST_CPU_TOKENS, cost_of_a_pass, cut_off_padding, most_tokens
 from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
-from options.fast_paths.pages import release_pages
+from options.fast_paths.pages import ReleasingCopies, release_pages
 from options.fast_paths.parts import in_parts
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.pieces import training_pieces
+from options.fast_paths.predicting import lay_out_weights, run_predictions
 from options.fast_paths.projection import allow_narrowing
 from options.fast_paths.replay import Replay
 from options.fast_paths.tuning import return_large_blocks, tune_for_cpu
@@ -23,17 +24,20 @@ from options.fast_paths.workers import keeping_workers, load_steps
 
 __all__ = [
     "MOST_CPU_TOKENS",
+    "ReleasingCopies",
     "Replay",
     "check_can_compile",
     "cost_of_a_pass",
     "cut_off_padding",
     "in_parts",
     "keeping_workers",
+    "lay_out_weights",
     "load_steps",
     "most_tokens",
     "onednn_linear",
     "release_pages",
     "return_large_blocks",
+    "run_predictions",
     "shorten_pair",
     "shorten_text",
     "speed_up",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 SMALLEST = 2**21  # multiplications. Below this, a call of oneDNN costs more than it saves.
+SMALLEST_TO_DECODE = 2**16  # weights. With no gradient to take, it is faster for even one row.
 
 
 def eager_on_cpu(tensor: Tensor) -> bool:
@@ -27,6 +28,8 @@ def suits(left: Tensor, right: Tensor) -> bool:
         return False
     if not (_is_plain(left) and _is_plain(right)) or left.shape[-1] != len(right):
         return False
+    if not torch.is_grad_enabled() and right.numel() >= SMALLEST_TO_DECODE:
+        return left.numel() > 0
     has_several_rows = left.numel() > len(right)
     return has_several_rows and left.numel() * right.shape[1] >= SMALLEST
 
@@ -38,17 +41,31 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as F.linear."""
-    if not suits(input, weight.T):
+    right = weight.T
+    if not suits(input, right):
         return F.linear(input, weight, bias)
-    output = _Product.apply(input.reshape(-1, input.shape[-1]), weight.T, bias)
-    return output.view(*input.shape[:-1], len(weight))
+    return _multiply(input.reshape(-1, input.shape[-1]), right, bias).view(*input.shape[:-1], len(weight))
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, of two matrices."""
     if not suits(left, right):
         return F.linear(left, right.T, bias)
-    return _Product.apply(left, right, bias)
+    return _multiply(left, right, bias)
+
+
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return _Product.apply(left, right, bias) if torch.is_grad_enabled() else _onednn(left, right, bias)
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    if left.stride(1) != 1:  # oneDNN reads this one by rows
+        left = _transposed(left.T)
+    if not right.T.is_contiguous():  # and this one by rows or by columns, but with no gaps
+        right = right.contiguous()
+    if bias is not None:
+        bias = bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -65,13 +82,7 @@ class _Product(torch.autograd.Function):
         for_left, for_right, _ = ctx.needs_input_grad  # type: ignore[attr-defined]
         ctx.save_for_backward(left if for_right else None, right if for_left else None)  # type: ignore[arg-type]
         vars(ctx).update(is_transposed=not right.is_contiguous())
-        if left.stride(1) != 1:  # oneDNN reads this one by rows
-            left = _transposed(left.T)
-        if not right.T.is_contiguous():  # and this one by rows or by columns, but with no gaps
-            right = right.contiguous()
-        if bias is not None:
-            bias = bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+        return _onednn(left, right, bias)
 
     @staticmethod
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

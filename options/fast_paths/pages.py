@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 _SMALLEST = 2**16  # bytes
 _PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61  # the flags of a page in Linux's pagemap
@@ -26,3 +28,19 @@ def release_pages(tensor: Tensor) -> None:
         if len(flags) == count and len(in_use) and (in_use & np.uint64(_OF_A_FILE)).all():
             start, size = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(count * mmap.PAGESIZE)
             ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
+
+
+class ReleasingCopies(TorchFunctionMode):
+    """While it is entered, as around `load_state_dict`, each tensor's pages go as soon as it has been copied."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        result = function(*args, **kwargs or {})
+        if function is Tensor.copy_:
+            release_pages(args[1])
+        return result

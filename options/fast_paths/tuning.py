@@ -1,6 +1,8 @@
 """Settings of the allocator and of oneDNN for a whole process, which cannot be undone."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 
@@ -12,6 +14,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from
 def tune_for_cpu() -> None:
     keep_freed_memory()
     keep_few_kernels()
+    spare_collections()
 
 
 def keep_freed_memory() -> None:
@@ -31,6 +34,13 @@ def return_large_blocks() -> None:
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         ctypes.CDLL(None).mallopt(_MMAP_MAX, 65536)
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, LARGE_BLOCK)
+
+
+def spare_collections() -> None:
+    """The libraries make a million objects, and Python would search them all for garbage many times, and at exit."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 100)
+    atexit.register(gc.freeze)
 
 
 def keep_few_kernels() -> None:

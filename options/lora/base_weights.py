@@ -4,15 +4,16 @@ The rule is one: a frozen tensor is left out if its checksum is still that of th
 training or in any other way, is saved.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from options.lazy_weights.tensor import defer
+from options.lazy_weights.tensor import block_matrices, defer
 from utils.errors import CheckpointError, format_names
-from utils.tensors import checksum, take_from_file
+from utils.tensors import checksum, release
 from utils.types import Checkpoint, JsonObject
 from utils.validation import validate
 
@@ -36,17 +37,25 @@ class BaseWeights:
     checksums: dict[str, int] = field(default_factory=dict)
     verified: dict[str, list[int]] = field(default_factory=dict)  # the `_sums` of each, when its checksum last matched
 
-    def convert(self, parameter: nn.Parameter, dtype: torch.dtype, is_lazy: bool) -> None:
-        """Give it another type, now or whenever it is read. One that was the base's still counts as that."""
-        if not parameter.is_floating_point():
-            return
-        is_unchanged = parameter.dtype != dtype and self.loaded.get(parameter) == checksum(parameter)
-        if is_lazy:
-            defer(parameter, dtype)
-        elif parameter.dtype != dtype:
-            parameter.data = take_from_file(parameter.data).to(dtype)
-        if is_unchanged:
-            self.loaded[parameter] = checksum(parameter)
+    @property
+    def stays_mapped(self) -> bool:
+        """Whether it is loaded as its files have it, for `convert` to copy a tensor at a time."""
+        return self.is_lazy or self.is_from_checkpoint
+
+    def convert(self, model: nn.Module, in_half: Collection[Tensor] = (), half: torch.dtype = torch.bfloat16) -> None:
+        """Give those the type `half`, and the others float32. One that was the base's still counts as that."""
+        lazy = block_matrices(model) if self.is_lazy else set()
+        for parameter in filter(Tensor.is_floating_point, model.parameters()):
+            dtype = half if parameter in in_half else torch.float32
+            is_unchanged = parameter.dtype != dtype and self.loaded.get(parameter) == checksum(parameter)
+            if parameter in lazy:
+                defer(parameter, dtype)
+            elif parameter.dtype != dtype or not parameter.untyped_storage().resizable():
+                converted = parameter.data.to(dtype, copy=True)
+                release(parameter.data)
+                parameter.data = converted
+            if is_unchanged:
+                self.loaded[parameter] = checksum(parameter)
 
     def name_parameters(self, model: nn.Module) -> None:
         """Call once the model has its adapters, and so its final names."""

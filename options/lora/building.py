@@ -112,7 +112,10 @@ def _on_base(
 ) -> nn.Module:
     """Call the constructor with the base's weights. The base sets the limit on its size."""
     if binding.takes("pretrained_base"):
-        return binding.build(args, builder.model_arguments | {"pretrained_base": BaseLoader(base, adapter)}, {})
+        model = binding.build(args, builder.model_arguments | {"pretrained_base": BaseLoader(base, adapter)}, {})
+        if base.stays_mapped and not base.keeps_stored_dtype:
+            base.convert(model)
+        return model
 
     # A constructor that cannot be given the base loads it by its name, as it did when its run began.
     arguments = {key: value for key, value in builder.model_arguments.items() if key != "stored_config"}

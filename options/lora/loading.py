@@ -59,8 +59,8 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
     if type(config) is type(own_config.get_text_config()):  # transformers has left out its parts for images or sound
         own_config = own_config.get_text_config()
     _locate(base)
-    options: JsonObject = {"revision": base.revision, "is_lazy": base.is_lazy}
-    if (base.keeps_stored_dtype or base.is_lazy) and own_config.dtype:
+    options: JsonObject = {"revision": base.revision, "is_lazy": base.stays_mapped}
+    if (base.keeps_stored_dtype or base.stays_mapped) and own_config.dtype:
         options["dtype"] = own_config.dtype
 
     if base.is_quantized or getattr(own_config, "quantization_config", {}).get("quant_method") == "bitsandbytes":

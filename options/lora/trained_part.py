@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from base.base_model import model_hook
 from model.transformer import TransformerModel
-from options.lazy_weights.tensor import block_matrices, materialize
+from options.lazy_weights.tensor import materialize
 from options.lora.adapters import Adapter, freeze, merge_layers
 from options.lora.base_weights import BaseWeights
 from options.lora.half_weights import allow_half_weights
@@ -51,8 +51,6 @@ class PartlyTrained:
         transformer = model.transformer
         if part.quantize and not any(isinstance(layer, QuantizedLayer) for layer in transformer.modules()):
             quantize(transformer, getattr(transformer, "new_parameters", []))  # as it was not, while it loaded
-        if base.is_lazy and not base.keeps_stored_dtype:  # first, as peft rounds its new weights to the base's type
-            self._convert(base, in_half=set())
         if part.lora:
             part.tokens = sorted({*part.tokens, *base.added_rows})
             self.adapter = Adapter(transformer, part.lora, part)
@@ -64,17 +62,11 @@ class PartlyTrained:
         ):
             raise ConfigError("model.args.freeze covers the embeddings, so the added tokens could not be learnt.")
         if part.dtype != "float32":
-            self._convert(base, allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens)))
+            in_half = allow_half_weights(transformer, with_vocabulary=not (part.lora and part.tokens))
+            base.convert(model, in_half, getattr(torch, part.dtype))
         elif part.quantize:
-            self._convert(base, in_half=set())
+            base.convert(model)
         base.name_parameters(model)
-
-    def _convert(self, base: BaseWeights, in_half: set[Tensor]) -> None:
-        """Give those the type of model.args.dtype, and the others float32."""
-        lazy = block_matrices(self.model) if base.is_lazy else set()
-        for parameter in self.model.parameters():
-            dtype = getattr(torch, self.part.dtype) if parameter in in_half else torch.float32
-            base.convert(parameter, dtype, is_lazy=parameter in lazy)
 
     def merge(self, layer: nn.Module | None = None) -> None:
         """Make the model a plain one in float32, or only that layer of it."""

@@ -17,8 +17,13 @@ from utils.pretrained import PretrainedModel
 
 # The lengths of the texts in each batch that is checked. The graph is traced on none of these shapes.
 CHECKED = [[1.0], [0.1, 0.02, 0.05, 0.1, 0.03], [0.0], [0.3, 0.0]]  # as shares of the longest
+_LIKE_BERT = ("Bert", "Roberta", "XLMRoberta", "Electra")
 
 Pool = Callable[[Tensor, Tensor], Tensor]  # from the last states and the attention mask, to vectors
+
+
+def _first_token(attention: nn.Module, args: object, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return output[0][:, :1], *output[1:]
 
 
 class Graph(nn.Module):
@@ -30,6 +35,9 @@ class Graph(nn.Module):
         self.input_names = list(input_names)
         self.output_names = ["vectors", "last_hidden_state"] if pool else ["logits"]
         self.pool = pool
+        # These classifiers read the first token alone, so the last feed-forward block need not run on the others.
+        if type(transformer).__name__.removesuffix("ForSequenceClassification") in _LIKE_BERT:
+            transformer.base_model.encoder.layer[-1].attention.register_forward_hook(_first_token)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         named = dict(zip(self.input_names, inputs, strict=True))

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from base.experiment import Experiment
 from base.seen_rows import NO_KEYS
+from model.loading import AutoClass
 from model.passes import Passes
 from model.transformer import TransformerModel
 from utils.config.lookup import Modules
 from utils.config.paths import args_of
 from utils.errors import CheckpointError, UserError, one_line, require
 from utils.log import log
-from utils.pretrained import PretrainedModel
+from utils.pretrained import PretrainedConfig, PretrainedModel
 from utils.run.contents import vetted
 from utils.run.resume import CheckpointSource
 from utils.tensors import host_copy
@@ -23,6 +24,7 @@ from utils.tensors import host_copy
 FLOAT = "model.onnx"
 INT8 = "model_int8.onnx"
 RECORD = "predictor.json"  # what a checkpoint says of the loader and the model, with no weights
+_SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # which takes five times as long as its two parts
 
 
 class Session:
@@ -33,7 +35,9 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 3  # errors only
         try:
-            self.session = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+            self.session = runtime.InferenceSession(
+                file, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+            )
         except Exception as error:  # its errors share no base class
             raise CheckpointError(f"Cannot load {file}: {one_line(error, 300)}") from None
 
@@ -54,6 +58,24 @@ class OnnxPasses(Passes):
 
     def token_states(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
         return self.session.run("last_hidden_state", inputs)
+
+
+class _NoTransformer(nn.Module):
+    """A `pretrained_base` that loads nothing but the config. Importing a model's code takes longer than predicting."""
+
+    is_named_by_checkpoints = True
+    device = torch.device("cpu")
+
+    def load(self, auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel:
+        self.config = config
+        return self
+
+    @property
+    def base_model(self) -> nn.Module:
+        return self
+
+    def forward(self) -> None:
+        raise UserError("This model needs more of its transformer than an ONNX file has. Use its checkpoint.")
 
 
 def find_export(path: Path) -> CheckpointSource:
@@ -81,12 +103,10 @@ def load_model(config: Experiment, models: Modules) -> nn.Module:
             "An export does not say which rows it was trained on. "
             "If it was none of these, add --set data_loader.args.score_trained_rows=true"
         )
-    with torch.device("meta"):
-        model = config.init_obj("model", models)
+    config["trainer"]["fast_paths"] = False  # which are for torch's layers
+    takes_base = config.bind("model", models).takes("pretrained_base")
+    model = config.init_obj("model", models, **{"pretrained_base": _NoTransformer()} if takes_base else {})
     if not isinstance(model, TransformerModel) or not config.resume:
         raise CheckpointError(f"{config.resume} does not belong to a transformer.")
-    for tensor in [*model.parameters(), *model.buffers()]:
-        if tensor.is_meta:  # which could not be moved to a device
-            torch.utils.swap_tensors(tensor, type(tensor)(torch.zeros(0)))
     model.passes = OnnxPasses(config.resume)
     return model

@@ -84,7 +84,7 @@ def write_predictions(path: Path, predictions: Iterable[JsonObject]) -> int:
 
 
 def _write_json_lines(file: IO[bytes], rows: Iterable[JsonObject]) -> None:
-    write_lines_to(file, map(to_json, rows))
+    write_lines_to(file, rows.lines() if isinstance(rows, _Spooled) else map(to_json, rows))
 
 
 @dataclass
@@ -93,9 +93,12 @@ class _Spooled:
 
     file: IO[bytes]
 
-    def __iter__(self) -> Iterator[JsonObject]:
+    def lines(self) -> Iterator[str]:
         self.file.seek(0)
-        return (json.loads(line.decode(errors="replace")) for line in self.file)
+        return (line[:-1].decode(errors="replace") for line in self.file)
+
+    def __iter__(self) -> Iterator[JsonObject]:
+        return map(json.loads, self.lines())
 
 
 def _cell(value: object) -> object:

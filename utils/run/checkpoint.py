@@ -21,7 +21,7 @@ from utils.types import Checkpoint, Json
 from utils.untrusted import Untrusted
 
 FORMAT_VERSION = 2
-MAPPED_FROM = 2**27  # bytes. The tensors of a larger file are read when they are used.
+MAPPED_FROM = 2**25  # bytes. The tensors of a larger file are read when they are used.
 _TRAINING_STATE = ("parameters", "optimizer", "lr_scheduler", "scaler", "progress", "logs")
 
 

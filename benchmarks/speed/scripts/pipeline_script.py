@@ -13,15 +13,13 @@ if "USE_ONEDNN" in os.environ:
     torch.set_float32_matmul_precision("medium")
     attention = "eager"  # as that setting makes the fused attention several times slower
 
-folder, data, output, batch_size, order = sys.argv[1:]
+folder, data, output, batch_size = sys.argv[1:]
 with open(data, newline="", encoding="utf-8") as file:
     texts = [row["text"] for row in csv.DictReader(file)]
 
 classify = transformers.pipeline("text-classification", folder, model_kwargs={"attn_implementation": attention})
-rows = list(range(len(texts)))
-if order == "length":
-    lengths = [len(ids) for ids in classify.tokenizer(texts)["input_ids"]]
-    rows.sort(key=lengths.__getitem__)
+lengths = [len(ids) for ids in classify.tokenizer(texts)["input_ids"]]
+rows = sorted(range(len(texts)), key=lengths.__getitem__)
 results = classify([texts[row] for row in rows], batch_size=int(batch_size), truncation=True, max_length=64)
 
 with open(output, "w", encoding="utf-8") as file:

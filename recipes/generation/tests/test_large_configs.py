@@ -89,8 +89,6 @@ def test_each_of_eight_processes_has_its_share_of_the_layers(project):
     output = finish(project.start("-c", f"import sys; sys.path.insert(0, 'tests')\n{SHARD_ON_META}"))
     layers, own = map(int, re.search(r"own (\d+) (\d+)", output).groups())
     setup = Setup(tokens=0, longest=0, lora_rank=1, frozen_bytes=2, is_half=True, strategy="fsdp", processes=8)
-    whole_parts = 2 * (
-        9 / 8 * 152064 * 8192 + 3 * 8 * own / layers
-    )  # the head, the embeddings' shard and three layers in use
+    whole_parts = 2 * (9 / 8 * 152064 * 8192 + 3 * 8 * own / layers)  # and three layers in use
     assert layers == 80
     assert footprint(on_meta(QWEN2_72B), setup).weights == pytest.approx(2 * own + whole_parts, rel=0.01)

@@ -1,0 +1,96 @@
+"""What makes predict.py faster on a CPU than evaluation is in training."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from base import BaseDataLoader, BaseModel
+from base.base_model import model_hook
+from base.batching import MicroBatch
+from base.evaluation import Evaluation, Evaluator
+from model.transformer import TransformerModel
+from options.fast_paths.known_code import has_only_known_code
+from options.fast_paths.onednn import onednn_is_faster
+from utils.tensors import call
+from utils.types import Nested
+
+MOST_ROWS = 64
+MOST_TOKENS = 2048  # beyond which a layer's activations no longer stay in the cache
+
+
+def run_predictions(evaluator: Evaluator) -> Evaluation:
+    """Return what `evaluator.run()` does."""
+    model = evaluator.model
+    decodes = getattr(type(model), "predict", BaseModel.predict) is not BaseModel.predict
+    _size_batches(evaluator.loader, decodes)
+    threads = torch.get_num_threads()
+    if decodes or threads < 2 or len(evaluator.loader) < 4 or not _only_computes(model):
+        return evaluator.run()
+    try:
+        with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=[threads // 2]) as pool:
+            return _TwoAtATime(**vars(evaluator), pool=pool).run()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _size_batches(loader: BaseDataLoader, decodes: bool) -> None:
+    """Unless the config sizes them. With no gradients to hold, there is room for twice the rows of training."""
+    if loader.eval_batch_size or loader.eval_max_tokens or loader.lengths is None or not loader.batch_size:
+        return
+    loader.eval_batch_size = min(2 * (loader.micro_limits[0] or loader.batch_size), MOST_ROWS)
+    loader.eval_max_tokens = MOST_TOKENS
+    if decodes:  # each step reads all the weights, however few the rows
+        loader.eval_max_tokens = max(MOST_TOKENS, loader.eval_batch_size // 4 * int(loader.lengths.max(initial=0)))
+
+
+def _only_computes(model: nn.Module) -> bool:
+    """Return whether it is known to keep no state and draw no random number, as a user's class or hook might."""
+    is_ours = type(model).forward.__module__.startswith(("model.model", "recipes."))
+    return is_ours and isinstance(model, TransformerModel) and has_only_known_code(model.transformer)
+
+
+@dataclass(kw_only=True)
+class _TwoAtATime(Evaluator):
+    """Two batches run at once, on half the cores each. Python and the small operators would leave all but one idle."""
+
+    pool: ThreadPoolExecutor
+
+    def _batches(self, loader: BaseDataLoader) -> Iterator[tuple[int, MicroBatch]]:
+        batches = super()._batches(loader)
+        started = ((number, batch, self._start(batch)) for number, batch in batches)
+        running = deque(itertools.islice(started, 2))
+        while running:
+            running.extend(itertools.islice(started, 1))
+            number, batch, self._current = running.popleft()
+            yield number, batch
+
+    def _start(self, batch: MicroBatch) -> Future[Nested]:
+        autocast = copy.copy(self.autocast)  # which is for one thread
+
+        def forward() -> Nested:
+            with torch.no_grad(), autocast:
+                return call(self.model, batch.data)
+
+        return self.pool.submit(forward)
+
+    def output(self, method: str, data: Nested, outputs: dict[str, Nested]) -> Nested:
+        return self._current.result()
+
+
+def lay_out_weights(model: nn.Module) -> None:
+    """For a model that will only predict: merge any adapter, and store matrices in the order that oneDNN reads."""
+    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+    if is_float32 and (trained_part := model_hook(model, "trained_part")):  # any other would grow
+        trained_part.merge()
+    if not onednn_is_faster():
+        return
+    layers = [module for module in model.modules() if type(module).__module__.startswith("options.fast_paths.")]
+    for weight in {layer.weight for layer in layers if isinstance(layer, nn.Linear)}:
+        values = weight.data.contiguous()
+        weight.data = values.view(values.T.shape).copy_(values.T.clone()).T  # in the same memory
