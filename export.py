@@ -1,7 +1,6 @@
 """Write a checkpoint as a folder that others can load, with a model card, and perhaps upload it to the Hub."""
 
 import argparse
-import contextlib
 import shutil
 import sys
 from collections.abc import Sequence
@@ -12,8 +11,7 @@ import torch
 import data_loader as module_data
 import model as module_model
 from base.base_model import model_hook
-from base.inference import Inference
-from base.weights import round_weights
+from base.inference import Inference, write_model
 from parse_config import ConfigParser
 from utils.config.lookup import Definition
 from utils.errors import run_script
@@ -37,21 +35,15 @@ def write_export(config: ConfigParser, output: Path, name: str, args: argparse.N
         load_option("onnx", "--onnx").check_model(inference)
 
     model_hook(model, "prepare_export")()
-    dtype = args.dtype or "float32"
-    if config.wants_lazy_weights and not (args.dtype or args.adapter):
-        dtype = load_option("lazy_weights").choose_dtype(inference)
     with new_folder(output) as folder:
+        dtype = "float32"
         metadata = model_hook(model, "card_metadata")()
         if args.adapter:
             code = load_option("lora", "--adapter").export_adapter(model, folder)
             metadata["library_name"] = "peft"
         else:
-            layers = contextlib.nullcontext()
-            if config.wants_lazy_weights:
-                layers = load_option("lazy_weights").writing_layers(model, folder, dtype)
-            with layers:
-                round_weights(model, dtype)
-                model_hook(model, "export")(folder, config.model_arguments)
+            write = load_option("lazy_weights").write_model if config.wants_lazy_weights else write_model
+            dtype = write(inference, folder, args.dtype)
             code = "" if model_hook(model, "export_needs_its_class") else loader.usage(model)
         if is_savable(loader.tokenizer):
             # So that truncation=True truncates where training did. A generator's `lengths` are no limit of its model.

@@ -11,6 +11,7 @@ import data_loader as module_data
 import model as module_model
 from base.base_data_loader import BaseDataLoader
 from base.base_model import model_hook
+from base.evaluation import Evaluator
 from base.inference import Inference
 from data_loader.memory import is_table, json_lines
 from data_loader.sources import find_files
@@ -47,7 +48,6 @@ class Predictor:
         self.inference = Inference(config, module_model, self.device)
         self.model = self.inference.model
         self.tokenizer = self.loader.tokenizer or model_hook(self.model, "tokenizer")
-        self.is_tuned = self.device.type == "cpu" and has_option("fast_paths")
 
     def predict(self, texts: Json) -> list[JsonObject]:
         """Return the rows that predict.py gives for these texts, or for a table with the run's columns."""
@@ -100,8 +100,8 @@ class Predictor:
 
     def _run(self, inputs: Sequence[object]) -> list[JsonObject]:
         with isolated(), self.inference.evaluator(self.loader.for_inputs(inputs)) as evaluator:
-            result = load_option("fast_paths").run_predictions(evaluator) if self.is_tuned else evaluator.run()
-            return result.predictions
+            run = load_option("fast_paths").run_predictions if has_option("fast_paths") else Evaluator.run
+            return run(evaluator).predictions
 
 
 def _as_json(row: JsonObject) -> JsonObject:
@@ -136,7 +136,7 @@ def predict(config: ConfigParser, args: argparse.Namespace) -> None:
     if args.texts:
         rows = predictor.predict(args.texts)
     else:
-        if predictor.is_tuned and config.settings.fast_paths:
+        if has_option("fast_paths"):
             load_option("fast_paths").lay_out_weights(predictor.model)
         rows = predictor._rows_of(args.data)
 

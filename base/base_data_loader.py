@@ -123,9 +123,7 @@ class BaseDataLoader(Generic[Input, Output]):
             self.sampler = split.kept
             self.held_out = split.held_out
         if self.train_size and self.n_samples:
-            subset = load_option("statistics", "data_loader.args.train_size").training_subset
-            kept, is_resumed = np.asarray(self.sampler), bool(self.history.checkpoint)
-            self.sampler = subset(kept, self.train_size, self.array("strata"), self.split_seed, is_resumed)
+            self.sampler = load_option("statistics", "data_loader.args.train_size").subset_of(self, self.train_size)
 
     def split_training_rows(self, rows: Rows, amount: float) -> Split:
         """Choose the rows to hold out, and note them in `held_out_record`."""

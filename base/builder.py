@@ -335,10 +335,7 @@ class Builder:
             model = self.take_first_weights(self.construct(binding, args), binding, args)
 
         if self.settings.fast_paths and (has_option("fast_paths") or "fast_paths" in self["trainer"]):
-            # A run that began on padded batches keeps them, as its dropout masks have their shapes.
-            is_resumed = self.checkpoint and self.training
-            skips_padding = not is_resumed or self.stored.get("progress", {}).get("padding_free", False)
-            load_option("fast_paths", "trainer.fast_paths").speed_up(model, skips_padding)
+            load_option("fast_paths", "trainer.fast_paths").speed_up_for_run(model, self)
         return model
 
     def construct(self, binding: Binding, args: tuple[object, ...]) -> nn.Module:
@@ -363,11 +360,7 @@ class Builder:
                 log.info("--init: the checkpoint's architecture replaces that of model.args.")
             carry_over_weights(model, self.init_checkpoint)
 
-        # With --init, its model may have been cut in this very way.
-        if binding.reserved.get("keep_layers") in (
-            None,
-            args_of(self.stored.get("config", {}), "model").get("keep_layers"),
-        ):
+        if binding.reserved.get("keep_layers") is None:
             return model
         return load_option("distillation", "model.args.keep_layers").with_kept_layers(self, model, binding, args)
 

@@ -4,17 +4,19 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
 from base.base_data_loader import BaseDataLoader, as_loader
+from base.base_model import model_hook
 from base.checkpoints import changed_files
 from base.evaluation import Evaluation, Evaluator
 from base.experiment import Experiment
 from base.precision import scoring_autocast
-from base.weights import load_weights
+from base.weights import load_weights, round_weights
 from utils.config.lookup import Modules
 from utils.errors import UserError
 from utils.hardware.devices import kernel_settings
@@ -57,6 +59,13 @@ class Inference:
             evaluator = Evaluator(self.model, loader, self.device, precision, predict=True)
             loader.prepare_scoring(evaluator, self.config)
             yield evaluator
+
+
+def write_model(inference: Inference, folder: Path, dtype: str | None) -> str:
+    """Export its weights, and return their type."""
+    round_weights(inference.model, dtype := dtype or "float32")
+    model_hook(inference.model, "export")(folder, inference.config.model_arguments)
+    return dtype
 
 
 def validation_loader(config: Experiment, loaders: Modules) -> BaseDataLoader | None:

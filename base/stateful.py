@@ -1,6 +1,5 @@
 """`trainer.stateful`: how its parts get into a checkpoint and out again."""
 
-import copy
 from collections import deque
 from collections.abc import Mapping
 from typing import TypeAlias, cast
@@ -12,11 +11,10 @@ from torch.optim import Optimizer
 
 from base.contracts import Stateful
 from utils.errors import CheckpointError, ConfigError, format_names, one_line
-from utils.hardware.gradients import is_sharded
 from utils.hardware.parallel import Parallel
 from utils.log import log
 from utils.run.checkpoint import checked_serializable, from_serializable
-from utils.tensors import map_tensors, tensors_in
+from utils.tensors import map_tensors
 from utils.types import Checkpoint, Json, State
 
 Part: TypeAlias = Stateful | State
@@ -59,11 +57,7 @@ class StatefulParts(dict[str, Part]):
                 log.warning(
                     'stateful["%s"] is not in self.optimizers, so the loop neither unscales nor steps it.', name
                 )
-            state = checked_serializable(self._state_of(part), name)
-            tensors = tensors_in([state, getattr(part, "param_groups", None)])
-            if any(map(is_sharded, tensors)):
-                problem = f'stateful["{name}"] holds sharded tensors, which cannot be saved'
-                raise ConfigError(f'{problem}. Set trainer.strategy to "ddp" or "zero".')
+            self.parallel.check_state(name, checked_serializable(self._state_of(part), name), part)
 
     def snapshot(self) -> dict[str, State]:
         """Return the state of the user's parts, for `put_back`. All but its tensors are copies, so it is quick."""
@@ -114,9 +108,9 @@ class StatefulParts(dict[str, Part]):
             if part is self.parallel.optimizer:
                 self.parallel.load_optimizer_state(state)
             elif isinstance(part, Stateful):
-                part.load_state_dict(copy.deepcopy(state))  # whose tensors may map the file
+                part.load_state_dict(state)
             else:
-                _restored(part, copy.deepcopy(state), self.parallel.device)
+                _restored(part, state, self.parallel.device)
         except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(
                 f"The checkpoint's {name} does not fit this trainer's: {one_line(error)}\n"

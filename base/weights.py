@@ -10,7 +10,7 @@ from base.base_model import model_hook
 from utils.errors import CheckpointError, UserError, format_names, one_line
 from utils.log import log
 from utils.options import has_option, load_option
-from utils.tensors import release
+from utils.tensors import take_from_file
 from utils.types import Checkpoint
 
 
@@ -71,10 +71,8 @@ def _tie_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 def _equal(one: Tensor, other: Tensor) -> bool:
     """NaN is equal to NaN here."""
-    like = one.to(other)
-    is_equal = torch.equal(like, other) or torch.allclose(like, other, rtol=0, atol=0, equal_nan=True)
-    release(one)
-    return is_equal
+    one = take_from_file(one).to(other)
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
 def _check_loaded(model: nn.Module, stored: Mapping[str, Tensor]) -> None:

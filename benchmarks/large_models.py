@@ -75,7 +75,8 @@ def main() -> None:
     parser.add_argument("--only-base", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only_base:
-        return write_base(args.folder / "base", args.folder / "rows.jsonl", LLAMA)
+        write_base(args.folder / "base", args.folder / "rows.jsonl", LLAMA)
+        return
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.folder or Path(scratch)).resolve()

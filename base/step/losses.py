@@ -138,11 +138,6 @@ class LossFunction:
     def _zeros(self, device: torch.device, output: Nested, target: Nested) -> Losses:
         return {name: torch.zeros((), device=device) for name in loss_counts(self.criterion, target)}
 
-    def on_a_part(self, device: torch.device, rows: int) -> contextlib.AbstractContextManager[None]:
-        """For a trial on a micro-batch. A whole-batch loss is spared it, and on one row so is any that may be one."""
-        is_spared = rows == 1 if self.declared is None else self.declared
-        return self.left_out(device) if is_spared else contextlib.nullcontext()
-
     def over_validation_set(
         self, batches: Iterable[MicroBatch], forward: Forward, loader: BaseDataLoader, device: torch.device
     ) -> contextlib.AbstractContextManager[None]:

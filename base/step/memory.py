@@ -21,10 +21,7 @@ def fit_to_hardware(loader: BaseDataLoader, parallel: Parallel, limits: Limits, 
     elif loader.pad_micro_batches or whole_batch or not has_option("fast_paths"):
         loader.micro_padding = None  # FSDP communicates in each pass, and a whole-batch loss repeats each
     else:
-        fast_paths = load_option("fast_paths")
-        loader.micro_padding = fast_paths.cost_of_a_pass(parallel.model, parallel.device)
-        if loader.lengths is not None and not (any(limits) or loader.evaluating or loader.history.has_old_rules):
-            loader.micro_limits = None, fast_paths.most_tokens(parallel.model, parallel.device)
+        load_option("fast_paths").size_micro_batches(loader, parallel.model, parallel.device)
 
 
 def halved_limits(loader: BaseDataLoader) -> Limits | None:

@@ -85,7 +85,7 @@ def write_base(folder: Path, rows: Path, fields: JsonObject) -> Path:
 def tiny_config(name: str, data: Path, save_dir: Path) -> Config:
     """With no dropout and plain SGD, so that every device and precision should give nearly the same weights."""
     if name in ADAPTERS:
-        config = tiny_config("chat", data, save_dir) | {"name": name, "tokenizer": None}
+        config: Config = tiny_config("chat", data, save_dir) | {"name": name, "tokenizer": None}
         config["model"]["args"] = {"name": str(save_dir / "base"), **ADAPTERS[name][1]}
         config["optimizer"]["args"]["lr"] = 0.2
         return config

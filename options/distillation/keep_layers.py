@@ -13,6 +13,7 @@ from base.weights import frozen_names, load_weights, match_structure
 from model.transformer import TransformerModel
 from options.distillation.quiet import silenced
 from utils.config.binding import Binding
+from utils.config.paths import args_of
 from utils.errors import ConfigError, format_names, suggest
 from utils.pretrained import PretrainedModel
 from utils.types import Json, JsonObject
@@ -47,9 +48,11 @@ def check_model(binding: Binding) -> None:
 
 def with_kept_layers(builder: Builder, whole: nn.Module, binding: Binding, args: tuple[object, ...]) -> nn.Module:
     """Build the smaller model from its description, just as it will be built from its checkpoints."""
+    chosen = binding.reserved["keep_layers"]
+    if chosen == args_of(builder.stored.get("config", {}), "model").get("keep_layers"):  # as --init's model has been
+        return whole
     if part := model_hook(whole, "trained_part"):
         part.merge()
-    chosen = binding.reserved["keep_layers"]
     lists: dict[str, list[int]] = {}
     if isinstance(whole, ChoosesLayers):
         description, weights = whole.with_layers(chosen)

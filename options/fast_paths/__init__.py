@@ -4,12 +4,14 @@ from typing import Protocol, runtime_checkable
 
 from torch import nn
 
+from base.builder import Builder
 from model.transformer import TransformerModel
 from options.fast_paths.kernels import check_can_compile, use_hub_kernels
 from options.fast_paths.known_code import is_built_transformer
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
 from options.fast_paths.long_texts import shorten_pair, shorten_text
-from options.fast_paths.micro_batches import MOST_CPU_TOKENS, cost_of_a_pass, cut_off_padding, most_tokens
+from options.fast_paths.mapping import load_mapped
+from options.fast_paths.micro_batches import MOST_CPU_TOKENS, cost_of_a_pass, cut_off_padding, size_micro_batches
 from options.fast_paths.onednn import linear as onednn_linear
 from options.fast_paths.padding_free import allow_padding_free
 from options.fast_paths.pages import ReleasingCopies, release_pages
@@ -32,15 +34,17 @@ __all__ = [
     "in_parts",
     "keeping_workers",
     "lay_out_weights",
+    "load_mapped",
     "load_steps",
-    "most_tokens",
     "onednn_linear",
     "release_pages",
     "return_large_blocks",
     "run_predictions",
     "shorten_pair",
     "shorten_text",
+    "size_micro_batches",
     "speed_up",
+    "speed_up_for_run",
     "training_pieces",
     "tune_for_cpu",
     "use_hub_kernels",
@@ -64,6 +68,12 @@ def speed_up(model: nn.Module, skip_padding: bool = True) -> None:
             speed_up_linear_layers(module.modules())
         if isinstance(module, TransformerModel):
             _speed_up_passes(module, skip_padding)
+
+
+def speed_up_for_run(model: nn.Module, builder: Builder) -> None:
+    """A run that began on padded batches keeps them, as its dropout masks have their shapes."""
+    is_resumed = builder.checkpoint and builder.training
+    speed_up(model, not is_resumed or builder.stored.get("progress", {}).get("padding_free", False))
 
 
 def _speed_up_passes(model: TransformerModel, skip_padding: bool) -> None:

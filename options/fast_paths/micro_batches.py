@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from base import BaseDataLoader
 from base.base_model import model_hook
 
 MOST_CPU_TOKENS = 4096
@@ -16,9 +17,12 @@ def cost_of_a_pass(model: nn.Module, device: torch.device) -> int | None:
     return 128 if device.type == "cpu" else 4096
 
 
-def most_tokens(model: nn.Module, device: torch.device) -> int | None:
-    """Return the limit of a micro-batch where none is set. A GPU that runs out of memory says so, and a CPU dies."""
-    return MOST_CPU_TOKENS if device.type == "cpu" and not _mixes_rows(model) else None
+def size_micro_batches(loader: BaseDataLoader, model: nn.Module, device: torch.device) -> None:
+    """Also limit them on a CPU, where no limit is set. A GPU that runs out of memory says so, and a CPU dies."""
+    loader.micro_padding = cost_of_a_pass(model, device)
+    is_settled = any(loader.micro_limits) or loader.evaluating or loader.history.has_old_rules
+    if loader.lengths is not None and not is_settled and device.type == "cpu" and not _mixes_rows(model):
+        loader.micro_limits = None, MOST_CPU_TOKENS
 
 
 def _mixes_rows(model: nn.Module) -> bool:

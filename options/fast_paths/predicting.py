@@ -26,6 +26,8 @@ MOST_TOKENS = 2048  # beyond which a layer's activations no longer stay in the c
 
 def run_predictions(evaluator: Evaluator) -> Evaluation:
     """Return what `evaluator.run()` does."""
+    if evaluator.device.type != "cpu":
+        return evaluator.run()
     model = evaluator.model
     decodes = getattr(type(model), "predict", BaseModel.predict) is not BaseModel.predict
     _size_batches(evaluator.loader, decodes)
@@ -33,7 +35,7 @@ def run_predictions(evaluator: Evaluator) -> Evaluation:
     if decodes or threads < 2 or len(evaluator.loader) < 4 or not _only_computes(model):
         return evaluator.run()
     try:
-        with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=[threads // 2]) as pool:
+        with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(threads // 2,)) as pool:
             return _TwoAtATime(**vars(evaluator), pool=pool).run()
     finally:
         torch.set_num_threads(threads)
@@ -85,6 +87,8 @@ class _TwoAtATime(Evaluator):
 
 def lay_out_weights(model: nn.Module) -> None:
     """For a model that will only predict: merge any adapter, and store matrices in the order that oneDNN reads."""
+    if not all(weight.is_cpu for weight in model.parameters()):
+        return
     is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
     if is_float32 and (trained_part := model_hook(model, "trained_part")):  # any other would grow
         trained_part.merge()

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from base.builder import Builder
 from model.loading import AutoClass, load_pretrained
-from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, expect_passing_copies, replace_values
+from options.fast_paths import return_large_blocks
+from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, replace_values
 from utils.config.allocation import RANDOM_FILLS
 from utils.config.binding import Binding
 from utils.pretrained import PretrainedConfig, PretrainedModel, is_adapter_folder
@@ -76,12 +77,12 @@ def _deferring_fills() -> Iterator[None]:
         yield
     for parameter, values in mode.fills.values():
         lazy = LazyTensor(Source(values), parameter.shape, parameter.dtype, parameter.device)
-        replace_values(parameter, lazy)  # type: ignore[arg-type]
+        replace_values(parameter, lazy)
 
 
 def construct(builder: Builder, binding: Binding, args: tuple[object, ...]) -> nn.Module:
     """Return the model in float32, with lazy matrices in its layers."""
-    expect_passing_copies()
+    return_large_blocks()
     name = builder.model_arguments.get("name")
     if name and not builder.stored and binding.takes("pretrained_base") and not is_adapter_folder(name):
         model = binding.build(args, builder.model_arguments | {"pretrained_base": MappedBase(name)}, {})

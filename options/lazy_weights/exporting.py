@@ -1,14 +1,13 @@
 """Exporting a large model a layer at a time, in transformers' own sharded format."""
 
-import contextlib
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import nn
 
+from base.inference import Inference, write_model
 from base.weights import round_weights
 from model.transformer import TransformerModel
 from options.lazy_weights.tensor import blocks, materialize
@@ -25,16 +24,16 @@ def is_large(model: nn.Module) -> bool:
     return sum(weight.numel() * (2 if weight.dtype == torch.uint8 else 1) for weight in model.parameters()) >= LARGE
 
 
-@contextlib.contextmanager
-def writing_layers(model: nn.Module, folder: Path, dtype: str) -> Iterator[None]:
-    """Write each layer of a large model to a file, and take it out of the model. The block exports what is left."""
+def write_by_layers(inference: Inference, folder: Path, dtype: str) -> None:
+    """Write each layer of a large model to a file and take it out of the model, and then export what is left."""
+    model = inference.model
     files = []
     if isinstance(model, TransformerModel) and is_large(model):
         for name in list(blocks(model.transformer)):
             files.append(folder / f"{name}.safetensors")
             _write_layer(model, name, files[-1], dtype)
     materialize(model)
-    yield
+    write_model(inference, folder, dtype)
     if files:
         _write_index(folder, [*files, *sorted(folder.glob("model.safetensors")), *sorted(folder.glob("model-0*"))])
 
@@ -59,7 +58,7 @@ def _write_layer(model: TransformerModel, name: str, file: Path, dtype: str) -> 
 
 
 def _write_index(folder: Path, files: list[Path]) -> None:
-    places = {}
+    places: dict[str, str] = {}
     size = 0
     for number, file in enumerate(files, 1):
         shard = file.rename(folder / f"model-{number:05}-of-{len(files):05}.safetensors")

@@ -10,7 +10,7 @@ from torch import nn
 
 from base.builder import Builder
 from model.transformer import TransformerModel
-from options.lazy_weights.tensor import expect_passing_copies
+from options.fast_paths import return_large_blocks
 from options.lora.base_weights import BaseWeights
 from options.lora.exported import EXTRAS, ExportedAdapter
 from options.lora.loading import BaseLoader, check_architecture, note_loaded_by_name
@@ -57,7 +57,7 @@ def build_model(builder: Builder, binding: Binding, args: tuple[object, ...]) ->
         if part.base and is_adapter_folder(part.base.name):
             adapter = _continue_adapter(part, ExportedAdapter(part.base.name), binding)
     if builder.loads_lazily or part.quantize or part.dtype != "float32":
-        expect_passing_copies()
+        return_large_blocks()
     if part.base:
         part.base.is_lazy = builder.loads_lazily
     model = _on_base(builder, binding, args, part.base, adapter) if part.base else builder.construct(binding, args)

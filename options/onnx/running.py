@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from base.experiment import Experiment
 from base.seen_rows import NO_KEYS
 from model.loading import AutoClass
+from model.model import TextClassifier
 from model.passes import Passes
 from model.transformer import TransformerModel
 from utils.config.lookup import Modules
@@ -75,7 +76,7 @@ class _NoTransformer(nn.Module):
         return self
 
     def forward(self) -> None:
-        raise UserError("This model needs more of its transformer than an ONNX file has. Use its checkpoint.")
+        """The classifier reads only its signature, as OnnxPasses does the work."""
 
 
 def find_export(path: Path) -> CheckpointSource:
@@ -104,9 +105,13 @@ def load_model(config: Experiment, models: Modules) -> nn.Module:
             "If it was none of these, add --set data_loader.args.score_trained_rows=true"
         )
     config["trainer"]["fast_paths"] = False  # which are for torch's layers
-    takes_base = config.bind("model", models).takes("pretrained_base")
-    model = config.init_obj("model", models, **{"pretrained_base": _NoTransformer()} if takes_base else {})
+    is_classifier = config.bind("model", models).target is TextClassifier  # which is known to need no layer
+    with torch.device("meta"):
+        model = config.init_obj("model", models, **{"pretrained_base": _NoTransformer()} if is_classifier else {})
     if not isinstance(model, TransformerModel) or not config.resume:
         raise CheckpointError(f"{config.resume} does not belong to a transformer.")
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if tensor.is_meta:  # which could not be moved to a device
+            torch.utils.swap_tensors(tensor, type(tensor)(torch.zeros(0)))
     model.passes = OnnxPasses(config.resume)
     return model

@@ -20,7 +20,7 @@ from utils.hardware.devices import autocast, precision_of
 from utils.hardware.parallel import Parallel
 from utils.hardware.processes import world_size
 from utils.log import log
-from utils.tensors import map_tensors, take_from_file
+from utils.tensors import map_tensors, take_from_file, tensors_in
 from utils.types import State
 
 _HOST = torch.device("cpu")
@@ -107,6 +107,11 @@ class FullySharded(Parallel):
             yield self.plain
         finally:
             serve_others()
+
+    def check_state(self, name: str, state: State, part: object) -> None:
+        if any(isinstance(tensor, DTensor) for tensor in tensors_in([state, getattr(part, "param_groups", None)])):
+            problem = f'stateful["{name}"] holds sharded tensors, which cannot be saved'
+            raise ConfigError(f'{problem}. Set trainer.strategy to "ddp" or "zero".')
 
     def model_state(self) -> dict[str, Tensor]:
         """Each weight is gathered as it is written. Tied ones stay one tensor."""

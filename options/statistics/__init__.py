@@ -16,7 +16,7 @@ from options.statistics.example_rows import examples
 from options.statistics.fitting import apply_calibration
 from options.statistics.label_report import classifier_report
 from options.statistics.metrics import matthews, pearson, roc_auc, spearman
-from options.statistics.subsets import training_subset
+from options.statistics.subsets import subset_of
 from options.statistics.testing import Statistics
 
 __all__ = [
@@ -40,7 +40,7 @@ __all__ = [
     "roc_auc",
     "spearman",
     "split_by_rows",
-    "training_subset",
+    "subset_of",
     "try_training",
     "watch_subclass",
 ]

@@ -1,12 +1,14 @@
 """The curves of what one run, or several, have logged."""
 
+import contextlib
+import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from base.seen_rows import LEFT_OUT
 from utils.publish.sections import Curves, Section
-from utils.run.logs import read_records
+from utils.types import JsonObject
 
 MAX_LINES = 10  # as many as the report has colours
 
@@ -41,3 +43,9 @@ def training_curves(folder: Path) -> list[Section]:
             points
         )
     return list(charts.values())
+
+
+def read_records(folder: Path) -> Iterator[JsonObject]:
+    """The lines of a run's metrics.jsonl, which may be missing or cut off."""
+    with contextlib.suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as file:
+        yield from map(json.loads, file)

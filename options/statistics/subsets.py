@@ -2,10 +2,16 @@
 
 import numpy as np
 
+from base import BaseDataLoader
 from base.batching import interleave_classes
 from utils.errors import ConfigError
 from utils.seeding import generator
 from utils.validation import is_fraction
+
+
+def subset_of(loader: BaseDataLoader, size: float) -> np.ndarray:
+    is_resumed = bool(loader.history.checkpoint)
+    return training_subset(np.asarray(loader.sampler), size, loader.array("strata"), loader.split_seed, is_resumed)
 
 
 def training_subset(

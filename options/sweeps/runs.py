@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from options.statistics.curves import read_records
 from options.sweeps.plan import Goal
 from utils.files import remove_unless_in_use
 from utils.run.checkpoint import can_resume, load_checkpoint, save_checkpoint, without_training_state
 from utils.run.folder import RunFolder
-from utils.run.logs import read_records
 from utils.run.result import read_result
 
 

@@ -104,6 +104,9 @@ class Parallel:
                 dist.broadcast(buffer, 0)
         yield self.model
 
+    def check_state(self, name: str, state: State, part: object) -> None:
+        """Refuse a part of `trainer.stateful` that this strategy could not save."""
+
     def model_state(self) -> dict[str, Tensor]:
         return self.model.state_dict()
 

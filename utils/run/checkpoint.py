@@ -1,6 +1,5 @@
 """The checkpoint file: one dict of tensors and plain data. utils/types.py lists its keys."""
 
-import os
 import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
@@ -21,7 +20,6 @@ from utils.types import Checkpoint, Json
 from utils.untrusted import Untrusted
 
 FORMAT_VERSION = 2
-MAPPED_FROM = 2**25  # bytes. The tensors of a larger file are read when they are used.
 _TRAINING_STATE = ("parameters", "optimizer", "lr_scheduler", "scaler", "progress", "logs")
 
 
@@ -117,9 +115,9 @@ def _read(path: Path) -> Json:
             check_archive(archive, path.stat().st_size)
             if broken := archive.testzip():  # torch.load does not verify the checksums that it wrote
                 raise zipfile.BadZipFile(f"bad checksum in {broken}")
-            is_packed = any(member.compress_type for member in archive.infolist())
-        is_mapped = path.stat().st_size > MAPPED_FROM and not is_packed and os.name != "nt"  # which would lock the file
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+            if has_option("fast_paths"):
+                return load_option("fast_paths").load_mapped(path, archive)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise OddContents("it holds Python objects, which are unsafe to load") from None
     except (OddContents, PermissionError):

@@ -54,16 +54,12 @@ def check_size(contents: object, file_size: int) -> None:
     """A pickle can refer to one list many times, and a tensor can repeat one number, to seem small until it is used."""
     budget = 4 * file_size + _SLACK
     pending = [(contents, 0)]
-    storages = set()
     while pending:
         value, depth = pending.pop()
         if isinstance(value, dict):
             value = [*value, *value.values()]
         if isinstance(value, str | bytes | list | tuple | set):
             budget -= len(value)
-        if isinstance(value, Tensor) and value.layout == torch.strided and value.untyped_storage() not in storages:
-            storages.add(value.untyped_storage())  # those of a mapped file could overlap
-            budget -= value.untyped_storage().nbytes()
         if budget < 0 or depth > _MAX_DEPTH or (isinstance(value, Tensor) and _is_inflated(value)):
             raise OddContents("it unpacks to far more than its size")
         if isinstance(value, list | tuple | set):

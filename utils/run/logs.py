@@ -1,7 +1,6 @@
 """Where a run's numbers go: metrics.jsonl, TensorBoard and the trackers."""
 
 import contextlib
-import json
 import os
 import textwrap
 import threading
@@ -136,12 +135,6 @@ class RunLog:
             if self.tensorboard:
                 with contextlib.suppress(OSError):  # all that counts was flushed at the last checkpoint
                     self.tensorboard.close()
-
-
-def read_records(folder: Path) -> Iterator[JsonObject]:
-    """The lines of a run's metrics.jsonl, which may be missing or cut off."""
-    with contextlib.suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as file:
-        yield from map(json.loads, file)
 
 
 def rewind_logs(folder: Path, source: Path, sizes: dict[str, int]) -> None:

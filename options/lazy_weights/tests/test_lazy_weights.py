@@ -10,10 +10,10 @@ from support import last
 from tiny_classifier import pretrained, tiny
 
 import predict
+from options.fast_paths import mapping
 from options.lazy_weights import exporting, save
 from options.lazy_weights.tensor import LazyTensor, Source, defer
 from utils.config.read import merge
-from utils.run import checkpoint
 
 
 def test_it_reads_its_values_for_each_operator_and_keeps_edits():
@@ -55,7 +55,7 @@ def test_an_export_by_layers_holds_the_same_weights(project, monkeypatch, kind, 
     file = run / f"checkpoint-step{last(run)['step']}.pth"
     at_once, _ = project.export(file, "--dtype", dtype)
     monkeypatch.setattr(exporting, "LARGE", 0)
-    monkeypatch.setattr(checkpoint, "MAPPED_FROM", 0)
+    monkeypatch.setattr(mapping, "MAPPED_FROM", 0)
     by_layers, _ = project.export(file, "--dtype", dtype)
 
     assert len(list(by_layers.glob("model-*.safetensors"))) > 2
@@ -65,7 +65,7 @@ def test_an_export_by_layers_holds_the_same_weights(project, monkeypatch, kind, 
 
 
 def test_a_mapped_checkpoint_may_be_written_over_once_it_is_loaded(project, topics, monkeypatch):
-    monkeypatch.setattr(checkpoint, "MAPPED_FROM", 0)
+    monkeypatch.setattr(mapping, "MAPPED_FROM", 0)
     file = project.train(tiny(topics)).folder / "model_best.pth"
     predictor = predict.load(file)
     before = predictor.predict("purr")

@@ -96,7 +96,7 @@ def _activations(transformer: PretrainedModel, layers: list[nn.Module], setup: S
     """A layer keeps about the inputs and the outputs of its matrices for the backward pass."""
     config = transformer.config.get_text_config()
     experts_used = getattr(config, "num_experts_per_tok", 1)
-    widths = [
+    widths: list[float] = [
         sum(sum(weight.shape[-2:]) * (experts_used if weight.ndim == 3 else 1) for weight in _matrices(layer))
         for layer in layers
     ]

@@ -88,7 +88,9 @@ def _try_loss(trainer: BaseTrainer, model: nn.Module, loss_fn: LossFunction, com
     loader = trainer.data_loader
     with _as_config_error("The loader, the model or the loss", "Check that they are of one recipe, and their args."):
         batch = loader.micro_batches(loader.random_batch(), 1, 0, world_size())[0]
-        with trainer.autocast, loss_fn.on_a_part(trainer.device, len(batch.indices)):
+        # A whole-batch loss is spared a micro-batch, and on one row so is any that may be one.
+        is_spared = len(batch.indices) == 1 if loss_fn.declared is None else loss_fn.declared
+        with trainer.autocast, loss_fn.left_out(trainer.device) if is_spared else contextlib.nullcontext():
             compute_loss(model.train(), batch.to(trainer.device))
 
 
