@@ -196,7 +196,7 @@ class BaseTrainer:
         if changed := differences(self.checkpoints.description["config"], self.config.config):
             raise ConfigError(f"{format_names(changed)} changed after the trainer was built. Build it again.")
         if self.settings.teacher and "teacher" not in self.stateful:
-            raise ConfigError(f"trainer.teacher needs DistillationTrainer, and this is a {type(self).__name__}.")
+            raise ConfigError("trainer.teacher needs config.trainer_class(Trainer), with no trainer.type.")
         run_on_rank_zero(lambda: self.checkpoints.run.claim(self.checkpoints.known_steps))
 
         self.monitor = Monitor(self.settings.monitor, self.score_names)

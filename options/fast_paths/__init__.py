@@ -9,7 +9,7 @@ from model.transformer import TransformerModel
 from options.fast_paths.kernels import check_can_compile, use_hub_kernels
 from options.fast_paths.known_code import is_built_transformer
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
-from options.fast_paths.long_texts import shorten_pair, shorten_text
+from options.fast_paths.long_texts import shorten_text, shorten_texts
 from options.fast_paths.mapping import load_mapped
 from options.fast_paths.micro_batches import MOST_CPU_TOKENS, cost_of_a_pass, cut_off_padding, size_micro_batches
 from options.fast_paths.onednn import linear as onednn_linear
@@ -40,8 +40,8 @@ __all__ = [
     "release_pages",
     "return_large_blocks",
     "run_predictions",
-    "shorten_pair",
     "shorten_text",
+    "shorten_texts",
     "size_micro_batches",
     "speed_up",
     "speed_up_for_run",

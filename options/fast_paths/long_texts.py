@@ -62,8 +62,10 @@ def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def shorten_pair(tokenizer: Tokenizer, texts: Sequence[str], tokens: int) -> Sequence[str]:
-    """The same, for two texts that are truncated together."""
+def shorten_texts(tokenizer: Tokenizer, texts: Sequence[str], tokens: int) -> Sequence[str]:
+    """The same, for one text or for two that are truncated together."""
+    if len(texts) == 1:
+        return [shorten_text(tokenizer, texts[0], tokens, tokenizer.truncation_side)]
     # Even a short one is cut, as the tokenizer pairs every overflowing part of one with every part of the other.
     # Where both are truncated, an odd token goes to the one that had more. So that one must still have more.
     counts = [sum(len(_encode(tokenizer, piece)) for piece in pieces(text, LONG)) for text in texts]

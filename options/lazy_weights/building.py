@@ -10,8 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from base.builder import Builder
 from model.loading import AutoClass, load_pretrained
-from options.fast_paths import return_large_blocks
-from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, replace_values
+from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, replace_values, return_large_blocks
 from utils.config.allocation import RANDOM_FILLS
 from utils.config.binding import Binding
 from utils.pretrained import PretrainedConfig, PretrainedModel, is_adapter_folder

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from utils.options import has_option, load_option
 from utils.tensors import map_tensors, take_from_file
 from utils.types import Json
 
@@ -68,6 +69,12 @@ def _reader(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Callabl
     """Return a function that gives the values that `tensor` has now."""
     values = tensor.source.read if isinstance(tensor, LazyTensor) else functools.partial(take_from_file, tensor.data)
     return lambda: values().to(device, dtype)
+
+
+def return_large_blocks() -> None:
+    """Call it for a model whose weights are made again and again, and dropped."""
+    if has_option("fast_paths"):
+        load_option("fast_paths").return_large_blocks()
 
 
 def replace_values(parameter: nn.Parameter, values: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from base.builder import Builder
 from model.transformer import TransformerModel
-from options.fast_paths import return_large_blocks
+from options.lazy_weights.tensor import return_large_blocks
 from options.lora.base_weights import BaseWeights
 from options.lora.exported import EXTRAS, ExportedAdapter
 from options.lora.loading import BaseLoader, check_architecture, note_loaded_by_name

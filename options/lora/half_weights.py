@@ -1,13 +1,18 @@
 """Keeping frozen matrices in half precision. Only their storage changes: the arithmetic is in the run's precision."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from options.fast_paths import onednn_linear as multiply  # as the fast paths cannot replace these layers
 from utils.errors import ConfigError
+from utils.options import has_option, load_option
 from utils.pretrained import PretrainedModel
+
+# The fast paths cannot replace these layers, so their product is used here. It is F.linear wherever that is as fast.
+multiply: Callable[..., Tensor] = load_option("fast_paths").onednn_linear if has_option("fast_paths") else F.linear
 
 
 class _AutogradContext(Protocol):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from model.loading import AutoClass
-from options.fast_paths import onednn_linear as multiply
+from options.lora.half_weights import multiply
 from utils.errors import ConfigError, require
 from utils.pretrained import PretrainedConfig, PretrainedModel
 from utils.tensors import release

@@ -1,7 +1,7 @@
 """trainer.strategy "zero" and "fsdp": sharing the optimizer's state, and the weights, among the processes."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from utils.config.schema import TrainerSettings
 from utils.hardware.parallel import Parallel
@@ -22,6 +22,16 @@ def parallel_class(strategy: str) -> type[Parallel]:
     from options.sharding.zero import ShardedOptimizer
 
     return ShardedOptimizer if strategy == "zero" else FullySharded
+
+
+def clip_shards(parameters: list[Tensor], norm_of_others: Tensor, limit: float | None) -> Tensor:
+    """Clip the gradients that FSDP has sharded, and return the norm of all before that."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norm = nn.utils.get_total_norm(gradients).full_tensor()  # type: ignore[attr-defined]
+    norm = torch.hypot(norm, norm_of_others.to(norm))
+    if limit:
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+    return norm
 
 
 def shard_teacher(model: nn.Module, device: torch.device) -> None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from utils.hardware.processes import all_reduce_max, world_size
+from utils.options import load_option
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -21,11 +22,9 @@ def clip_gradients(parameters: Iterable[Tensor], limit: float | None) -> Tensor:
     sharded = [parameter for parameter in with_gradients if is_sharded(parameter)]
     norm = _gradient_norm(plain)
     if sharded:
-        sharded_norm = _gradient_norm(sharded).full_tensor()  # type: ignore[attr-defined]
-        norm = torch.hypot(sharded_norm, norm.to(sharded_norm))
+        norm = load_option("sharding").clip_shards(sharded, norm, limit)
     if limit:
         torch.nn.utils.clip_grads_with_norm_(plain, limit, norm)
-        torch.nn.utils.clip_grads_with_norm_(sharded, limit, norm)
     return norm
 
 
@@ -44,7 +43,7 @@ def _gradient_norm(parameters: list[Tensor]) -> Tensor:
 
 
 def _is_large_cpu_matrix(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dim() == 2 and tensor.numel() >= 2**17 and not is_sharded(tensor)
+    return tensor.is_cpu and tensor.dim() == 2 and tensor.numel() >= 2**17
 
 
 def average_gradients(parameters: Sequence[Tensor]) -> None:

@@ -25,9 +25,9 @@ def cut_text(tokenizer: Tokenizer, text: str, tokens: int, side: str | None = No
 
 def cut_texts(tokenizer: Tokenizer, texts: Sequence[str], tokens: int) -> Sequence[str]:
     """`cut_text` for one text, or for a pair that is truncated together."""
-    if len(texts) > 1 and max(map(len, texts)) > LONG and has_option("fast_paths"):
-        return load_option("fast_paths").shorten_pair(tokenizer, texts, tokens)
-    return [cut_text(tokenizer, text, tokens) for text in texts]
+    if max(map(len, texts)) <= LONG or not has_option("fast_paths"):
+        return texts
+    return load_option("fast_paths").shorten_texts(tokenizer, texts, tokens)
 
 
 def pieces(text: str, size: int) -> Iterator[str]:
