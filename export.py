@@ -28,7 +28,8 @@ from utils.text.files import local_path
 def write_export(config: ConfigParser, output: Path, name: str, args: argparse.Namespace) -> None:
     """Write the model, its tokenizer and its card. `name` is what the card tells readers to load."""
     loader = config.init_input_loader(module_data)
-    config.wants_lazy_weights = has_option("lazy_weights") and not args.onnx
+    if has_option("lazy_weights") and not args.onnx:
+        config.wants_lazy_weights = load_option("lazy_weights").suits_export(config, module_model)
     inference = Inference(config, module_model, torch.device("cpu"))
     model = inference.model
     if args.onnx:

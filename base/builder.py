@@ -347,7 +347,9 @@ class Builder:
         """Call the model's constructor. A checkpoint's settings cannot make it take far more than the weights do."""
         with contextlib.ExitStack() as limits:
             if any(map(binding.takes, self.stored.get("model", {}))) or (self.checkpoint and self.untrusted):
-                limits.enter_context(AllocationLimit(self.stored, bool(self.checkpoint)))
+                limits.enter_context(AllocationLimit(self.stored))
+            if self.checkpoint and has_option("fast_paths"):
+                limits.enter_context(load_option("fast_paths").SkippedFills())
             return binding.build(args, self.model_arguments, {})
 
     def take_first_weights(self, model: nn.Module, binding: Binding, args: tuple[object, ...]) -> nn.Module:

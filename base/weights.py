@@ -59,7 +59,7 @@ def _tie_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
     chosen: dict[object, nn.Parameter] = {}
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         value = stored.get(name)
-        if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.numel():
+        if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.data_ptr():  # empty, or lazy
             continue
         identity = value.data_ptr(), value.shape, value.stride()
         if identity not in chosen and parameter in set(chosen.values()):

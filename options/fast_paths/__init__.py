@@ -6,6 +6,7 @@ from torch import nn
 
 from base.builder import Builder
 from model.transformer import TransformerModel
+from options.fast_paths.fills import SkippedFills
 from options.fast_paths.kernels import check_can_compile, use_hub_kernels
 from options.fast_paths.known_code import is_built_transformer
 from options.fast_paths.layers import speed_up_layers, speed_up_linear_layers
@@ -28,6 +29,7 @@ __all__ = [
     "MOST_CPU_TOKENS",
     "ReleasingCopies",
     "Replay",
+    "SkippedFills",
     "check_can_compile",
     "cost_of_a_pass",
     "cut_off_padding",

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from base.inference import Inference
 from options.lazy_weights.building import construct
-from options.lazy_weights.exporting import write_by_layers
+from options.lazy_weights.exporting import suits_export, write_by_layers
 from options.lazy_weights.precision import choose_dtype
 from options.lazy_weights.saving import save
 
-__all__ = ["construct", "save", "write_model"]
+__all__ = ["construct", "save", "suits_export", "write_model"]
 
 
 def write_model(inference: Inference, folder: Path, dtype: str | None) -> str:

@@ -10,12 +10,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from base.builder import Builder
 from model.loading import AutoClass, load_pretrained
-from options.lazy_weights.tensor import LazyTensor, Source, block_matrices, defer, replace_values, return_large_blocks
-from utils.config.allocation import RANDOM_FILLS
+from options.lazy_weights.stored_type import restore_buffers, stored_dtype
+from options.lazy_weights.tensor import (
+    LazyTensor,
+    Source,
+    block_matrices,
+    can_be_lazy,
+    defer,
+    read,
+    replace_values,
+    return_large_blocks,
+)
 from utils.config.binding import Binding
 from utils.pretrained import PretrainedConfig, PretrainedModel, is_adapter_folder
 from utils.tensors import take_from_file, tensors_in
 from utils.types import Json
+
+_FILLS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
 class MappedBase:
@@ -27,7 +38,10 @@ class MappedBase:
         self.name = name
 
     def load(self, auto_class: AutoClass, config: PretrainedConfig) -> PretrainedModel:
-        model = load_pretrained(auto_class, config, self.name, is_lazy=True, dtype="auto")
+        model = load_pretrained(auto_class, config, self.name, is_lazy=True, dtype=stored_dtype(self.name))
+        restore_buffers(model, auto_class)
+        for buffer in filter(Tensor.is_floating_point, model.buffers()):
+            buffer.data = buffer.data.to(torch.float32, copy=True)
         model.config.dtype = torch.float32
         return model
 
@@ -48,7 +62,7 @@ class _DeferredFills(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         first = args[0] if args else None
-        if operator in RANDOM_FILLS and isinstance(first, nn.Parameter) and first.is_cpu and not kwargs:
+        if operator in _FILLS and isinstance(first, nn.Parameter) and first.is_cpu and not kwargs:
             fill = functools.partial(operator, torch.empty_like(first), *args[1:])
             state = torch.get_rng_state()
             fill()  # on a copy, so that later draws are those of a model that is built whole
@@ -74,9 +88,13 @@ def _fill_again(like: Tensor, operator: torch._ops.OpOverload, args: tuple[Json,
 def _deferring_fills() -> Iterator[None]:
     with _DeferredFills() as mode:
         yield
-    for parameter, values in mode.fills.values():
-        lazy = LazyTensor(Source(values), parameter.shape, parameter.dtype, parameter.device)
-        replace_values(parameter, lazy)
+    for address, (parameter, values) in mode.fills.items():
+        if _address(parameter) != address:  # its .data has been replaced
+            continue
+        if can_be_lazy(parameter):
+            replace_values(parameter, LazyTensor(Source(values), parameter.shape, parameter.dtype, parameter.device))
+        else:
+            parameter.data = values()
 
 
 def construct(builder: Builder, binding: Binding, args: tuple[object, ...]) -> nn.Module:
@@ -95,6 +113,8 @@ def construct(builder: Builder, binding: Binding, args: tuple[object, ...]) -> n
         dtype = torch.float32 if is_half else parameter.dtype
         if parameter in lazy:
             defer(parameter, dtype)
-        elif isinstance(parameter, LazyTensor) or is_half:
-            replace_values(parameter, take_from_file(parameter.data).to(dtype))
+        elif isinstance(parameter, LazyTensor):
+            replace_values(parameter, read(parameter))
+        elif is_half:
+            parameter.data = take_from_file(parameter.data).float()
     return model

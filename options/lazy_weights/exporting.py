@@ -1,5 +1,6 @@
 """Exporting a large model a layer at a time, in transformers' own sharded format."""
 
+import inspect
 import tempfile
 from pathlib import Path
 
@@ -7,14 +8,28 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
+from base.builder import Builder
 from base.inference import Inference, write_model
 from base.weights import round_weights
 from model.transformer import TransformerModel
 from options.lazy_weights.tensor import blocks, materialize
+from utils.config.lookup import Modules
 from utils.files import write_json
+from utils.tensors import tensors_in
 
 LARGE = 2**28  # weights, which is 1 GiB in float32
+_EXPORTERS = ("BaseModel", "TransformerModel", "TextClassifier", "TextGenerator", "TextEmbedder")
 _WEIGHTS = "model.safetensors"
+
+
+def suits_export(config: Builder, models: Modules) -> bool:
+    """Return whether the model may be large, and is exported by our code. A user's might edit a slice of a weight."""
+    kind = config.bind("model", models).target
+    if not inspect.isclass(kind) or not issubclass(kind, TransformerModel):
+        return False
+    is_ours = all(method.__qualname__.partition(".")[0] in _EXPORTERS for method in (kind.prepare_export, kind.export))
+    stored = sum(tensor.numel() for tensor in tensors_in(config.stored["state_dict"]))
+    return is_ours and (stored >= LARGE or "base_weights" in config.stored.get("model", {}))
 
 
 def is_large(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """A tensor that holds no values, and reads them whenever an operator needs them."""
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -77,6 +78,11 @@ def return_large_blocks() -> None:
         load_option("fast_paths").return_large_blocks()
 
 
+def can_be_lazy(parameter: nn.Parameter) -> bool:
+    """torch cannot swap one that has weak references, as those of an LSTM do."""
+    return parameter.ndim > 1 and not weakref.getweakrefs(parameter)
+
+
 def replace_values(parameter: nn.Parameter, values: Tensor) -> None:
     """Change its values, and even its class, for all that refer to it, such as tied layers and optimizers."""
     new = nn.Parameter(values, parameter.requires_grad)
@@ -113,4 +119,4 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def block_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Return the parameters that are left lazy. They are nearly all of a large model."""
-    return {parameter for block in blocks(model).values() for parameter in block.parameters() if parameter.ndim > 1}
+    return {parameter for block in blocks(model).values() for parameter in block.parameters() if can_be_lazy(parameter)}

@@ -9,6 +9,7 @@ import torch
 from model.loading import AutoClass, grow_vocabulary, load_pretrained, load_weights_of
 from model.stored_config import limited_modules
 from model.transformer import make_config
+from options.lazy_weights.stored_type import restore_buffers, stored_dtype
 from options.lora.adapters import vocabulary_tables
 from options.lora.base_weights import HOW_TO_MOVE, BaseWeights
 from options.lora.exported import ExportedAdapter
@@ -60,8 +61,10 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
         own_config = own_config.get_text_config()
     _locate(base)
     options: JsonObject = {"revision": base.revision, "is_lazy": base.stays_mapped}
-    if (base.keeps_stored_dtype or base.stays_mapped) and own_config.dtype:
+    if base.keeps_stored_dtype and own_config.dtype:
         options["dtype"] = own_config.dtype
+    elif base.stays_mapped:  # and will be in float32, exactly as if it had been loaded so
+        options["dtype"] = stored_dtype(base.name, base.revision)
 
     if base.is_quantized or getattr(own_config, "quantization_config", {}).get("quant_method") == "bitsandbytes":
         auto_class = cast(AutoClass, Quantizing(auto_class, own_config))
@@ -72,6 +75,8 @@ def load_base(auto_class: AutoClass, config: PretrainedConfig, base: BaseWeights
         model = _load_again(auto_class, config, base.name, rows, options)
     else:
         model = load_pretrained(auto_class, config, base.name, **options)
+    if not base.keeps_stored_dtype:
+        restore_buffers(model, auto_class)
     model.config.dtype = torch.float32
     for buffer in model.buffers():
         if buffer.is_floating_point():

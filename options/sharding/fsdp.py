@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from model.transformer import TransformerModel
-from options.lazy_weights.tensor import blocks, materialize, replace_values
+from options.lazy_weights.tensor import blocks, materialize
 from options.sharding.gathering import as_whole, gather_leanly, serve_others, shard_of
 from options.sharding.zero import parameters_of
 from utils.errors import ConfigError, format_names
@@ -94,19 +94,24 @@ class FullySharded(Parallel):
             dist.broadcast(buffer, 0)
             self.plain.get_buffer(name).copy_(buffer)
 
-        # The small ones, such as norms and adapters, are gathered once.
         largest = max(parameter.numel() for parameter in self.model.parameters())
-        for name, parameter in self.model.named_parameters():
-            if not isinstance(parameter, DTensor):
-                self.plain.get_parameter(name).data = parameter.data
-                continue
-            whole = as_whole(parameter, self.device)
-            is_small = parameter.ndim == 1 or 1000 * parameter.numel() < largest
-            replace_values(self.plain.get_parameter(name), whole.clone() if is_small else whole)
+        wholes = {parameter: self._whole(parameter, largest) for parameter in self.model.parameters()}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.plain.get_submodule(owner), attribute, wholes[parameter])
         try:
             yield self.plain
         finally:
             serve_others()
+
+    def _whole(self, parameter: nn.Parameter, largest: int) -> nn.Parameter:
+        """The small ones, such as norms and adapters, are gathered now, and the others whenever they are used."""
+        whole = parameter.data
+        if isinstance(parameter, DTensor):
+            whole = as_whole(parameter, self.device)
+            if parameter.ndim == 1 or 1000 * parameter.numel() < largest:
+                whole = whole.clone()
+        return nn.Parameter(whole, requires_grad=False)
 
     def check_state(self, name: str, state: State, part: object) -> None:
         if any(isinstance(tensor, DTensor) for tensor in tensors_in([state, getattr(part, "param_groups", None)])):

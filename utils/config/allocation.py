@@ -14,16 +14,13 @@ from utils.types import Checkpoint, Json
 _FACTOR = 6
 _SLACK = 2**28
 _LEAST = 2**12  # bytes charged for an operation, which bounds their number too
-RANDOM_FILLS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
 class AllocationLimit(TorchDispatchMode):
     """While it is entered, the size of each new tensor is worked out, and charged, before the tensor is made."""
 
-    def __init__(self, checkpoint: Checkpoint, has_all_weights: bool) -> None:
-        """If the checkpoint `has_all_weights`, no time or memory goes to giving them random values first."""
+    def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.skipped = RANDOM_FILLS if has_all_weights else ()
         storages = [tensor.untyped_storage() for tensor in tensors_in(checkpoint["state_dict"]) if not tensor.is_sparse]
         self.stored = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         self.left = _FACTOR * self.stored + _SLACK
@@ -36,8 +33,6 @@ class AllocationLimit(TorchDispatchMode):
         kwargs: Mapping[str, Json] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if operator in self.skipped and isinstance(args[0], torch.nn.Parameter):
-            return args[0]
         if not operator.is_view and not operator._schema.is_mutable:
             self.left -= max(_LEAST, _size_of_result(operator, args, kwargs))
         if self.left < 0:

@@ -67,6 +67,7 @@ def test_init_a_new_head_and_a_teacher(project):
         "named": [student | {"name": "named"}, "--set", f"trainer.teacher.name={project.root / 'base_parent'}"],
         "child": [chat(project, "child", lora=None), "--init", parent],
         "adapted": [chat(project, "adapted"), "--init", parent],
+        "continued": [chat(project, "continued"), "--init", project.train(chat(project, "first")).folder],
     }
     finish(project.launch(*(["train", *case, *FSDP, "--run-id", "sharded"] for case in cases.values()), processes=2))
     for name, case in cases.items():

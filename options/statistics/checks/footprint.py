@@ -51,7 +51,7 @@ def footprint(transformer: PretrainedModel, setup: Setup) -> Footprint:
 
     frozen = trained = 0.0  # bytes, and weights
     multiplied = 0  # the weights of which autocast keeps a copy
-    for name, weight in transformer.named_parameters():
+    for name, weight in transformer.named_parameters("transformer"):
         is_frozen = (setup.lora_rank and weight in body) or any(re.search(part, name) for part in setup.freeze)
         size = _stored_bytes(weight, weight in in_layers, setup) if is_frozen else 4
         if is_frozen:

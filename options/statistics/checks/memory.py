@@ -29,6 +29,7 @@ from utils.tensors import IGNORE, tensors_in
 
 GIB = 2**30
 _STEPS = 200  # that are searched for the largest micro-batch
+_STATES = {"Adam": 2, "AdamW": 2, "Adafactor": 0, "Adagrad": 1, "RMSprop": 1, "MuonAdamW": 1}  # for each weight
 _CUDA_CONTEXT = 0.75 * GIB
 _WORKING_SPACE = 0.15 * GIB  # on a CPU: the libraries that training loads, and their buffers
 
@@ -55,15 +56,15 @@ def check_memory(builder: Builder, binding: Binding, args: tuple[object, ...]) -
     loader = builder.loader
     if loader is None or not loader.n_samples or loader.lengths is None or not binding.takes("pretrained_base"):
         return
-    shapes = _Shapes()
-    with contextlib.suppress(Exception), filtered(lambda record: False):  # building it in earnest reports any fault
-        binding.build(args, builder.model_arguments | {"pretrained_base": shapes}, {})
-    if shapes.transformer is None:
-        return
-
     device = training_device(builder["n_gpu"])
-    setup = setup_of(builder, binding, shapes.transformer, device)
-    found = footprint(shapes.transformer, setup)
+    shapes = _Shapes()
+    try:
+        with contextlib.suppress(_Shapes), filtered(lambda record: False):
+            binding.build(args, builder.model_arguments | {"pretrained_base": shapes}, {})
+        setup = setup_of(builder, binding, shapes.transformer, device)
+        found = footprint(shapes.transformer, setup)
+    except Exception:  # an unusual model gets no estimate, and building it in earnest reports any fault
+        return
     reserved = _CUDA_CONTEXT if device.type == "cuda" else _resident(device) + _WORKING_SPACE
     room = capacity(device)
     expected = (
@@ -75,12 +76,23 @@ def check_memory(builder: Builder, binding: Binding, args: tuple[object, ...]) -
     # One process on a GPU lowers its own micro-batches, and then turns on checkpointing.
     if device.type == "cuda" and setup.processes == 1:
         found = footprint(shapes.transformer, replace(_one_row(setup), is_checkpointing=True))
+    if not _trains_as_configured(builder, binding):
+        found.training = found.activations = 0
     if room and _at_least(found) + reserved > room:
         ways = list(_remedies(shapes.transformer, setup, room - reserved)) or ["a smaller model, or shorter texts"]
         raise ConfigError(
             f"This run would take {expected}. There are {room / GIB:.1f} GiB. It should fit with:\n- "
             + "\n- ".join(ways)
         )
+
+
+def _trains_as_configured(builder: Builder, binding: Binding) -> bool:
+    """A user's own model or optimizer may freeze weights or keep less state, and keep_layers drops some."""
+    is_ours = (
+        binding.target.__module__.startswith(("model.model", "recipes.")) and "keep_layers" not in binding.reserved
+    )
+    optimizer = (builder.config.get("optimizer") or {}).get("type")
+    return is_ours and str(optimizer) in (*_STATES, "SGD") and not builder.extra
 
 
 def _at_least(found: Footprint) -> float:
@@ -171,7 +183,7 @@ def _optimizer_states(builder: Builder) -> int:
     kind = (builder.config.get("optimizer") or {}).get("type")
     if kind == "SGD":
         return int(bool(args_of(builder.config, "optimizer").get("momentum")))
-    return {"Adafactor": 0, "Adagrad": 1, "RMSprop": 1, "Muon": 1, "MuonAdamW": 1}.get(str(kind), 2)
+    return _STATES.get(str(kind), 2)
 
 
 def _one_row(setup: Setup) -> Setup:
