@@ -40,7 +40,7 @@ PAGES = [path for path in PATHS if path.endswith(".md")]
 CURRENT_PAGES = [page for page in PAGES if page != "CHANGELOG.md"]  # which may name what is gone
 
 # What the manual names of other programs, without naming the program beside it.
-OTHERS_SCRIPTS = {"run_qa.py", "run_clm.py"}
+OTHERS_SCRIPTS = {"run_qa.py", "run_clm.py", "convert_hf_to_gguf.py"}
 OTHERS_FLAGS = {"--force-reinstall", "--no-deps", "--max-restarts", "--nproc-per-node", "--signals-to-handle"}
 
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
