@@ -74,7 +74,7 @@ def write_base(folder: Path, rows: Path, fields: JsonObject) -> Path:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     texts = [json.loads(line)["text"] for line in rows.read_text().splitlines()]
-    tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: [*texts, "user assistant :"] * 2)
+    tokenizer = fit_tokenizer(UntrainedTokenizer("word", {}), lambda: [*texts, "User: Assistant:"] * 2)
     tokenizer.add_special_tokens({"eos_token": "</s>"})
     tokenizer.save_pretrained(folder)
     config = LlamaConfig(**fields, pad_token_id=tokenizer.pad_token_id, eos_token_id=tokenizer.eos_token_id)
