@@ -34,6 +34,7 @@ def return_large_blocks() -> None:
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         ctypes.CDLL(None).mallopt(_MMAP_MAX, 65536)
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, LARGE_BLOCK)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 8 * LARGE_BLOCK)
 
 
 def spare_collections() -> None:

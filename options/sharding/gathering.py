@@ -26,17 +26,22 @@ _numbers = itertools.count()  # every process makes the same tensors in the same
 _by_number: weakref.WeakValueDictionary[int, "_Shards"] = weakref.WeakValueDictionary()
 
 
+def _exchange(parts: Sequence[Tensor], own: Tensor) -> None:
+    """Fill each part from its process. gloo's own all-gather takes a second buffer as large as them all."""
+    for rank, part in enumerate(parts):
+        if rank == dist.get_rank():
+            part.copy_(own)
+        dist.broadcast(part, rank)
+
+
 class _GatherInPlace:
-    """FSDP's all-gather, for a CPU. That of gloo takes a second buffer as large as the output."""
+    """That exchange, in the form that FSDP takes."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool) -> None:
-        parts = output_tensor.chunk(group.size())
-        parts[group.rank()].copy_(input_tensor)
-        for rank, part in enumerate(parts):
-            dist.broadcast(part, group=group, group_src=rank)
+        _exchange(output_tensor.chunk(group.size()), input_tensor)
 
 
 def gather_leanly(layer: FSDPModule) -> None:
@@ -54,6 +59,10 @@ class _Shards:
         _by_number[self.number] = self
 
     def gather(self) -> Tensor:
+        if self.tensor.device_mesh.device_type == "cpu":
+            whole = torch.empty(self.tensor.shape, dtype=self.tensor.dtype)
+            _exchange(whole.chunk(dist.get_world_size()), self.tensor.to_local().detach())
+            return whole
         on_device = self.tensor.detach().to(self.tensor.device_mesh.device_type)  # from the host, if it is offloaded
         whole = on_device.full_tensor()  # type: ignore[attr-defined]
         return whole if whole.untyped_storage().nbytes() == whole.nbytes else whole.clone()  # uneven ones are padded
