@@ -10,7 +10,6 @@ from base.base_model import model_hook
 from utils.errors import CheckpointError, UserError, format_names, one_line
 from utils.log import log
 from utils.options import has_option, load_option
-from utils.tensors import take_from_file
 from utils.types import Checkpoint
 
 
@@ -71,7 +70,7 @@ def _tie_as_stored(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 def _equal(one: Tensor, other: Tensor) -> bool:
     """NaN is equal to NaN here."""
-    one = take_from_file(one).to(other)
+    one = one.to(other)
     return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
@@ -94,13 +93,13 @@ def _with_all_tensors(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Raises unless every tensor ends up as it is stored."""
     checkpoint = _with_all_tensors(model, checkpoint)
-    try:
-        with load_option("fast_paths").ReleasingCopies() if has_option("fast_paths") else contextlib.nullcontext():
+    with load_option("fast_paths").ReleasingCopies() if has_option("fast_paths") else contextlib.nullcontext():
+        try:
             model.load_state_dict(checkpoint["state_dict"])
-    except RuntimeError as error:
-        problem = one_line(error, 400)
-        raise CheckpointError(f"The checkpoint does not fit the model. --init takes what fits. {problem}") from None
-    _check_loaded(model, checkpoint["state_dict"])
+        except RuntimeError as error:
+            problem = f"The checkpoint does not fit the model. --init takes what fits. {one_line(error, 400)}"
+            raise CheckpointError(problem) from None
+        _check_loaded(model, checkpoint["state_dict"])
 
 
 def round_weights(model: nn.Module, dtype: str) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -31,7 +32,7 @@ def release_pages(tensor: Tensor) -> None:
 
 
 class ReleasingCopies(TorchFunctionMode):
-    """While it is entered, as around `load_state_dict`, each tensor's pages go as soon as it has been copied."""
+    """While it is entered, as around `load_state_dict`, each tensor's pages go once it has been copied or compared."""
 
     def __torch_function__(
         self,
@@ -41,6 +42,6 @@ class ReleasingCopies(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         result = function(*args, **kwargs or {})
-        if function is Tensor.copy_:
-            release_pages(args[1])
+        if function in (Tensor.copy_, torch.equal):
+            release_pages(args[1] if function is Tensor.copy_ else args[0])
         return result
