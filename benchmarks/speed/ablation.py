@@ -26,7 +26,7 @@ from utils.errors import run_script
 from utils.hardware.tuning import tune_process
 from utils.types import JsonObject
 
-_PATCHES = {
+_PATCHES: dict[str, contextlib.AbstractContextManager[object]] = {
     "no padding": patch.object(passes, "padding_free_output", lambda *_: None),
     "dropout": patch.object(layers, "dropout", F.dropout),
     "oneDNN": patch.object(onednn, "onednn_is_faster", lambda: False),

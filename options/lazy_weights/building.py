@@ -113,7 +113,7 @@ def construct(builder: Builder, binding: Binding, args: tuple[object, ...]) -> n
         dtype = torch.float32 if is_half else parameter.dtype
         if parameter in lazy:
             defer(parameter, dtype)
-        elif isinstance(parameter, LazyTensor):
+        elif issubclass(type(parameter), LazyTensor):
             replace_values(parameter, read(parameter))
         elif is_half:
             parameter.data = take_from_file(parameter.data).float()

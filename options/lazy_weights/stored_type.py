@@ -47,7 +47,8 @@ def restore_buffers(model: PretrainedModel, auto_class: AutoClass) -> None:
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
 
-    with preserve_generators(), nn.modules.module.register_module_parameter_registration_hook(on_meta):
+    register = nn.modules.module.register_module_parameter_registration_hook
+    with preserve_generators(), register(on_meta):  # type: ignore[arg-type]
         exact = auto_class.from_config(copy.deepcopy(model.config), dtype=torch.float32, trust_remote_code=False)
     for name in rounded:
         model.get_buffer(name).data = exact.get_buffer(name).data
