@@ -74,9 +74,9 @@ class Predictor:
 
     def stream_file(self, path: str | Path) -> Iterator[JsonObject]:
         """The same rows, with only a few thousand in memory at a time. "-" is the standard input."""
-        return map(_as_json, self._rows_of(path))
+        return map(_as_json, self.rows_of(path))
 
-    def _rows_of(self, path: str | Path) -> Iterator[JsonObject]:
+    def rows_of(self, path: str | Path) -> Iterator[JsonObject]:
         with as_file(str(path), self.loader.input_columns()) as file:
             yield from self.loader.in_input_order(self._run_on_file(locate(file)))
 
@@ -137,8 +137,8 @@ def predict(config: ConfigParser, args: argparse.Namespace) -> None:
         rows = predictor.predict(args.texts)
     else:
         if has_option("fast_paths"):
-            load_option("fast_paths").lay_out_weights(predictor.model)
-        rows = predictor._rows_of(args.data)
+            load_option("fast_paths").freeze_for_prediction(predictor.model, config.settings)
+        rows = predictor.rows_of(args.data)
 
     if args.output and is_main():
         count = write_predictions(local_path(args.output), rows)

@@ -19,7 +19,7 @@ from options.fast_paths.pages import ReleasingCopies, release_pages
 from options.fast_paths.parts import in_parts
 from options.fast_paths.passes import FastPasses
 from options.fast_paths.pieces import training_pieces
-from options.fast_paths.predicting import lay_out_weights, run_predictions
+from options.fast_paths.predicting import freeze_for_prediction, run_predictions
 from options.fast_paths.projection import allow_narrowing
 from options.fast_paths.replay import Replay
 from options.fast_paths.tuning import return_large_blocks, tune_for_cpu
@@ -33,9 +33,9 @@ __all__ = [
     "check_can_compile",
     "cost_of_a_pass",
     "cut_off_padding",
+    "freeze_for_prediction",
     "in_parts",
     "keeping_workers",
-    "lay_out_weights",
     "load_mapped",
     "load_steps",
     "onednn_linear",

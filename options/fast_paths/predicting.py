@@ -15,8 +15,8 @@ from base.base_model import model_hook
 from base.batching import MicroBatch
 from base.evaluation import Evaluation, Evaluator
 from model.transformer import TransformerModel
-from options.fast_paths.known_code import has_only_known_code
 from options.fast_paths.onednn import onednn_is_faster
+from utils.config.schema import TrainerSettings
 from utils.tensors import call
 from utils.types import Nested
 
@@ -54,7 +54,7 @@ def _size_batches(loader: BaseDataLoader, decodes: bool) -> None:
 def _only_computes(model: nn.Module) -> bool:
     """Return whether it is known to keep no state and draw no random number, as a user's class or hook might."""
     is_ours = type(model).forward.__module__.startswith(("model.model", "recipes."))
-    return is_ours and isinstance(model, TransformerModel) and has_only_known_code(model.transformer)
+    return is_ours and isinstance(model, TransformerModel) and model.passes.takes_any_shape(model.transformer)
 
 
 @dataclass(kw_only=True)
@@ -85,16 +85,14 @@ class _TwoAtATime(Evaluator):
         return self._current.result()
 
 
-def lay_out_weights(model: nn.Module) -> None:
-    """For a model that will only predict: merge any adapter, and store matrices in the order that oneDNN reads."""
-    if not all(weight.is_cpu for weight in model.parameters()):
+def freeze_for_prediction(model: nn.Module, settings: TrainerSettings) -> None:
+    """For a model that will do nothing else, in float32 on a CPU: merge any adapter, and pack the weights."""
+    is_cpu_float32 = all(weight.is_cpu and weight.dtype == torch.float32 for weight in model.parameters())
+    if not settings.fast_paths or not is_cpu_float32:
         return
-    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
-    if is_float32 and (trained_part := model_hook(model, "trained_part")):  # any other would grow
+    if trained_part := model_hook(model, "trained_part"):
         trained_part.merge()
-    if not onednn_is_faster():
-        return
-    layers = [module for module in model.modules() if type(module).__module__.startswith("options.fast_paths.")]
-    for weight in {layer.weight for layer in layers if isinstance(layer, nn.Linear)}:
-        values = weight.data.contiguous()
-        weight.data = values.view(values.T.shape).copy_(values.T.clone()).T  # in the same memory
+    if onednn_is_faster() and settings.precision in ("auto", "fp32"):
+        from options.fast_paths.packed_weights import pack_weights  # which imports transformers
+
+        pack_weights(model)

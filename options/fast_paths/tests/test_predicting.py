@@ -8,12 +8,12 @@ import transformers
 from support import records, topic_rows, write_csv
 from tiny_classifier import pretrained
 
-from options.fast_paths import predicting
+from options.fast_paths import layers, predicting
 from utils.config.read import merge
 
 
 @pytest.mark.parametrize("args", [{}, {"lora": {"r": 2}}])
-def test_two_batches_at_a_time_on_laid_out_weights_give_the_same_rows(project, monkeypatch, request, args):
+def test_two_batches_at_a_time_on_packed_weights_give_the_same_rows(project, monkeypatch, request, args):
     run = project.train(merge(pretrained(project.root), {"model": {"args": args}})).folder
     folder, _ = project.export(run)
     rows = topic_rows(90, 7)
@@ -22,7 +22,8 @@ def test_two_batches_at_a_time_on_laid_out_weights_give_the_same_rows(project, m
     threads = set()
     call = predicting.call
     monkeypatch.setattr(predicting, "call", lambda *given: threads.add(threading.get_ident()) or call(*given))
-    monkeypatch.setattr(predicting, "onednn_is_faster", lambda: True)
+    for module in (predicting, layers):
+        monkeypatch.setattr(module, "onednn_is_faster", torch.backends.mkldnn.is_available)
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(2)
     project.run("predict", "-r", run, "--data", file, "-o", output := project.root / "out.jsonl")
