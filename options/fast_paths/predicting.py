@@ -30,7 +30,8 @@ def run_predictions(evaluator: Evaluator) -> Evaluation:
         return evaluator.run()
     model = evaluator.model
     decodes = getattr(type(model), "predict", BaseModel.predict) is not BaseModel.predict
-    _size_batches(evaluator.loader, decodes)
+    most_tokens = getattr(getattr(model, "passes", None), "most_tokens", MOST_TOKENS)
+    _size_batches(evaluator.loader, most_tokens, decodes)
     threads = torch.get_num_threads()
     if decodes or threads < 2 or len(evaluator.loader) < 4 or not _only_computes(model):
         return evaluator.run()
@@ -41,14 +42,14 @@ def run_predictions(evaluator: Evaluator) -> Evaluation:
         torch.set_num_threads(threads)
 
 
-def _size_batches(loader: BaseDataLoader, decodes: bool) -> None:
+def _size_batches(loader: BaseDataLoader, most_tokens: int, decodes: bool) -> None:
     """Unless the config sizes them. With no gradients to hold, there is room for twice the rows of training."""
     if loader.eval_batch_size or loader.eval_max_tokens or loader.lengths is None or not loader.batch_size:
         return
     loader.eval_batch_size = min(2 * (loader.micro_limits[0] or loader.batch_size), MOST_ROWS)
-    loader.eval_max_tokens = MOST_TOKENS
+    loader.eval_max_tokens = most_tokens
     if decodes:  # each step reads all the weights, however few the rows
-        loader.eval_max_tokens = max(MOST_TOKENS, loader.eval_batch_size // 4 * int(loader.lengths.max(initial=0)))
+        loader.eval_max_tokens = max(most_tokens, loader.eval_batch_size // 4 * int(loader.lengths.max(initial=0)))
 
 
 def _only_computes(model: nn.Module) -> bool:

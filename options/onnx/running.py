@@ -1,6 +1,7 @@
 """Predicting from an export's ONNX file. The recipe's own model runs, with that file in place of its transformer."""
 
 import json
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,26 +30,38 @@ _SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # which takes five times as long as i
 
 
 class Session:
+    """It has as many threads as torch has in the thread that calls it."""
+
     def __init__(self, file: Path) -> None:
-        runtime = require("onnxruntime", "onnx", file.name)
+        self.file = file
+        self._lock = threading.Lock()
+        self._load(torch.get_num_threads())
+
+    def _load(self, threads: int) -> None:
+        runtime = require("onnxruntime", "onnx", self.file.name)
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
+        options.intra_op_num_threads = self.threads = threads
         options.log_severity_level = 3  # errors only
         try:
             self.session = runtime.InferenceSession(
-                file, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+                self.file, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
             )
         except Exception as error:  # its errors share no base class
-            raise CheckpointError(f"Cannot load {file}: {one_line(error, 300)}") from None
+            raise CheckpointError(f"Cannot load {self.file}: {one_line(error, 300)}") from None
 
     def run(self, output_name: str, inputs: Mapping[str, Tensor]) -> Tensor:
+        with self._lock:
+            if self.threads != torch.get_num_threads():
+                self._load(torch.get_num_threads())
         no_segments = torch.zeros(inputs["input_ids"].shape, dtype=torch.long)
         feed = {each.name: host_copy(inputs.get(each.name, no_segments)).numpy() for each in self.session.get_inputs()}
         return torch.from_numpy(self.session.run([output_name], feed)[0]).to(inputs["input_ids"].device)
 
 
 class OnnxPasses(Passes):
+    most_tokens = 1024  # in a batch, for options/fast_paths: onnxruntime is fastest with half of what torch takes
+
     def __init__(self, file: Path) -> None:
         self.session = Session(file)
 
@@ -59,6 +72,9 @@ class OnnxPasses(Passes):
 
     def token_states(self, transformer: PretrainedModel, **inputs: Tensor) -> Tensor:
         return self.session.run("last_hidden_state", inputs)
+
+    def takes_any_shape(self, transformer: PretrainedModel) -> bool:
+        return True
 
 
 class _NoTransformer(nn.Module):

@@ -10,6 +10,7 @@ from tiny_classifier import pretrained
 
 from options.onnx import graph
 from predict import load
+from utils.options import has_option
 
 
 def assert_close(found, expected):
@@ -46,6 +47,22 @@ def test_a_classifier_in_int8_is_scored_itself_and_runs_from_its_card(project, m
         assert probabilities == pytest.approx(
             [row["probabilities"][name] for name in ("cats", "dogs", "fish")], abs=1e-4
         )
+
+
+@pytest.mark.exhaustive
+def test_two_batches_at_a_time_share_the_threads_and_give_the_same_rows(project, request):
+    run = project.train(pretrained(project.root)).folder
+    project.run("export", "-r", run, "-o", folder := project.root / "shipped", "--onnx")
+    texts = [text for text, _ in topic_rows(90, 7)]
+    expected = load(run).predict(texts)
+
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    predictor = load(folder)
+    shares = has_option("fast_paths")
+    for count, threads in [(90, 1 if shares else 2), (1, 2)]:
+        assert_close(predictor.predict(texts[:count]), expected[:count])
+        assert predictor.model.passes.session.session.get_session_options().intra_op_num_threads == threads
 
 
 @pytest.mark.exhaustive
