@@ -31,7 +31,7 @@ _PATCHES: dict[str, contextlib.AbstractContextManager[object]] = {
     "dropout": patch.object(layers, "dropout", F.dropout),
     "oneDNN": patch.object(onednn, "onednn_is_faster", lambda: False),
 }
-_LAYERS = ("Embedding", "Head", "_TanhGELU", "FusedLinear")
+_LAYERS = ("Embedding", "Head", "_TanhGELU")
 
 
 @contextlib.contextmanager

@@ -48,8 +48,6 @@ def speed_up_layers(transformer: nn.Module) -> None:
     if type(head) is nn.Linear:
         head.__class__ = Head
     speed_up_linear_layers(filter(was_built, transformer.modules()))
-    if any(type(module).__module__.startswith("peft.") for module in transformer.modules()):
-        speed_up_lora(transformer)
 
 
 def speed_up_linear_layers(modules: Iterable[nn.Module]) -> None:
@@ -58,29 +56,6 @@ def speed_up_linear_layers(modules: Iterable[nn.Module]) -> None:
         from options.fast_paths.linear_layers import use_onednn
 
         use_onednn(modules)
-
-
-def speed_up_lora(transformer: nn.Module) -> None:
-    """peft's layer scales the update and adds it in passes of their own. One matrix product can do both."""
-    from peft.tuners.lora import Linear
-
-    class FusedLinear(Linear):
-        def forward(self, x: Tensor, **options: object) -> Tensor:
-            if options or self.merged or self.disable_adapters or self.active_adapters != ["default"]:
-                return super().forward(x, **options)
-            output = self.base_layer(x)
-            low_rank = self.lora_A["default"](self.lora_dropout["default"](x))
-            total = torch.addmm(
-                output.reshape(-1, output.shape[-1]),
-                low_rank.reshape(-1, low_rank.shape[-1]),
-                self.lora_B["default"].weight.T,
-                alpha=self.scaling["default"],
-            )
-            return total.view(output.shape)
-
-    for module in transformer.modules():
-        if type(module) is Linear:
-            module.__class__ = FusedLinear
 
 
 def dropout(values: Tensor, p: float) -> Tensor:
@@ -181,7 +156,7 @@ def _attention_by_sequence(
 
 
 class _TanhGELU(nn.Module):
-    """GPT-2's activation as one operator, where transformers has eight."""
+    """GPT-2's activation as one operator, where transformers has eight. That mostly saves memory."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input, approximate="tanh")

@@ -89,7 +89,6 @@ def test_they_outlast_adapters_frozen_weights_and_fewer_layers(project, pretrain
     with built(project, config) as trainer:
         batch = padded_batch(trainer.data_loader)
         assert skips_padding(trainer.model, batch)
-        assert ("FusedLinear" in {type(module).__name__ for module in trainer.model.modules()}) == ("lora" in args)
 
     run = project.train_until(1, config).folder
     assert skips_padding(predict.load(run).model, batch)
