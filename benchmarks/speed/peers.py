@@ -56,11 +56,12 @@ def training_arguments(job: JsonObject, optimizer: dict[str, float]) -> JsonObje
 
 
 def tune() -> None:
-    """What we do for ourselves, as far as a user of a peer could do it with environment variables and one call."""
+    """What we do for ourselves, as far as a user of a peer could do it with environment variables and two calls."""
     keep_freed_memory()
     keep_few_kernels()
     if onednn_is_faster():
         torch.set_float32_matmul_precision("medium")  # which on such a processor means oneDNN, and still float32
+        torch.backends.cuda.enable_flash_sdp(False)  # also the CPU's, which that setting makes several times slower
 
 
 def run_trainer(job: JsonObject, optimizer: dict[str, float], grouped: bool, tuned: bool = False) -> dict[str, float]:

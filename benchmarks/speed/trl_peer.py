@@ -26,7 +26,7 @@ def run(job: JsonObject, optimizer: dict[str, float], variant: str) -> dict[str,
     if variant == "trl_grouped":
         order = get_length_grouped_indices([len(row["input_ids"]) for row in timed], batch_size, 50)
         timed = [timed[index] for index in order]
-    if variant == "trl_tuned":
+    if variant in ("trl_packed", "trl_tuned"):
         tune()
     if variant in ("trl_accumulating", "trl_tuned"):
         settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": batch_size}
