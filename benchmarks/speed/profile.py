@@ -52,19 +52,18 @@ def profile(settings: JsonObject, steps: int, operators: bool) -> str:
             profiler = stack.enter_context(torch.profiler.profile(schedule=schedule))
             stack.enter_context(trainer.optimizer.register_step_post_hook(lambda *_: profiler.step()))
         total = time_steps(trainer.train, steps, trainer.device)["seconds"]
-    shares = {**spent, "loading and bookkeeping": total - sum(spent.values())}
-    text = f"{1000 * total / steps:.0f} ms a step: " + ", ".join(f"{k} {v / total:.1%}" for k, v in shares.items())
-    if profiler:
+    if profiler:  # whose own work would count as the optimizer's
         key = "self_cpu_time_total" if trainer.device.type == "cpu" else "self_device_time_total"
         times = Counter({event.key: getattr(event, key) for event in profiler.key_averages()})
-        text += "".join(f"\n  {time / times.total():6.1%}  {name}" for name, time in times.most_common(15))
-    return text
+        return "".join(f"\n  {time / times.total():6.1%}  {name}" for name, time in times.most_common(15))
+    shares = {**spent, "loading and bookkeeping": total - sum(spent.values())}
+    return f"{1000 * total / steps:.0f} ms a step: " + ", ".join(f"{k} {v / total:.1%}" for k, v in shares.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--operators", action="store_true", help="list torch's operators too, which slows the steps")
+    parser.add_argument("--operators", action="store_true", help="list torch's operators in place of the stages")
     args = parser.parse_args()
     for name in args.workloads:
         with tempfile.TemporaryDirectory() as folder:

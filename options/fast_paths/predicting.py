@@ -21,6 +21,7 @@ from utils.tensors import call
 from utils.types import Nested
 
 MOST_ROWS = 64
+MOST_DECODED_ROWS = 48
 MOST_TOKENS = 2048  # beyond which a layer's activations no longer stay in the cache
 
 
@@ -48,8 +49,10 @@ def _size_batches(loader: BaseDataLoader, most_tokens: int, decodes: bool) -> No
         return
     loader.eval_batch_size = min(2 * (loader.micro_limits[0] or loader.batch_size), MOST_ROWS)
     loader.eval_max_tokens = most_tokens
-    if decodes:  # each step reads all the weights, however few the rows
-        loader.eval_max_tokens = max(most_tokens, loader.eval_batch_size // 4 * int(loader.lengths.max(initial=0)))
+    if decodes:  # each row keeps a cache that grows, but each step reads all the weights, however few the rows
+        loader.eval_batch_size = min(loader.eval_batch_size, MOST_DECODED_ROWS)
+        longest = int(loader.lengths.max(initial=0))
+        loader.eval_max_tokens = max(most_tokens // 2, loader.eval_batch_size // 4 * longest)
 
 
 def _only_computes(model: nn.Module) -> bool:
