@@ -97,6 +97,8 @@ class ChatModel(TextGenerator):
 
         if self.skips_padding:
             hidden = unpadded.hidden_states_at(self.transformer, is_learnt, input_ids, attention_mask)
+        elif self.skip_padding and self.passes.packs_sequences(self.transformer):
+            hidden = take(unpadded.padded_hidden_states(self.transformer, input_ids), is_learnt)
         else:
             body = self.transformer.base_model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
             hidden = take(body.last_hidden_state, is_learnt)

@@ -83,7 +83,9 @@ def test_loss_and_gradients_equal_the_padded_model_s(tmp_path, base, kind, monke
 
     model = model_of(tmp_path, tokenizer).eval()
     assert model.skips_padding == (kind not in ("opt", "gemma2"))  # whose attention caps its scores
-    for trains_head in (True, False):
+    for trains_head, as_on_a_gpu in [(True, False), (False, False), (True, True)]:
+        if as_on_a_gpu:
+            monkeypatch.setattr(ChatModel, "skips_padding", False)
         model.zero_grad()
         model.transformer.get_output_embeddings().requires_grad_(trains_head)
         loss = -model(**data)["log_probs"].mean()
