@@ -25,6 +25,9 @@ class Scores:
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Return the 95% interval of each score that has one."""
         found = {name: bootstrap_interval(self.values.get(name), values) for name, values in self.resamples.items()}
+        # Every resample of a perfect score is perfect, even by luck. So it takes Clopper and Pearson's interval.
+        perfect = None if self.groups else (0.025 ** (1 / max(self.examples, 1)), 1.0)
+        found = {name: perfect if interval == (1, 1) else interval for name, interval in found.items()}
         return {name: interval for name, interval in found.items() if interval}
 
     def interval_table(self) -> Table:

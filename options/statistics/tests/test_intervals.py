@@ -17,6 +17,7 @@ from model import metric
 from options.statistics import bootstrap as intervals
 from options.statistics import metrics, rescoring
 from options.statistics.bootstrap import bootstrap
+from options.statistics.scores import Scores
 from options.statistics.summaries import bootstrap_interval
 
 METRICS = vars(metric) | vars(metrics)
@@ -190,6 +191,12 @@ def test_every_score_of_every_recipe_has_an_interval(project, recipe, monkeypatc
         assert list(found["intervals"]) == list(scores)
         assert "95% intervals" in result.err
         assert (folder / "test/report.html").read_text(encoding="utf-8").count("95%: ") == len(scores)
+
+
+@pytest.mark.parametrize("examples", [4, 300])
+def test_a_perfect_score_is_not_certain(examples):
+    scores = Scores({"accuracy": 1.0}, examples, "", {"accuracy": [1.0] * 100})
+    assert scores.intervals()["accuracy"] == pytest.approx(tuple(stats.binomtest(examples, examples).proportion_ci()))
 
 
 def test_the_interval_of_a_loss_over_tokens_is_over_examples(project):
