@@ -144,6 +144,11 @@ def test_damage_to_a_checkpoint_that_is_also_the_best(project):
     assert_same_run(folder, reference)
 
 
+def test_an_export_is_not_taken_for_a_run(project):
+    (project.root / "model.safetensors").touch()
+    assert "is an exported model" in project.refused("-r", project.root, "hello", script="predict")
+
+
 def test_a_folder_with_only_damaged_checkpoints_is_not_restarted(project):
     folder = project.train_until(2, toy_config()).folder
     (folder / "checkpoint-step2.pth").write_bytes(b"gone")

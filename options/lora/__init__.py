@@ -1,5 +1,7 @@
 """model.args.lora, freeze and dtype: training and saving a part of a pretrained model."""
 
+import logging
+
 from options.lora.base_weights import with_base_weights
 from options.lora.building import build_model, check_model
 from options.lora.exported import adapter_files
@@ -16,3 +18,6 @@ __all__ = [
     "load_merged",
     "with_base_weights",
 ]
+
+# peft imports bitsandbytes, which then asks for trust in a kernel from the Hub that only its own layer would use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -113,6 +113,8 @@ def _newest_in(folder: RunFolder) -> CheckpointSource:
 
 
 def _no_checkpoint(path: Path) -> CheckpointError:
+    if any(path.glob("*.safetensors")):
+        return CheckpointError(f"{path} is an exported model, and not a run. Its README.md has the code that loads it.")
     runs = format_names(sorted({file.parent for file in path.glob("*/**/*.pth")}, reverse=True), 3)
     return CheckpointError(f"{path} holds no whole checkpoint. Runs inside it: {runs or 'none'}.")
 
