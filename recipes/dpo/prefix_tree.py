@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recipes.generation.unpadded import unmasked_states
 from utils.pretrained import PretrainedModel
 from utils.tensors import host_copy, to_device
 
@@ -59,11 +60,6 @@ def shared_states_at(transformer: PretrainedModel, wanted: Tensor, input_ids: Te
     """Each [rows, length], padded on the right -> the last hidden states [wanted, width], as of `tensor[wanted]`."""
     nodes, first_places = _merge(input_ids, attention_mask)
     tree = _Tree(*to_device([nodes, first_places], input_ids.device))
-    output = transformer.base_model(
-        input_ids=tree.unpad(input_ids)[None],
-        position_ids=tree.first_places[None] % input_ids.shape[1],
-        layout=_Layout(tree, tree),
-        attention_mask=input_ids.new_zeros(1, 1, 0, 0).bool(),  # or transformers would make one of nodes x nodes
-        use_cache=False,
-    )
-    return output.last_hidden_state[0].index_select(0, to_device(nodes[host_copy(wanted)], input_ids.device))
+    positions = tree.first_places[None] % input_ids.shape[1]
+    states = unmasked_states(transformer, tree.unpad(input_ids)[None], positions, layout=_Layout(tree, tree))
+    return states[0].index_select(0, to_device(nodes[host_copy(wanted)], input_ids.device))

@@ -25,23 +25,26 @@ def hidden_states_at(transformer: PretrainedModel, wanted: Tensor, input_ids: Te
     is_real = on_host(attention_mask).bool()
     places = torch.arange(is_real.shape[1], device=is_real.device).expand_as(is_real)
     positions = to_device(places[is_real][None], input_ids.device)
-    states = _hidden_states(transformer, take(input_ids, is_real)[None], positions, is_real.sum(1).tolist())
+    lengths = is_real.sum(1).tolist()
+    states = unmasked_states(transformer, take(input_ids, is_real)[None], positions, sequence_lengths=lengths)
     return take(states, wanted[is_real][None])
 
 
 def padded_hidden_states(transformer: PretrainedModel, input_ids: Tensor) -> Tensor:
     """For a GPU. No real token looks ahead to padding on its right, so attention needs no mask, and is faster."""
     length = input_ids.shape[1]
-    return _hidden_states(transformer, input_ids, torch.arange(length, device=input_ids.device)[None], [length])
+    positions = torch.arange(length, device=input_ids.device)[None]
+    return unmasked_states(transformer, input_ids, positions, sequence_lengths=[length])
 
 
-def _hidden_states(transformer: PretrainedModel, input_ids: Tensor, positions: Tensor, lengths: list[int]) -> Tensor:
+def unmasked_states(transformer: PretrainedModel, input_ids: Tensor, positions: Tensor, **attention: object) -> Tensor:
+    """The last hidden states. `attention` tells the attention in options/fast_paths/layers.py what each token sees."""
     output = transformer.base_model(
         input_ids=input_ids,
         position_ids=positions,
-        sequence_lengths=lengths,  # for the attention in options/fast_paths/layers.py
         attention_mask=input_ids.new_zeros(1, 1, 0, 0).bool(),  # or transformers would make one of tokens x tokens
         use_cache=False,
+        **attention,
     )
     return output.last_hidden_state
 
