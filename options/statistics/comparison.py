@@ -206,7 +206,7 @@ def _with_interval(scores: Scores, name: str) -> str:
     if scores.values.get(name) is None:
         return ""
     text = number_text(scores.values[name])
-    if interval := scores.intervals().get(name):
+    if interval := scores.interval(name):
         text += f" ({number_text(interval[0])} to {number_text(interval[1])})"
     return text
 

@@ -22,13 +22,16 @@ class Scores:
     by_column: dict[str, list[JsonObject]] = field(default_factory=dict)  # a row for each of the column's values
     groups: str = ""  # a digest of the groups that were resampled. Empty if single examples were.
 
-    def intervals(self) -> dict[str, tuple[float, float]]:
-        """Return the 95% interval of each score that has one."""
-        found = {name: bootstrap_interval(self.values.get(name), values) for name, values in self.resamples.items()}
+    def interval(self, name: str) -> tuple[float, float] | None:
+        """Return a score's 95% interval, if it has one."""
+        interval = bootstrap_interval(self.values.get(name), self.resamples.get(name, []))
+        if interval != (1, 1):
+            return interval
         # Every resample of a perfect score is perfect, even by luck. So it takes Clopper and Pearson's interval.
-        perfect = None if self.groups else (0.025 ** (1 / max(self.examples, 1)), 1.0)
-        found = {name: perfect if interval == (1, 1) else interval for name, interval in found.items()}
-        return {name: interval for name, interval in found.items() if interval}
+        return None if self.groups else (0.025 ** (1 / max(self.examples, 1)), 1.0)
+
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        return {name: interval for name in self.resamples if (interval := self.interval(name))}
 
     def interval_table(self) -> Table:
         intervals = self.intervals()
